@@ -1,0 +1,127 @@
+"""What a backend provides: attention, the dense layers, and the choice of a token.
+
+Shapes: T tokens of a flat batch, S requests, R rows of logits, V vocabulary, D head size.
+Batches are padded to a bucket. Padding rows of an input may hold anything, NaN too, and those of
+an output are unspecified; `live`, an int32 scalar, counts the leading rows that matter.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax import Array
+from jax.typing import DTypeLike
+
+LayerKV = Any
+"""One layer's pages: a pytree, private to its backend, whose leaves all lead with the page axis."""
+
+
+class PageShape(NamedTuple):
+    tokens: int
+    kv_heads: int
+    head_dim: int
+
+
+class RaggedBatch(NamedTuple):
+    """Which request each token belongs to. Padding requests come last and have no tokens.
+
+    Request i owns queries `query_starts[i]:query_starts[i + 1]`, the last of its `kv_lens[i]`
+    tokens. Table entries and page slots past that length may hold anything.
+    """
+
+    page_table: Array  # int32[S, max_pages]
+    kv_lens: Array  # int32[S]
+    query_starts: Array  # int32[S + 1]
+
+
+class AttentionOps(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> LayerKV: ...
+
+    def write_kv(self, kv: LayerKV, keys: Array, values: Array, slots: Array) -> LayerKV:
+        """Store `[T, kv_heads, D]` in place at `slots`: page * page size + offset, or -1 to skip."""
+
+    def attend(
+        self,
+        queries: Array,
+        kv: LayerKV,
+        batch: RaggedBatch,
+        *,
+        scale: float,
+        window: int | None = None,
+        causal: bool = True,
+    ) -> Array:
+        """Attend `[T, heads, D]`. With a window, position p sees no key before p - window + 1."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedWeight:
+    """One or more `[outputs, inputs]` matrices, fused and laid out as a backend wants them."""
+
+    data: Array
+    outputs: tuple[int, ...] = field(metadata={"static": True})
+    inputs: int = field(metadata={"static": True})
+    gated: bool = field(metadata={"static": True})
+
+
+class DenseOps(Protocol):
+    """Everything that acts on each token alone. The residual stream and logits are float32;
+    other activations have the type that the backend prefers, and any float type is taken."""
+
+    @property
+    def name(self) -> str: ...
+
+    def pack(self, *matrices: Array, gated: bool = False) -> PackedWeight:
+        """Fuse matrices that share an input. A gated pair is (gate, up). Can be jitted."""
+
+    def unpack(self, weight: PackedWeight) -> tuple[Array, ...]: ...
+
+    def embed(self, token_ids: Array, weight: PackedWeight) -> Array:
+        """Rows of a packed matrix, so that tied embeddings are stored once."""
+
+    def rms_norm(self, x: Array, scale: Array, epsilon: float, live: Array) -> Array: ...
+
+    def rotate(self, x: Array, cos: Array, sin: Array, live: Array) -> Array:
+        """RoPE on `[T, heads, D]`, pairing dimension i with i + D/2, by float32 `[T, D/2]`."""
+
+    def linear(self, x: Array, weight: PackedWeight, live: Array) -> tuple[Array, ...]:
+        """`x @ matrix.T` for each of the packed matrices."""
+
+    def gated_linear(self, x: Array, weight: PackedWeight, live: Array) -> Array:
+        """`silu(x @ gate.T) * (x @ up.T)`."""
+
+    def add_linear(self, residual: Array, x: Array, weight: PackedWeight, live: Array) -> Array: ...
+
+    def logits(self, x: Array, weight: PackedWeight, live: Array) -> Array: ...
+
+
+class Truncation(NamedTuple):
+    """Per-row limits on the candidates, applied in this order. Each is an `[R]` array."""
+
+    min_p: Array  # 0 is off
+    top_k: Array  # 0 is off; ties at the k-th value all stay
+    top_p: Array  # 1 is off; a share of what the other two leave
+
+
+class ChoiceOps(Protocol):
+    """From float32 logits `[R, V]`, which may hold -inf, to tokens. Temperature 0 is greedy."""
+
+    @property
+    def name(self) -> str: ...
+
+    def cutoff(self, logits: Array, temperature: Array, limits: Truncation, live: Array) -> Array:
+        """Per row, a value that exactly the surviving logits reach. The best always survives."""
+
+    def draw(
+        self, logits: Array, temperature: Array, cutoff: Array, keys: Array, live: Array
+    ) -> Array:
+        """The first argmax of `logit + temperature * noise.gumbel(key)` among the survivors.
+
+        Every row gives an id within the vocabulary, whatever it holds.
+        """
+
+    def log_normalizer(self, logits: Array, live: Array) -> Array:
+        """`logsumexp` of each row."""
