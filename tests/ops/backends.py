@@ -1,0 +1,55 @@
+"""Builds each backend by name, so that one suite tests them all."""
+
+import os
+
+import pytest
+
+from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense
+
+HOST_BACKENDS = ["xla", "cpu", "portable"]
+PALLAS_BACKENDS = [pytest.param(name, marks=pytest.mark.pallas) for name in ("triton", "mosaic")]
+
+
+def cpu_kernels(name="cpu"):
+    from jaxserve.ops import cpu
+
+    try:
+        return cpu.load_kernels(portable=name == "portable")
+    except cpu.BuildError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+def require_pallas(name):
+    import pallas_kernels
+
+    if name == "mosaic" and not pallas_kernels.mosaic_available():
+        pytest.skip("the Mosaic kernel needs jax 0.11.2")
+
+
+def attention_backend(name):
+    if name == "xla":
+        return XlaAttention()
+    if name in ("triton", "mosaic"):
+        from jaxserve.ops.pallas import PallasAttention
+
+        require_pallas(name)
+        return PallasAttention(name, interpret=True)
+    from jaxserve.ops import cpu
+
+    return cpu.CpuAttention(cpu_kernels(name))
+
+
+def dense_backend(name):
+    if name == "xla":
+        return XlaDense()
+    from jaxserve.ops import cpu
+
+    return cpu.CpuDense(cpu_kernels(name))
+
+
+def choice_backend(name):
+    if name == "xla":
+        return XlaChoice()
+    from jaxserve.ops import cpu
+
+    return cpu.CpuChoice(cpu_kernels(name))

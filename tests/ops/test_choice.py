@@ -1,0 +1,95 @@
+"""The one suite that every backend's token choice passes."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from jaxserve.ops.interface import Truncation
+from jaxserve.ops.noise import gumbel, noise_keys
+from tests.ops.backends import HOST_BACKENDS, choice_backend
+
+
+@pytest.fixture(params=HOST_BACKENDS)
+def ops(request):
+    return choice_backend(request.param)
+
+
+def random_logits(rows, vocab_size):
+    return 3 * np.random.default_rng(0).standard_normal((rows, vocab_size), np.float32)
+
+
+def keys_for(rows):
+    return noise_keys(np.full((rows, 2), 7, np.uint32), np.arange(rows))
+
+
+def survivors_by_sorting(logits, temperature, min_p, top_k, top_p):
+    mass = np.exp((logits.astype(float) - logits.max()) / temperature)
+    keep = (mass >= min_p) & np.isfinite(logits)
+    descending = np.sort(logits)[::-1]
+    if top_k:
+        keep &= logits >= descending[min(top_k, len(logits)) - 1]
+    if top_p < 1:
+        shares = np.cumsum(np.sort(mass * keep)[::-1]) / (mass * keep).sum()
+        keep &= logits >= descending[np.searchsorted(shares, top_p)]
+    return keep
+
+
+def survivors(ops, logits, settings):
+    temperature, min_p, top_k, top_p = zip(*settings, strict=True)
+    limits = Truncation(np.float32(min_p), np.int32(top_k), np.float32(top_p))
+    cutoff = jax.jit(ops.cutoff)(logits, np.float32(temperature), limits, np.int32(len(logits)))
+    return (logits >= np.asarray(cutoff)[:, None]) & np.isfinite(logits)
+
+
+@pytest.mark.parametrize("vocab_size", [37, 5003])
+def test_cutoffs_match_a_sort(ops, vocab_size):
+    settings = list(
+        itertools.product([0.3, 1.5], [0, 0.02, 1], [0, 1, 20, 10**6], [1e-12, 0.5, 0.9, 1])
+    )
+    logits = random_logits(len(settings), vocab_size)
+    logits[::3, 5:30] = -np.inf
+    logits[1::2] -= 40
+    for row, kept, setting in zip(logits, survivors(ops, logits, settings), settings, strict=True):
+        np.testing.assert_array_equal(kept, survivors_by_sorting(row, *setting), str(setting))
+
+
+def test_ties_at_the_edge_all_stay(ops):
+    logits = np.float32([[1, 5, 3, 3, 0, 3], [2, 2, 2, 2, 2, 2]])
+    kept = survivors(ops, logits, [(1, 0, 2, 1), (1, 0, 0, 0.1)])
+    assert kept.tolist() == [[False, True, True, True, False, True], [True] * 6]
+
+
+@pytest.mark.parametrize("vocab_size", [37, 5003])
+def test_draw_is_the_argmax_under_the_shared_noise(ops, vocab_size):
+    logits, keys = random_logits(64, vocab_size), keys_for(64)
+    temperature = np.resize(np.float32([0, 0.5, 1, 2]), 64)
+    cutoff = np.where(np.arange(64) % 3, -np.inf, 2).astype(np.float32)
+    scores = logits + temperature[:, None] * np.asarray(gumbel(keys, vocab_size))
+    expected = np.where(logits >= cutoff[:, None], scores, -np.inf).argmax(axis=1)
+    tokens = jax.jit(ops.draw)(logits, temperature, cutoff, keys, np.int32(64))
+    np.testing.assert_array_equal(tokens, expected)
+
+
+def test_greedy_takes_the_first_of_equals(ops):
+    logits = np.zeros((1, 100), np.float32)
+    logits[0, [97, 35, 18]] = 1
+    zero, off = np.float32([0]), np.float32([-np.inf])
+    assert jax.jit(ops.draw)(logits, zero, off, keys_for(1), np.int32(1)).tolist() == [18]
+
+
+def test_broken_rows_still_give_valid_ids(ops):
+    logits = np.float32([[np.nan] * 70, [-np.inf] * 70, [np.inf] * 70] * 2)
+    temperature, live = np.float32([0, 0, 0, 1, 1, 1]), np.int32(6)
+    limits = Truncation(np.float32([0.1] * 6), np.int32([5] * 6), np.float32([0.5] * 6))
+    cutoff = jax.jit(ops.cutoff)(logits, temperature, limits, live)
+    tokens = jax.jit(ops.draw)(logits, temperature, cutoff, keys_for(6), live)
+    assert all(0 <= token < 70 for token in tokens.tolist())
+
+
+def test_log_normalizer(ops):
+    logits = random_logits(4, 5003) + 100
+    logits[0, :50] = -np.inf
+    result = jax.jit(ops.log_normalizer)(logits, np.int32(4))
+    np.testing.assert_allclose(result, np.log(np.exp(logits.astype(float)).sum(axis=1)), atol=2e-5)
