@@ -28,10 +28,15 @@ def noise_keys(seeds: Array, positions: Array) -> Array:
     return jnp.stack([left, right], axis=1)
 
 
+def uniform_bits(keys: Array, count: int) -> Array:
+    """Random words `uint32[R, count]`."""
+    counter = jnp.arange(count, dtype=jnp.uint32)[None]
+    return _mix(_mix(counter + keys[:, :1]) ^ keys[:, 1:])
+
+
 def gumbel(keys: Array, vocab_size: int) -> Array:
     """Standard Gumbel noise `float32[R, V]`."""
-    token_ids = jnp.arange(vocab_size, dtype=jnp.uint32)[None]
-    bits = _mix(_mix(token_ids + keys[:, :1]) ^ keys[:, 1:])
+    bits = uniform_bits(keys, vocab_size)
     # Large noise comes from small `uniform`, where float32 keeps all the bits. Rare tokens need it.
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, _BELOW_ONE)
     return -jnp.log(-jnp.log1p(-uniform))

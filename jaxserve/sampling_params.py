@@ -1,0 +1,116 @@
+"""How one request chooses its tokens, and when it stops."""
+
+import enum
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxserve.checks import brief, is_integer, is_number
+from jaxserve.errors import RequestError
+
+MAX_SAMPLES = 1024
+
+
+class RequestOutputKind(enum.Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+@dataclass(kw_only=True, slots=True)
+class SamplingParams:
+    """See docs/sampling.md. A bad value raises a `ValueError` that names its field."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    def __post_init__(self) -> None:
+        self._check_integer("n", 1, MAX_SAMPLES)
+        self._check_number("temperature", 0, math.inf)
+        self._check_number("top_p", 0, 1, low_allowed=False)
+        self._check_integer("top_k", -1)
+        self._check_number("min_p", 0, 1)
+        self._check_integer("seed", -(2**63), 2**64 - 1, optional=True)
+        self._check_number("presence_penalty", -2, 2)
+        self._check_number("frequency_penalty", -2, 2)
+        self._check_number("repetition_penalty", 0, math.inf, low_allowed=False)
+        self._check_integer("logprobs", 0, optional=True)
+        self._check_integer("prompt_logprobs", 0, optional=True)
+        # With prompt logprobs, a request for no tokens still has something to return.
+        self._check_integer("max_tokens", int(self.prompt_logprobs is None), optional=True)
+        self._check_integer("min_tokens", 0, self.max_tokens)
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+            self._require(name, getattr(self, name) in (True, False), "true or false")
+        is_kind = isinstance(self.output_kind, RequestOutputKind)
+        self._require("output_kind", is_kind, "a RequestOutputKind")
+        self._copy_collections()
+
+    def _copy_collections(self) -> None:
+        """Checked copies, so that a caller who edits theirs can't change a running request."""
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        is_text = isinstance(stop, Collection) and all(s and isinstance(s, str) for s in stop)
+        self._require("stop", is_text, "one or more non-empty strings")
+        self.stop = list(stop)
+        self.stop_token_ids = self._token_ids("stop_token_ids") or []
+        self.allowed_token_ids = self._token_ids("allowed_token_ids")
+        self._require("allowed_token_ids", self.allowed_token_ids != [], "non-empty")
+        if (bias := self.logit_bias) is not None:
+            is_valid = isinstance(bias, Mapping) and all(
+                is_integer(token) and _is_finite(amount) for token, amount in bias.items()
+            )
+            self._require("logit_bias", is_valid, "a map from token ids to finite numbers")
+            self.logit_bias = {int(token): min(max(bias[token], -100), 100) for token in bias}
+
+    def _token_ids(self, name: str) -> list[int] | None:
+        if (ids := getattr(self, name)) is None:
+            return None
+        is_valid = isinstance(ids, Collection) and all(map(is_integer, ids))
+        self._require(name, is_valid, "a list of token ids")
+        return [int(token) for token in ids]
+
+    def _check_integer(
+        self, name: str, low: int, high: int | None = None, optional: bool = False
+    ) -> None:
+        value = getattr(self, name)
+        if value is None and optional:
+            return
+        is_valid = is_integer(value) and low <= value and (high is None or value <= high)
+        bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+        self._require(name, is_valid, f"an integer {bounds}")
+        setattr(self, name, int(value))
+
+    def _check_number(self, name: str, low: float, high: float, low_allowed: bool = True) -> None:
+        value = getattr(self, name)
+        is_valid = _is_finite(value) and low <= value <= high and (low_allowed or value != low)
+        opening, closing = "[" if low_allowed else "(", "]" if high < math.inf else ")"
+        self._require(name, is_valid, f"a number in {opening}{low}, {high}{closing}")
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise RequestError(name, f"must be {expected}, not {brief(getattr(self, name))}")
+
+
+def _is_finite(value: Any) -> bool:
+    return is_number(value) and -math.inf < value < math.inf
