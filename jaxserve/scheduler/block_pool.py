@@ -1,0 +1,62 @@
+"""Which KV blocks are in use, and which hold a prefix that may be asked for again."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    """A block that nobody holds is free, but keeps its hash until it is allocated again."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self._references = [0] * num_blocks
+        self._free = OrderedDict.fromkeys(range(num_blocks))  # First to be reused comes first.
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def usage(self) -> float:
+        return 1 - len(self._free) / len(self._references)
+
+    def can_allocate(self, count: int, sharing: Sequence[int] = ()) -> bool:
+        return count + sum(block in self._free for block in sharing) <= len(self._free)
+
+    def allocate(self, count: int) -> list[int]:
+        blocks = [self._free.popitem(last=False)[0] for _ in range(count)]
+        for block in blocks:
+            self._references[block] = 1
+            if block in self._hash_by_block:
+                del self._block_by_hash[self._hash_by_block.pop(block)]
+        return blocks
+
+    def share(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self._references[block] += 1
+            self._free.pop(block, None)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last to first, so that a suffix is evicted before the prefix it depends on.
+        for block in reversed(blocks):
+            self._references[block] -= 1
+            if self._references[block] == 0:
+                self._free[block] = None
+                if block not in self._hash_by_block:
+                    self._free.move_to_end(block, last=False)
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        if self._block_by_hash.setdefault(block_hash, block) == block:
+            self._hash_by_block[block] = block_hash
+
+    def find(self, block_hash: bytes) -> int | None:
+        return self._block_by_hash.get(block_hash)
+
+    def forget_hashes(self) -> None:
+        self._block_by_hash.clear()
+        self._hash_by_block.clear()
+
+    def check(self, holdings: Iterable[Sequence[int]]) -> None:
+        """Assert that the pool agrees with every holder's list of blocks."""
+        held = Counter(block for blocks in holdings for block in blocks)
+        for block, references in enumerate(self._references):
+            assert references == held[block], f"block {block} is miscounted"
+            assert (references == 0) == (block in self._free), f"block {block} leaked"
+        assert self._hash_by_block == {block: h for h, block in self._block_by_hash.items()}

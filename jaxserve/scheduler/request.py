@@ -1,0 +1,64 @@
+"""One sequence, as the scheduler sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jaxserve.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Request:
+    """There is no prefill phase and no decode phase, only a gap for steps to close.
+
+    0                num_computed           len(token_ids) + num_pending        max_len
+    |-- KV written or planned --|---------- the gap ----------|....................|
+    """
+
+    token_ids: list[int]
+    prompt_len: int
+    max_len: int
+    params: SamplingParams
+    seed: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    priority: int = 0
+    cache_salt: str | None = None
+    siblings: Sequence["Request"] = ()
+    """The samples of one prompt, this one among them."""
+    num_unscored: int = 0
+    """How many tokens at the prompt's end still need their logprobs."""
+
+    rank: tuple[int, int] = (0, 0)
+    """Lower is admitted sooner and preempted later."""
+    row: int | None = None
+    """Its row of device state, held while it runs."""
+    blocks: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+    num_published_blocks: int = 0
+    num_computed: int = 0
+    num_pending: int = 0
+    """Tokens that launched steps will sample. The device knows them before the host does."""
+    num_cached_tokens: int | None = None
+    """Prompt tokens that it didn't have to compute, once first admitted."""
+    finish_reason: FinishReason | None = None
+
+    @property
+    def first_unscored(self) -> int:
+        """The position whose logits score the next prompt token that needs a logprob."""
+        return self.prompt_len - 1 - self.num_unscored
+
+    @property
+    def max_reusable(self) -> int:
+        """How many tokens' KV may come from elsewhere: those whose logits nobody needs."""
+        return self.first_unscored if self.num_unscored else len(self.token_ids) - 1
+
+    def append(self, token_id: int) -> FinishReason | None:
+        """Take a sampled token, and say why the request ends with it, if it does."""
+        if len(self.token_ids) == self.max_len:  # It asked for prompt logprobs alone.
+            return "length"
+        self.token_ids.append(token_id)
+        if token_id in self.stop_token_ids:
+            return "stop"
+        return "length" if len(self.token_ids) == self.max_len else None
