@@ -1,0 +1,1 @@
+"""The decoder, and reading one from a Hugging Face checkpoint."""

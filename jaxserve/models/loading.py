@@ -1,0 +1,50 @@
+"""Builds a decoder on a device, packing each matrix as it arrives."""
+
+import math
+import zlib
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Sharding
+
+from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.interface import DenseOps
+from jaxserve.ops.noise import uniform_bits
+from jaxserve.progress import progress_bar
+
+
+def load_decoder(
+    spec: ModelSpec,
+    checkpoint: Checkpoint | None,
+    ops: DenseOps,
+    dtype: np.dtype,
+    sharding: Sharding,
+    seed: int,
+) -> Decoder:
+    """Without a checkpoint, the weights are random."""
+    shapes = spec.parameter_shapes()
+    with progress_bar("Loading weights", spec.num_parameters) as advance:
+
+        def read(name: str) -> Array:
+            if checkpoint:
+                array = jax.device_put(checkpoint.read(name).astype(dtype, copy=False), sharding)
+            else:
+                key = np.array([[zlib.crc32(name.encode()), seed % 2**32]], np.uint32)
+                array = _random(jax.device_put(key, sharding), shapes[name], dtype)
+            advance(array.size)
+            # Waiting keeps the reading from running ahead of the packing, and piling up.
+            return array.block_until_ready()
+
+        return Decoder(spec, ops, read)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _random(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Scaled to keep activations near 1. `jax.random` takes minutes over a large model on a CPU."""
+    noise = uniform_bits(key, math.prod(shape)).reshape(shape).astype(jnp.float32) / 2.0**31 - 1
+    return (1 + noise / 10 if len(shape) == 1 else noise * math.sqrt(3 / shape[1])).astype(dtype)
