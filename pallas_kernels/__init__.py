@@ -1,0 +1,29 @@
+"""Ragged paged attention for NVIDIA GPUs, in Pallas. The manual is docs/gpu-kernels.md."""
+
+from pallas_kernels.attention import (
+    mosaic_attention,
+    mosaic_available,
+    triton_attention,
+    triton_available,
+)
+from pallas_kernels.tuning import (
+    MosaicTuning,
+    Tiling,
+    TritonTuning,
+    default_mosaic_tuning,
+    mosaic_candidates,
+    triton_candidates,
+)
+
+__all__ = [
+    "MosaicTuning",
+    "Tiling",
+    "TritonTuning",
+    "default_mosaic_tuning",
+    "mosaic_attention",
+    "mosaic_available",
+    "mosaic_candidates",
+    "triton_attention",
+    "triton_available",
+    "triton_candidates",
+]

@@ -1,0 +1,85 @@
+"""The entry points. Each imports its backend when called, as no release of JAX need have both."""
+
+from importlib.util import find_spec
+
+import jax
+from jax import Array
+
+from pallas_kernels.problem import Operands, Problem
+from pallas_kernels.tuning import MosaicTuning, TritonTuning, default_mosaic_tuning
+
+
+def mosaic_available() -> bool:
+    """Whether this JAX can build `mosaic_attention`. Running it also takes a Hopper card."""
+    return jax.__version_info__ >= (0, 11, 2)
+
+
+def triton_available() -> bool:
+    """Whether this JAX still has Pallas's Triton backend, which 0.12.2 removed."""
+    return find_spec("jax.experimental.pallas.triton") is not None
+
+
+def mosaic_attention(
+    q: Array,
+    k_pages: Array,
+    v_pages: Array,
+    page_table: Array,
+    kv_lens: Array,
+    query_starts: Array,
+    *,
+    scale: float,
+    window: int | None = None,
+    causal: bool = True,
+    tuning: MosaicTuning | None = None,
+    interpret: bool = False,
+) -> Array:
+    """Attend a ragged batch of queries to paged keys and values, on a Hopper GPU.
+
+    Args:
+        q: bfloat16 `[T, q_heads, D]`. Tokens from `query_starts[-1]` on are padding.
+        k_pages: bfloat16 `[P, page, kv_heads, D]`. Slots past a request's length may hold NaN.
+        v_pages: like `k_pages`.
+        page_table: int32 `[S, max_pages]`. Entries that no query can see are never followed.
+        kv_lens: int32 `[S]`, each request's length, its queries included.
+        query_starts: int32 `[S + 1]`. Request i owns `q[query_starts[i]:query_starts[i + 1]]`,
+            which are its last tokens.
+        scale: the positive factor of the scores.
+        window: if given, position p sees no key before p - window + 1.
+        causal: whether position p sees no key after p.
+        tuning: tile sizes, by default `default_mosaic_tuning(D)`.
+        interpret: run on the CPU, slowly, with race detection.
+
+    Returns:
+        bfloat16 `[T, q_heads, D]`, whose padding rows are unspecified.
+    """
+    if not mosaic_available():
+        raise ValueError(f"the Mosaic kernel needs jax 0.11.2 or later, not {jax.__version__}")
+    from pallas_kernels.mosaic.launch import attend
+
+    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts)
+    problem = Problem.of(operands, scale, window, causal)
+    return attend(operands, problem, tuning or default_mosaic_tuning(problem.head_dim), interpret)
+
+
+def triton_attention(
+    q: Array,
+    k_pages: Array,
+    v_pages: Array,
+    page_table: Array,
+    kv_lens: Array,
+    query_starts: Array,
+    *,
+    scale: float,
+    window: int | None = None,
+    causal: bool = True,
+    tuning: TritonTuning | None = None,
+    interpret: bool = False,
+) -> Array:
+    """The contract of `mosaic_attention`, on any NVIDIA GPU from Ampere on."""
+    if not triton_available():
+        raise ValueError(f"jax {jax.__version__} has no Triton backend for Pallas")
+    from pallas_kernels.triton_kernel import attend
+
+    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts)
+    problem = Problem.of(operands, scale, window, causal)
+    return attend(operands, problem, tuning or TritonTuning(), interpret)

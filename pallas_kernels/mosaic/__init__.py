@@ -1,0 +1,1 @@
+"""The Hopper kernel. Start reading at `launch`."""

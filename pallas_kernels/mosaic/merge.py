@@ -1,0 +1,56 @@
+"""The kernel that joins the pieces of split requests, each weighted by its softmax's normalizer."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic.block import Partials, Plan, Ref
+from pallas_kernels.mosaic.primitives import MATRIX, PER_ROW, iota, kernel, store
+from pallas_kernels.softmax import along_rows
+from pallas_kernels.tuning import ROWS
+from pallas_kernels.work_list import Split, WorkList
+
+MAX_PIECES = ROWS
+"""A request's pieces are the rows of one matrix, so that all are loaded at once."""
+
+
+def merge_pieces(plan: Plan, splits: WorkList, partials: Partials, out: jax.Ref) -> None:
+    q_heads = plan.problem.q_heads
+
+    def body(splits: WorkList, partials: Partials) -> None:
+        @pl.loop(lax.axis_index("block"), splits.count[0] * q_heads, step=lax.axis_size("block"))
+        def _(job: Array) -> None:
+            split = Split.read(splits.table, lax.div(job, q_heads))
+            merge = partial(_merge_vector, plan, partials, out, split, lax.rem(job, q_heads))
+            pl.loop(0, split.tokens)(merge)
+
+    by_piece = partials.out.reshape(-1, plan.tile_tokens, *out.shape[1:])
+    kernel(
+        body,
+        name="mosaic_attention_merge",
+        interpret=plan.interpret,
+        grid=(min(2 * plan.blocks, len(splits.table) * q_heads),),
+        grid_names=("block",),
+    )(splits, partials._replace(out=by_piece))
+
+
+def _merge_vector(
+    plan: Plan, partials: Partials, out: Ref, split: Split, q_head: Array, token: Array
+) -> None:
+    group = plan.problem.group
+    pieces = pl.ds(split.first_piece, MAX_PIECES)
+    row = lax.div(q_head, group) * ROWS + token * group + lax.rem(q_head, group)
+    vectors = plgpu.load(partials.out.at[pieces, token, q_head], layout=MATRIX, optimized=False)
+    logs = plgpu.load(partials.log2_normalizer.at[pieces, row], layout=PER_ROW, optimized=False)
+
+    # The rows past this request's pieces are another's, or were never written.
+    own = iota(vectors.shape, 0) < split.pieces
+    logs = jnp.where(own, along_rows(logs, vectors), -jnp.inf)
+    weights = jnp.exp2(logs - lax.broadcast_in_dim(logs.max(axis=0), logs.shape, (1,)))
+    weighted = jnp.where(own, weights * vectors.astype(jnp.float32), 0)
+    merged = weighted.sum(axis=0) / weights.sum(axis=0)
+    store(out.at[split.first_token + token, q_head], merged.astype(out.dtype))

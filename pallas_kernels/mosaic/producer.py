@@ -1,0 +1,65 @@
+"""The warpgroup that copies queries and pages to shared memory, ahead of the consumers."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic.block import Arrays, Job, Plan, Ref, Ring, Shared, by_token, for_each_job
+
+
+@dataclass(frozen=True)
+class Producer:
+    plan: Plan
+    arrays: Arrays
+    shared: Shared
+
+    def run(self) -> None:
+        for_each_job(self.plan, self.arrays.work, self._fetch_job)
+        # Mosaic wants every completed barrier awaited before the kernel ends.
+        for ring in (self.shared.q, self.shared.k, self.shared.v):
+            for slot in range(ring.slots.shape[0]):
+                plgpu.barrier_wait(ring.freed.at[slot])
+
+    def _fetch_job(self, job: Job) -> None:
+        for consumer in range(self.plan.tiling.consumers):
+            self._fetch_queries(job, consumer)
+        pl.loop(0, job.steps)(partial(self._fetch_step, job))
+
+    def _fetch_queries(self, job: Job, consumer: int) -> None:
+        """Rows past the tile's end get other requests' queries, or zeros past the batch's end."""
+        ring, count, group = self.shared.q, self.plan.consumer_tokens, self.plan.problem.group
+        first = jnp.minimum(job.tile.first_token + consumer * count, self.plan.problem.tokens - 1)
+        source = self.arrays.q.at[pl.ds(first, count), pl.ds(job.head * group, group)]
+        plgpu.barrier_wait(ring.freed.at[consumer])
+        target = by_token(self.plan, ring.slots.at[consumer])
+        plgpu.copy_gmem_to_smem(source, target, ring.filled.at[consumer])
+
+    def _fetch_step(self, job: Job, step: Array) -> None:
+        pages = self._look_up_pages(job, step)
+        slot = job.slot(step, self.plan.tiling)
+        self._fetch_pages(self.arrays.k, pages, job.head, self.shared.k, slot)
+        self._fetch_pages(self.arrays.v, pages, job.head, self.shared.v, slot)
+
+    def _look_up_pages(self, job: Job, step: Array) -> list[Array]:
+        """A short step repeats the tile's last page: the table's next entries may be wild."""
+        page_size = self.plan.problem.page_size
+        first = lax.div(job.first_key(step, self.plan.tiling), page_size)
+        last = lax.div(job.tile.kv_end - 1, page_size)
+        return [
+            self.arrays.page_table[job.tile.request, jnp.minimum(first + i, last)]
+            for i in range(self.plan.step_pages)
+        ]
+
+    def _fetch_pages(
+        self, pool: Ref, pages: list[Array], head: Array, ring: Ring, slot: Array
+    ) -> None:
+        page_size, head_dim = self.plan.problem.page_size, self.plan.problem.head_dim
+        plgpu.barrier_wait(ring.freed.at[slot])
+        for i, page in enumerate(pages):
+            source = pool.at[pl.ds(page * page_size, page_size), pl.ds(head * head_dim, head_dim)]
+            target = ring.slots.at[slot, pl.ds(i * page_size, page_size)]
+            plgpu.copy_gmem_to_smem(source, target, ring.filled.at[slot])

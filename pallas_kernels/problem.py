@@ -1,0 +1,103 @@
+"""The arrays of one attention call, and what is known of it before it runs."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+HEAD_DIMS = (64, 128, 256)
+PAGE_SIZES = (16, 32, 64)
+MAX_GROUP = 64
+
+
+class Operands(NamedTuple):
+    q: Array
+    k_pages: Array
+    v_pages: Array
+    page_table: Array
+    kv_lens: Array
+    query_starts: Array
+
+
+@dataclass(frozen=True)
+class Problem:
+    tokens: int
+    kv_heads: int
+    group: int  # query heads for each KV head
+    head_dim: int
+    page_size: int
+    scale: float
+    window: int | None
+    causal: bool
+
+    @classmethod
+    def of(cls, operands: Operands, scale: float, window: int | None, causal: bool) -> Self:
+        """Describe a call, or refuse it with a ValueError."""
+        _check_types(operands)
+        _check_shapes(operands)
+        if not scale > 0:
+            raise ValueError(f"scale must be positive, not {scale}")
+        if window is not None and window < 1:
+            raise ValueError(f"window must be at least 1, not {window}")
+        tokens, q_heads, head_dim = operands.q.shape
+        _, page_size, kv_heads, _ = operands.k_pages.shape
+        if window is not None and window >= operands.page_table.shape[1] * page_size:
+            window = None  # It hides nothing, and could overflow the mask's int32 arithmetic.
+        group = q_heads // kv_heads
+        return cls(tokens, kv_heads, group, head_dim, page_size, float(scale), window, causal)
+
+    @property
+    def q_heads(self) -> int:
+        return self.kv_heads * self.group
+
+    @property
+    def log2_scale(self) -> float:
+        """The scale for a softmax in base 2, which is the exponential that the hardware has."""
+        return self.scale * math.log2(math.e)
+
+    def tokens_in(self, rows: int) -> int:
+        """How many tokens fit in a tile whose rows are (token, query head of one group) pairs."""
+        return min(rows // self.group, self.tokens)
+
+    def visible(self, row: Array, key: Array, position: Array, kv_end: Array) -> Array:
+        """Whether a tile's `row` sees `key`, when the tile's first token is at `position`."""
+        # The row's token is at position + row // group. Multiplying spares a vector division.
+        seen = (key - position) * self.group <= row if self.causal else key < kv_end
+        if self.window is not None:
+            seen &= (key - (position - self.window)) * self.group > row
+        return seen
+
+
+def _check_types(operands: Operands) -> None:
+    ranks = (3, 4, 4, 2, 1, 1)
+    dtypes = 3 * [jnp.dtype(jnp.bfloat16)] + 3 * [jnp.dtype(jnp.int32)]
+    for name, array, rank, dtype in zip(Operands._fields, operands, ranks, dtypes, strict=True):
+        if array.dtype != dtype:
+            raise ValueError(f"{name} must be {dtype}, not {array.dtype}")
+        if array.ndim != rank or array.size == 0:
+            raise ValueError(f"{name} must have {rank} non-empty axes, not shape {array.shape}")
+
+
+def _check_shapes(operands: Operands) -> None:
+    q, k_pages, v_pages, page_table, kv_lens, query_starts = (array.shape for array in operands)
+    _, q_heads, head_dim = q
+    _, page_size, kv_heads, _ = k_pages
+    if k_pages != v_pages or k_pages[-1] != head_dim:
+        raise ValueError(f"k_pages {k_pages} and v_pages {v_pages} must match each other and q {q}")
+    if head_dim not in HEAD_DIMS:
+        raise ValueError(f"head size must be one of {HEAD_DIMS}, not {head_dim}")
+    if page_size not in PAGE_SIZES:
+        raise ValueError(f"page size must be one of {PAGE_SIZES}, not {page_size}")
+    if q_heads % kv_heads or q_heads > MAX_GROUP * kv_heads:
+        raise ValueError(
+            f"{q_heads} query heads must share {kv_heads} KV heads "
+            f"in equal groups of at most {MAX_GROUP}"
+        )
+    requests = page_table[0]
+    if kv_lens != (requests,) or query_starts != (requests + 1,):
+        raise ValueError(
+            f"a page_table of {requests} requests needs kv_lens of {requests} and query_starts of "
+            f"{requests + 1}, not {kv_lens[0]} and {query_starts[0]}"
+        )
