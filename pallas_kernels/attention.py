@@ -15,7 +15,7 @@ def mosaic_available() -> bool:
 
 
 def triton_available() -> bool:
-    """Whether this JAX still has Pallas's Triton backend, which 0.12.2 removed."""
+    """Whether this JAX still has Pallas's Triton backend, which is deprecated."""
     return find_spec("jax.experimental.pallas.triton") is not None
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.problem import Problem
@@ -13,7 +14,7 @@ from pallas_kernels.tuning import ROWS, Tiling
 from pallas_kernels.work_list import Tile, WorkList
 
 Ref = Any
-"""A reference to GPU memory or a barrier; outside a kernel, the array or type that stands for it."""
+"""GPU memory or a barrier; outside a kernel, the array or type that stands for it."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Shared(NamedTuple):
         )
         kv = Ring.of(keys, copies=plan.step_pages, readers=tiling.consumers)
         turns = plgpu.Barrier(num_barriers=tiling.consumers)
-        return cls(Ring.of(rows, copies=1, readers=1), kv, kv, rows, turns)
+        return cls(Ring.of(rows, copies=plan.consumer_tokens, readers=1), kv, kv, rows, turns)
 
 
 class Job(NamedTuple):
@@ -126,7 +127,10 @@ def for_each_job(plan: Plan, work: WorkList, run: Callable[[Job], None]) -> None
     lax.fori_loop(0, deals, run_deal, jnp.int32(0))
 
 
-def by_token(plan: Plan, rows: Ref) -> Ref:
-    """View a consumer's `[ROWS, D]` as `[tokens, group, D]`, the shape it has in global memory."""
-    tokens, group = plan.consumer_tokens, plan.problem.group
-    return rows.at[: tokens * group].reshape(tokens, group, plan.problem.head_dim)
+def token_rows(plan: Plan, token: Array) -> pl.Slice:
+    """Which of a consumer's rows hold its nth token, one for each query head of the group."""
+    return pl.ds(token * plan.problem.group, plan.problem.group)
+
+
+def query_heads(plan: Plan, job: Job) -> pl.Slice:
+    return pl.ds(job.head * plan.problem.group, plan.problem.group)

@@ -16,7 +16,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import primitives
-from pallas_kernels.mosaic.block import Job, Partials, Plan, Ref, Shared, by_token, for_each_job
+from pallas_kernels.mosaic.block import (
+    Job,
+    Partials,
+    Plan,
+    Ref,
+    Shared,
+    for_each_job,
+    query_heads,
+    token_rows,
+)
 from pallas_kernels.mosaic.primitives import MATRIX, PER_ROW, full, iota
 from pallas_kernels.softmax import NO_SCORE, Softmax, along_rows
 from pallas_kernels.tuning import ROWS
@@ -144,26 +153,22 @@ class Consumer:
 
         @pl.when(tile.piece == WHOLE)
         def _() -> None:
-            self._send(self.out, tile.first_token + self.index * count, tokens, job.head)
+            self._send(job, self.out, tile.first_token + self.index * count, tokens)
 
         if (partials := self.partials) is not None:
 
             @pl.when(tile.piece != WHOLE)
             def _() -> None:
-                self._send(partials.out, tile.piece * count, tokens, job.head)
+                self._send(job, partials.out, tile.piece * count, tokens)
                 target = partials.log2_normalizer.at[tile.piece, pl.ds(job.head * ROWS, ROWS)]
                 primitives.store(target, softmax.log2_normalizer())
 
-    def _send(self, target: Ref, first_token: Array, tokens: Array, head: Array) -> None:
-        """Copy out exactly `tokens`. A copy's size is static, so make one for each binary digit."""
-        source = by_token(self.plan, self.shared.out.at[self.index])
-        heads = pl.ds(head * self.plan.problem.group, self.plan.problem.group)
+    def _send(self, job: Job, target: Ref, first_token: Array, tokens: Array) -> None:
+        """A copy's size is static, and the next rows are another request's: go token by token."""
 
-        def send(size: int) -> None:
-            sent = tokens & -(2 * size)
+        @pl.loop(0, tokens)
+        def _(nth: Array) -> None:
             plgpu.copy_smem_to_gmem(
-                source.at[pl.ds(sent, size)], target.at[pl.ds(first_token + sent, size), heads]
+                self.shared.out.at[self.index, token_rows(self.plan, nth)],
+                target.at[first_token + nth, query_heads(self.plan, job)],
             )
-
-        for digit in range(self.plan.consumer_tokens.bit_length()):
-            pl.when(tokens & (1 << digit) != 0)(partial(send, 1 << digit))

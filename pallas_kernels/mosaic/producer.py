@@ -8,7 +8,17 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic.block import Arrays, Job, Plan, Ref, Ring, Shared, by_token, for_each_job
+from pallas_kernels.mosaic.block import (
+    Arrays,
+    Job,
+    Plan,
+    Ref,
+    Ring,
+    Shared,
+    for_each_job,
+    query_heads,
+    token_rows,
+)
 
 
 @dataclass(frozen=True)
@@ -30,13 +40,16 @@ class Producer:
         pl.loop(0, job.steps)(partial(self._fetch_step, job))
 
     def _fetch_queries(self, job: Job, consumer: int) -> None:
-        """Rows past the tile's end get other requests' queries, or zeros past the batch's end."""
-        ring, count, group = self.shared.q, self.plan.consumer_tokens, self.plan.problem.group
-        first = jnp.minimum(job.tile.first_token + consumer * count, self.plan.problem.tokens - 1)
-        source = self.arrays.q.at[pl.ds(first, count), pl.ds(job.head * group, group)]
+        """A barrier expects a fixed number of copies, so a short tile repeats its last token."""
+        ring, count, tile = self.shared.q, self.plan.consumer_tokens, job.tile
         plgpu.barrier_wait(ring.freed.at[consumer])
-        target = by_token(self.plan, ring.slots.at[consumer])
-        plgpu.copy_gmem_to_smem(source, target, ring.filled.at[consumer])
+
+        @pl.loop(0, count)
+        def _(nth: Array) -> None:
+            token = tile.first_token + jnp.minimum(consumer * count + nth, tile.tokens - 1)
+            source = self.arrays.q.at[token, query_heads(self.plan, job)]
+            target = ring.slots.at[consumer, token_rows(self.plan, nth)]
+            plgpu.copy_gmem_to_smem(source, target, ring.filled.at[consumer])
 
     def _fetch_step(self, job: Job, step: Array) -> None:
         pages = self._look_up_pages(job, step)
