@@ -1,0 +1,50 @@
+"""The commands, and how they end."""
+
+import signal
+import sys
+from typing import NoReturn
+
+import jax
+import typer
+
+from jaxserve.cli.process import set_up_logging
+from jaxserve.cli.serve import serve
+from jaxserve.cli.terminal import chat, generate
+from jaxserve.errors import EngineStoppedError, RequestError, StartupError
+
+app = typer.Typer(
+    help="An LLM inference engine and OpenAI-compatible server on JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+    },
+)
+for command in (serve, generate, chat):
+    app.command()(command)
+
+
+def main() -> None:
+    set_up_logging()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    try:
+        app(prog_name="jaxserve")
+    except (StartupError, RequestError, EngineStoppedError) as error:
+        _fail(str(error))
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        detail = str(error).partition("\n")[0] or "on the host"
+        _fail(
+            f"out of memory ({detail}): lower --kv-cache-memory-bytes or --max-num-batched-tokens"
+        )
+
+
+def _fail(message: str) -> NoReturn:
+    print("Error:", *message.split(), file=sys.stderr)
+    sys.exit(1)

@@ -1,0 +1,37 @@
+"""Settings of the whole process, which a command may make and a library may not."""
+
+import logging
+import os
+
+import jax
+
+from jaxserve.config import EngineConfig
+from jaxserve.paths import cache_dir
+
+# JAX's allocator refuses to pass its share, so that must leave room for fragmentation.
+_MEMORY_HEADROOM = 0.02
+
+
+def set_up_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    # Not on the root: JAX and the Hub's client have handlers already, and would print twice.
+    for name, level in (("jaxserve", logging.INFO), ("uvicorn", logging.WARNING)):
+        logging.getLogger(name).addHandler(handler)
+        logging.getLogger(name).setLevel(level)
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is absent.
+
+
+def set_up_jax(config: EngineConfig) -> None:
+    """Call it before JAX first touches a device. The user's environment variables win."""
+    for name, value in (
+        ("jax_compilation_cache_dir", str(cache_dir() / "xla")),
+        ("jax_persistent_cache_min_compile_time_secs", 0),
+        ("jax_persistent_cache_min_entry_size_bytes", -1),
+    ):
+        if name.upper() not in os.environ:
+            jax.config.update(name, value)
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # Its other name. JAX refuses to have both.
+        share = config.gpu_memory_utilization
+        share += min(_MEMORY_HEADROOM, (1 - share) / 2)
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{share:.4g}")

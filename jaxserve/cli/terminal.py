@@ -1,0 +1,105 @@
+"""jaxserve generate, and jaxserve chat"""
+
+import queue
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from jaxserve.cli.engine_flags import with_engine_flags
+from jaxserve.config import EngineConfig
+from jaxserve.engine.client import EngineClient
+from jaxserve.engine.intake import Prompt
+from jaxserve.engine.job import Update
+from jaxserve.engine.startup import start_engine
+from jaxserve.errors import RequestError
+from jaxserve.sampling_params import SamplingParams
+from jaxserve.text.tokenizer import Message
+
+Temperature = Annotated[
+    float | None, typer.Option(help="0 is greedy. Default: the generation config's, or 1.")
+]
+MaxTokens = Annotated[
+    int | None, typer.Option(help="Default: until the model stops or its context is full.")
+]
+
+
+@with_engine_flags
+def generate(
+    config: EngineConfig,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
+    temperature: Temperature = None,
+    max_tokens: MaxTokens = None,
+) -> None:
+    """Continue a text, and print it as it comes."""
+    with closing(_Printer(config, temperature, max_tokens)) as printer:
+        printer.continue_text(prompt)
+
+
+@with_engine_flags
+def chat(
+    config: EngineConfig,
+    system_prompt: Annotated[str | None, typer.Option(help="Opens the conversation.")] = None,
+    temperature: Temperature = None,
+    max_tokens: MaxTokens = None,
+) -> None:
+    """Talk with a model, a line at a time. Ctrl-D ends it."""
+    messages: list[Message] = []
+    if system_prompt is not None:
+        messages.append({"role": "system", "content": system_prompt})
+    with closing(_Printer(config, temperature, max_tokens)) as printer:
+        for line in _typed_lines():
+            question = {"role": "user", "content": line}
+            try:
+                answer = printer.reply([*messages, question])
+            except RequestError as error:
+                if not sys.stdin.isatty():
+                    raise
+                print(f"Error: {error}", file=sys.stderr)
+            else:
+                messages += [question, {"role": "assistant", "content": answer}]
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line
+
+
+class _Printer(EngineClient):
+    """Writes what the model generates to standard output."""
+
+    def __init__(
+        self, config: EngineConfig, temperature: float | None, max_tokens: int | None
+    ) -> None:
+        given: dict[str, Any] = {"max_tokens": max_tokens}
+        if temperature is not None:
+            given["temperature"] = temperature
+        SamplingParams(**given)  # Refuses a bad value before the model loads.
+        super().__init__(start_engine(config, favours_latency=True))
+        self._params = replace(self.get_default_sampling_params(), **given)
+
+    def reply(self, messages: list[Message]) -> str:
+        tokenizer = self._intake.require_tokenizer("chat")
+        token_ids = tokenizer.encode(tokenizer.render_chat(messages), add_special_tokens=False)
+        return self.continue_text({"prompt_token_ids": token_ids})
+
+    def continue_text(self, prompt: Prompt) -> str:
+        inbox: queue.SimpleQueue[list[Update] | Exception] = queue.SimpleQueue()
+        self._loop.submit([self._intake.job(prompt, self._params, "terminal")], inbox.put)
+        text = ""
+        while not isinstance(updates := inbox.get(), Exception):
+            new_text = "".join(update.text for update in updates)
+            print(new_text, end="", flush=True)
+            text += new_text
+            if updates[-1].finish_reason:
+                print(flush=True)
+                return text
+        raise updates

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP server. See docs/server.md."""

@@ -1,0 +1,109 @@
+"""/v1/completions"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxserve.outputs import CompletionOutput, RequestOutput, TokenLogprobs
+from jaxserve.server.encoding import Json
+from jaxserve.server.exchange import Exchange
+from jaxserve.server.logprobs import LogprobWriter, prompt_logprobs
+from jaxserve.server.schemas import CompletionRequest
+from jaxserve.server.served_model import ServedModel
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionExchange(Exchange):
+    request: CompletionRequest
+
+    def __init__(self, model: ServedModel, request: CompletionRequest, request_id: str) -> None:
+        super().__init__(model, request, f"cmpl-{request_id}", "text_completion")
+        self._prompts = _each_prompt(request.prompt)
+        arguments = _sampling_arguments(request)
+        self.jobs = [
+            model.job(request, request_id, self._encode(prompt), arguments, _DEFAULT_MAX_TOKENS)
+            for prompt in self._prompts
+        ]
+        self._logprobs = LogprobWriter(
+            model.intake.tokenizer, request.logprobs or 0, request.return_tokens_as_token_ids
+        )
+        # These come once for a prompt, and its samples may begin at different steps.
+        self._prompt_logprobs: dict[int, list[TokenLogprobs | None]] = {}
+        self._text_offsets: dict[int, int] = {}  # For each choice that has begun.
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+        choices = (self._choices(job_index, output) for job_index, output in enumerate(outputs))
+        return {"choices": [choice for of_one_job in choices for choice in of_one_job]}
+
+    def chunks(self, job_index: int, output: RequestOutput) -> Iterator[Json]:
+        for choice in self._choices(job_index, output):
+            yield {"choices": [choice]}
+
+    def _choices(self, job_index: int, output: RequestOutput) -> Iterator[Json]:
+        if output.prompt_logprobs:
+            self._prompt_logprobs[job_index] = output.prompt_logprobs
+        for sample in output.outputs:
+            index = job_index * self.jobs[job_index].params.n + sample.index
+            choice: Json = {
+                "index": index,
+                "text": sample.text,
+                "logprobs": None,
+                "finish_reason": sample.finish_reason,
+                "stop_reason": sample.stop_reason,
+            }
+            is_first = index not in self._text_offsets
+            if is_first:
+                self._text_offsets[index] = 0
+                self._add_prompt(choice, job_index)
+            if self.request.logprobs is not None:
+                self._add_logprobs(choice, job_index, sample, is_first and self.request.echo)
+            if self.request.return_token_ids:
+                choice["token_ids"] = sample.token_ids
+            yield choice
+
+    def _add_prompt(self, choice: Json, job_index: int) -> None:
+        if self.request.echo:
+            choice["text"] = self._decode(self._prompts[job_index]) + choice["text"]
+        if self.request.return_token_ids:
+            choice["prompt_token_ids"] = self.jobs[job_index].prompt_token_ids
+        if (num_top := self.request.prompt_logprobs) is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(self._prompt_logprobs[job_index], num_top)
+
+    def _add_logprobs(
+        self, choice: Json, job_index: int, sample: CompletionOutput, with_prompt: bool
+    ) -> None:
+        token_ids = sample.token_ids
+        positions: Sequence[TokenLogprobs | None] = sample.logprobs or []
+        if with_prompt:
+            token_ids = self.jobs[job_index].prompt_token_ids + token_ids
+            positions = [*self._prompt_logprobs[job_index], *positions]
+        offset = self._text_offsets[choice["index"]]
+        choice["logprobs"] = self._logprobs.for_completion(token_ids, positions, offset)
+        self._text_offsets[choice["index"]] += sum(map(len, choice["logprobs"]["tokens"]))
+
+    def _encode(self, prompt: str | list[int]) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        tokenizer = self.model.intake.require_tokenizer("prompt")
+        return tokenizer.encode(prompt, self.request.add_special_tokens)
+
+    def _decode(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        tokenizer = self.model.intake.tokenizer
+        return tokenizer.decode(prompt) if tokenizer else ""
+
+
+def _each_prompt(prompt: Any) -> list[str | list[int]]:
+    is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    return prompt if is_batch else [prompt]
+
+
+def _sampling_arguments(request: CompletionRequest) -> dict[str, Any]:
+    arguments = request.sampling_arguments() | {"logprobs": request.logprobs}
+    # The engine runs a request for no tokens only if it scores the prompt.
+    if request.echo and (request.logprobs is not None or request.max_tokens == 0):
+        num_top = request.prompt_logprobs or 0
+        if num_top >= 0:  # A negative one stays, to be refused.
+            arguments["prompt_logprobs"] = max(num_top, request.logprobs or 0)
+    return arguments

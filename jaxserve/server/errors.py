@@ -1,0 +1,72 @@
+"""Turns every failure into an error body of vLLM's shape."""
+
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from jaxserve.checks import brief
+from jaxserve.errors import EngineStoppedError, RequestError
+from jaxserve.server.encoding import Json, json_response
+
+
+class UnknownModelError(RequestError):
+    pass
+
+
+def handle_errors(app: FastAPI) -> None:
+    # Starlette logs what reaches the handler of `Exception`, so expected errors are named too.
+    for kind in (
+        RequestError,
+        RequestValidationError,
+        HTTPException,
+        EngineStoppedError,
+        Exception,
+    ):
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    body = error_body(error)
+    response = json_response(body, body["error"]["code"])
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response
+
+
+def error_body(error: Exception) -> Json:
+    match error:
+        case UnknownModelError():
+            return _body(404, "NotFoundError", str(error), error.field)
+        case RequestError():
+            return _body(400, "BadRequestError", str(error), error.field)
+        case RequestValidationError():
+            return _schema_error_body(error.errors()[0])
+        case HTTPException():
+            return _body(error.status_code, HTTPStatus(error.status_code).phrase, error.detail)
+        case EngineStoppedError():
+            return _body(503, "ServiceUnavailableError", str(error))
+    return _body(500, "InternalServerError", "the server failed; its log has the cause")
+
+
+def _schema_error_body(fault: Json) -> Json:
+    cause = fault.get("ctx", {}).get("error")
+    if isinstance(cause, RequestError):
+        return error_body(cause)
+    _, *path = fault["loc"]
+    if fault["type"] == "json_invalid":
+        return _body(400, "Bad Request", f"the body is not valid JSON: {cause} (at {path[0]})")
+    if not path:
+        return _body(400, "Bad Request", "the body must be a JSON object, sent as application/json")
+    if fault["type"] == "missing":
+        problem = "is required"
+    else:
+        problem = cause or f"{fault['msg'].removeprefix('Input ')}, not {brief(fault['input'])}"
+    return _body(400, "Bad Request", f"{'.'.join(map(str, path))} {problem}", path[0])
+
+
+def _body(status: int, kind: str, message: str, field: str | None = None) -> Json:
+    # A message may quote the request, and strict parsers refuse a lone surrogate.
+    message = message.encode(errors="backslashreplace").decode()
+    return {"error": {"message": message, "type": kind, "param": field, "code": status}}

@@ -1,0 +1,42 @@
+"""What completions and chat have in common."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+from jaxserve.engine.job import Job
+from jaxserve.outputs import RequestOutput
+from jaxserve.server.encoding import Json
+from jaxserve.server.schemas import GenerationRequest
+from jaxserve.server.served_model import ServedModel
+
+
+class Exchange(ABC):
+    """One request: the jobs that it asks for, and the shape of its reply.
+
+    Making one checks the whole request, so that a bad one fails before any reply starts.
+    """
+
+    jobs: list[Job]
+
+    def __init__(
+        self, model: ServedModel, request: GenerationRequest, reply_id: str, kind: str
+    ) -> None:
+        model.check_name(request.model)
+        self.model = model
+        self.request = request
+        self.header = {
+            "id": reply_id,
+            "object": kind,
+            "created": int(time.time()),
+            "model": model.name,
+        }
+        """The fields that open the reply, or each of its chunks."""
+
+    @abstractmethod
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+        """The reply without its header and usage, from each job's final output."""
+
+    @abstractmethod
+    def chunks(self, job_index: int, output: RequestOutput) -> Iterator[Json]:
+        """The chunks without their header and usage, from what a job has added."""

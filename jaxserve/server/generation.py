@@ -1,0 +1,60 @@
+"""Takes a request for text from its body to its response."""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import TypeVar
+
+from fastapi import Request, Response
+
+from jaxserve.outputs import RequestOutput
+from jaxserve.server.disconnect import unless_client_leaves
+from jaxserve.server.encoding import json_response
+from jaxserve.server.exchange import Exchange
+from jaxserve.server.schemas import GenerationRequest
+from jaxserve.server.served_model import ServedModel
+from jaxserve.server.streaming import EventStream
+from jaxserve.server.usage import Usage
+
+R = TypeVar("R", bound=GenerationRequest)
+
+# Below this, handing work to a thread delays a request by more than the work delays others.
+_LARGE_BODY_BYTES = 2048
+_CLIENT_CLOSED_REQUEST = 499
+
+
+async def generate(
+    make_exchange: Callable[[ServedModel, R, str], Exchange],
+    model: ServedModel,
+    request: R,
+    http: Request,
+) -> Response:
+    request_id = http.headers.get("X-Request-Id") or request.request_id or uuid.uuid4().hex
+    if len(await http.body()) > _LARGE_BODY_BYTES:
+        exchange = await asyncio.to_thread(make_exchange, model, request, request_id)
+    else:
+        exchange = make_exchange(model, request, request_id)
+    if model.loop.stopped.done():
+        raise model.loop.stopped.result().with_traceback(None)
+    if request.stream:
+        return EventStream(exchange)
+    response = await unless_client_leaves(_whole_reply(exchange), http.receive)
+    return response or Response(status_code=_CLIENT_CLOSED_REQUEST)
+
+
+async def _whole_reply(exchange: Exchange) -> Response:
+    async with aclosing(exchange.model.streams.run(exchange.jobs)) as finished:
+        by_job = {job_index: output async for job_index, output in finished}
+    outputs = [by_job[job_index] for job_index in range(len(by_job))]
+    params = exchange.jobs[0].params
+    if params.logprobs is None and params.prompt_logprobs is None:
+        return _write(exchange, outputs)
+    return await asyncio.to_thread(_write, exchange, outputs)  # Logprobs can run to megabytes.
+
+
+def _write(exchange: Exchange, outputs: list[RequestOutput]) -> Response:
+    usage = Usage(exchange.jobs)
+    for job_index, output in enumerate(outputs):
+        usage.add(job_index, output)
+    return json_response(exchange.header | exchange.whole(outputs) | {"usage": usage.as_json()})

@@ -1,0 +1,130 @@
+"""The engine's statistics for Prometheus, under vLLM's names so that its dashboards work."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from jaxserve.config import Limits
+from jaxserve.engine.stats import FinishedSample, Stats
+from jaxserve.scheduler import FinishReason
+from jaxserve.server.histogram import Histogram, one_two_five
+
+_LABELS = ("model_name", "engine")
+_TOKEN_SECONDS = [
+    float(f"{digits}e{power}") for power in range(-3, 2) for digits in (1, 1.5, 2, 2.5, 4, 5, 7.5)
+]
+_REQUEST_SECONDS = [*_TOKEN_SECONDS, *one_two_five(100, 10_000)]
+
+
+def _histograms(limits: Limits) -> dict[str, Histogram]:
+    lengths = one_two_five(1, limits.max_model_len)
+    table = {
+        "time_to_first_token_seconds": ("From arrival to the first token.", _REQUEST_SECONDS),
+        "inter_token_latency_seconds": ("Between outputs of one sample.", _TOKEN_SECONDS),
+        "request_time_per_output_token_seconds": ("Mean gap between tokens.", _TOKEN_SECONDS),
+        "e2e_request_latency_seconds": ("From arrival to the last token.", _REQUEST_SECONDS),
+        "request_queue_time_seconds": ("From arrival to admission.", _REQUEST_SECONDS),
+        "request_prefill_time_seconds": ("From admission to the first token.", _REQUEST_SECONDS),
+        "request_decode_time_seconds": ("From the first token to the last.", _REQUEST_SECONDS),
+        "request_inference_time_seconds": ("From admission to the last token.", _REQUEST_SECONDS),
+        "request_prompt_tokens": ("Length of the prompt.", lengths),
+        "request_generation_tokens": ("Length of the output.", lengths),
+        "request_params_max_tokens": ("Most output tokens allowed.", lengths),
+        "request_params_n": ("Samples of one prompt.", one_two_five(1, 20)),
+        "iteration_tokens_total": (
+            "Tokens in a step.",
+            one_two_five(1, limits.max_num_batched_tokens),
+        ),
+    }
+    return {name: Histogram(*row) for name, row in table.items()}
+
+
+class Metrics(Collector):
+    """`observe` runs between steps, so it only adds to plain numbers. A scrape does the rest."""
+
+    def __init__(self, model_name: str, limits: Limits) -> None:
+        self._labels = (model_name, "0")
+        self._latest = Stats()
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._endings = dict.fromkeys(get_args(FinishReason), 0)
+        self._histograms = _histograms(limits)
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def observe(self, stats: Stats) -> None:
+        self._latest = stats
+        self._prompt_tokens += stats.prompt_tokens
+        self._cached_tokens += stats.cached_prompt_tokens
+        self._generated_tokens += stats.generated_tokens
+        if stats.step_tokens:
+            self._histograms["iteration_tokens_total"].observe(stats.step_tokens)
+        for latency in stats.first_token_latencies:
+            self._histograms["time_to_first_token_seconds"].observe(latency)
+        # Samples that were also in the step before all waited equally long.
+        for latency, times in Counter(stats.inter_token_latencies).items():
+            self._histograms["inter_token_latency_seconds"].observe(latency, times)
+        for sample in stats.finished:
+            self._endings[sample.reason] += 1
+            if sample.reason != "abort":
+                for name, value in _measures(sample).items():
+                    self._histograms[name].observe(value)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        now, gauge, counter = self._latest, GaugeMetricFamily, CounterMetricFamily
+        for kind, name, description, value in (
+            (gauge, "num_requests_running", "Samples being run.", now.num_running),
+            (gauge, "num_requests_waiting", "Samples in the queue.", now.num_waiting),
+            (gauge, "kv_cache_usage_perc", "KV pool in use, from 0 to 1.", now.kv_cache_usage),
+            (counter, "prompt_tokens", "Prompt tokens, cached or not.", self._prompt_tokens),
+            (counter, "prompt_tokens_cached", "Prompt tokens not computed.", self._cached_tokens),
+            (counter, "generation_tokens", "Tokens generated.", self._generated_tokens),
+            (counter, "num_preemptions", "Samples sent back to the queue.", now.total_preemptions),
+            (counter, "prefix_cache_queries", "Tokens looked up.", now.total_prefix_queries),
+            (counter, "prefix_cache_hits", "Tokens found.", now.total_prefix_hits),
+        ):
+            family = kind(f"vllm:{name}", description, labels=_LABELS)
+            family.add_metric(self._labels, value)
+            yield family
+
+        endings = counter(
+            "vllm:request_success", "Samples that ended.", labels=(*_LABELS, "finished_reason")
+        )
+        for reason, count in self._endings.items():
+            endings.add_metric((*self._labels, reason), count)
+        yield endings
+
+        for name, histogram in self._histograms.items():
+            spread = HistogramMetricFamily(f"vllm:{name}", histogram.description, labels=_LABELS)
+            spread.add_metric(self._labels, histogram.buckets(), histogram.sum)
+            yield spread
+
+
+def _measures(sample: FinishedSample) -> dict[str, float]:
+    job, inference_time = sample.job, sample.prefill_time + sample.decode_time
+    measures: dict[str, float] = {
+        "e2e_request_latency_seconds": sample.queue_time + inference_time,
+        "request_queue_time_seconds": sample.queue_time,
+        "request_prefill_time_seconds": sample.prefill_time,
+        "request_decode_time_seconds": sample.decode_time,
+        "request_inference_time_seconds": inference_time,
+        "request_prompt_tokens": len(job.prompt_token_ids),
+        "request_generation_tokens": sample.num_generated,
+        "request_params_max_tokens": job.max_len - len(job.prompt_token_ids),
+    }
+    if sample.index == 0:
+        measures["request_params_n"] = job.params.n
+    if num_gaps := max(sample.num_generated - 1, 0):
+        measures["request_time_per_output_token_seconds"] = sample.decode_time / num_gaps
+    return measures

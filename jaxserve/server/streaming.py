@@ -1,0 +1,71 @@
+"""A reply as server-sent events. This runs for every token, and shares the GIL with the engine."""
+
+import logging
+from contextlib import aclosing
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from jaxserve.errors import EngineStoppedError
+from jaxserve.server.disconnect import unless_client_leaves
+from jaxserve.server.encoding import Json, to_json
+from jaxserve.server.errors import error_body
+from jaxserve.server.exchange import Exchange
+from jaxserve.server.schemas import StreamOptions
+from jaxserve.server.usage import Usage
+
+logger = logging.getLogger(__name__)
+
+
+class EventStream(Response):
+    """Starlette's `StreamingResponse` may notice that a client has left only at its next send,
+    which for a queued request is too late."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, exchange: Exchange) -> None:
+        self.status_code, self.background = 200, None
+        self.init_headers({"Cache-Control": "no-cache"})
+        self._exchange = exchange
+        self._options = exchange.request.stream_options or StreamOptions()
+        self._opening = f"data: {to_json(exchange.header)[:-1]},"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await unless_client_leaves(self._send_events(send), receive)
+
+    async def _send_events(self, send: Send) -> None:
+        try:
+            last_events = await self._send_all_but_last(send)
+        except Exception as error:
+            if not isinstance(error, EngineStoppedError):
+                logger.exception("A stream failed")
+            last_events = f"data: {to_json(error_body(error))}\n\n"
+        await send(
+            {"type": "http.response.body", "body": f"{last_events}data: [DONE]\n\n".encode()}
+        )
+
+    async def _send_all_but_last(self, send: Send) -> str:
+        """One write for each output, whatever it holds. The last is returned, to join the ending."""
+        exchange, options = self._exchange, self._options
+        usage = Usage(exchange.jobs)
+        always_counts = options.include_usage and options.continuous_usage_stats
+        num_unfinished = len(exchange.jobs)
+        async with aclosing(exchange.model.streams.run(exchange.jobs)) as outputs:
+            async for job_index, output in outputs:
+                usage.add(job_index, output)
+                events = ""
+                for chunk in exchange.chunks(job_index, output):
+                    if always_counts:
+                        chunk["usage"] = usage.as_json()
+                    events += self._event(chunk)
+                num_unfinished -= output.finished
+                if num_unfinished:
+                    body = events.encode()
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+        if options.include_usage:
+            events += self._event({"choices": [], "usage": usage.as_json()})
+        return events
+
+    def _event(self, chunk: Json) -> str:
+        return f"{self._opening}{to_json(chunk)[1:]}\n\n"
