@@ -1,0 +1,47 @@
+"""Turns tokens into text as they arrive."""
+
+import codecs
+from collections.abc import Sequence
+
+from jaxserve.sampling_params import SamplingParams
+from jaxserve.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """Never releases part of a character, or text that may turn out to open a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        self._token_bytes = tokenizer.token_bytes
+        self._skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._stops: Sequence[str] = params.stop or ()
+        self._keeps_stop = params.include_stop_str_in_output
+        self._num_held = max(map(len, self._stops), default=1) - 1
+        self._held = ""
+        self.stopped_by: str | None = None
+
+    def push(self, token_id: int, may_stop: bool = True) -> str:
+        """The text that this token releases. Check `stopped_by` after it."""
+        if token_id in self._skipped:
+            return ""
+        new = self._decoder.decode(self._token_bytes[token_id])
+        if not self._stops:
+            return new
+        text = self._held + new
+        if may_stop and (match := self._first_stop(text, len(self._held))):
+            end, start, self.stopped_by = match
+            self._held = ""
+            self._decoder.reset()
+            return text[: end if self._keeps_stop else start]
+        cut = max(len(text) - self._num_held, 0)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        """What is left once the last token is in."""
+        return self._held + self._decoder.decode(b"", final=True)
+
+    def _first_stop(self, text: str, num_searched: int) -> tuple[int, int, str] | None:
+        """The match that ends first, so that the result doesn't depend on where tokens part."""
+        starts = ((text.find(s, max(num_searched - len(s) + 1, 0)), s) for s in self._stops)
+        return min(((at + len(s), at, s) for at, s in starts if at >= 0), default=None)
