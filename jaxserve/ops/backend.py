@@ -1,0 +1,133 @@
+"""Chooses, once, which implementation of each op an engine uses."""
+
+import logging
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_kernels
+from jaxserve.errors import StartupError
+from jaxserve.ops.attention_case import AttentionCase
+from jaxserve.ops.interface import AttentionOps, ChoiceOps, DenseOps, PageShape
+from jaxserve.ops.pallas import PallasAttention
+from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense
+
+logger = logging.getLogger(__name__)
+
+_BFLOAT16, _FLOAT32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
+_CHECK_TOLERANCE = 0.05  # Rounding to bfloat16 gives about 0.01; a wrong key gives about 1.
+_GPU_ITEMS_PER_PASS = 256
+
+
+@dataclass(frozen=True)
+class Backend:
+    attention: AttentionOps
+    dense: DenseOps
+    choice: ChoiceOps
+    dtype: np.dtype
+    skips_padding: bool = False
+    """Whether the rows that pad a batch to its bucket are free."""
+
+
+def choose_backend(
+    device: jax.Device, dtype: str, name: str, num_heads: int, page: PageShape
+) -> Backend:
+    """`dtype` and `name` are the settings. A backend that was named is never replaced."""
+    if dtype == "float32" and name not in ("auto", "xla"):
+        raise StartupError(f"attention_backend {name!r} needs bfloat16; float32 runs on 'xla'")
+    choose = _choose_for_cpu if device.platform == "cpu" else _choose_for_gpu
+    backend = choose(device, dtype, name, num_heads, page)
+    logger.info(
+        "Backend: %s attention and %s matmuls, in %s on %s",
+        backend.attention.name,
+        backend.dense.name,
+        backend.dtype,
+        device.device_kind,
+    )
+    return backend
+
+
+def gpu_backend(attention: AttentionOps, dtype: np.dtype = _BFLOAT16) -> Backend:
+    return Backend(attention, XlaDense(float32_products=False), XlaChoice(), dtype)
+
+
+def _choose_for_cpu(
+    device: jax.Device, dtype: str, name: str, num_heads: int, page: PageShape
+) -> Backend:
+    if name in ("mosaic", "triton"):
+        logger.warning("There is no GPU, so the %s kernel is interpreted, very slowly", name)
+        kernel = PallasAttention("mosaic" if name == "mosaic" else "triton", interpret=True)
+        attention = _first_sound([kernel], device, num_heads, page, may_fall_back=False)
+        return Backend(attention, XlaDense(), XlaChoice(), _BFLOAT16)
+    if name != "xla" and dtype != "float32":
+        from jaxserve.ops import cpu
+
+        try:
+            kernels = cpu.load_kernels()
+            attention = cpu.CpuAttention(kernels)
+            jax.eval_shape(lambda: attention.allocate(1, page, _BFLOAT16))  # Checks the shape.
+            dense, choice = cpu.CpuDense(kernels), cpu.CpuChoice(kernels)
+            return Backend(attention, dense, choice, _BFLOAT16, skips_padding=True)
+        except (cpu.BuildError, ValueError) as error:
+            if name == "cpu":
+                raise StartupError(f"attention_backend 'cpu' can't be used: {error}") from error
+            logger.warning("Serving on plain XLA, which is slower: %s", error)
+    # XLA's own bfloat16 is slower on a CPU than its float32.
+    chosen_dtype = _BFLOAT16 if dtype == "bfloat16" else _FLOAT32
+    return Backend(XlaAttention(), XlaDense(), XlaChoice(), chosen_dtype)
+
+
+def _choose_for_gpu(
+    device: jax.Device, dtype: str, name: str, num_heads: int, page: PageShape
+) -> Backend:
+    if name == "cpu":
+        raise StartupError("attention_backend 'cpu' needs JAX on the CPU: set JAX_PLATFORMS=cpu")
+    capability = float(getattr(device, "compute_capability", 0))
+    if dtype == "float32" or (dtype == name == "auto" and capability < 8):
+        return gpu_backend(XlaAttention(_GPU_ITEMS_PER_PASS), _FLOAT32)
+    suits_card = {
+        "mosaic": capability == 9 and pallas_kernels.mosaic_available(),
+        "triton": capability >= 8,
+    }
+    kernels = [
+        kernel
+        for kernel in (PallasAttention("mosaic"), PallasAttention("triton"))
+        if name == kernel.name or (name == "auto" and suits_card[kernel.name])
+    ]
+    return gpu_backend(_first_sound(kernels, device, num_heads, page, may_fall_back=name == "auto"))
+
+
+def _first_sound(
+    kernels: list[PallasAttention],
+    device: jax.Device,
+    num_heads: int,
+    page: PageShape,
+    may_fall_back: bool,
+) -> AttentionOps:
+    for kernel in kernels:
+        with jax.default_device(device):
+            fault = _find_fault(kernel, num_heads, page)
+        if fault is None:
+            return kernel
+        if not may_fall_back:
+            raise StartupError(f"attention_backend {kernel.name!r} {fault}")
+        logger.error("THE %s KERNEL IS OFF, and a slower one serves: it %s", kernel.name, fault)
+    return XlaAttention(_GPU_ITEMS_PER_PASS)
+
+
+def _find_fault(kernel: AttentionOps, num_heads: int, page: PageShape) -> str | None:
+    """Decodes alone, then mixed with prefills: a kernel may tile the two differently."""
+    # The interpreter is slow, and would only repeat the tests.
+    is_interpreted = getattr(kernel, "interpret", False)
+    cases = [([1], [3])] if is_interpreted else [([1, 1], [1500, 3]), ([1, 150, 9], [77, 300, 9])]
+    for query_lens, kv_lens in cases:
+        case = AttentionCase.random(query_lens, kv_lens, num_heads, page)
+        try:
+            error = np.abs(case.run(kernel) - case.expected()).max()
+        except Exception as failure:  # Lowering, ptxas and the driver each raise their own.
+            return f"failed to compile or run: {' '.join(str(failure).split())[:500]}"
+        if not error <= _CHECK_TOLERANCE:
+            return f"differs from the reference by {error:.3g}"
+    return None

@@ -1,0 +1,67 @@
+"""A step's tokens in one int32 array, so that they cross to the device in one transfer."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxserve.runner.rows import NO_ROW
+from jaxserve.scheduler import Grant
+
+LAST_TOKEN = -1
+"""Stands for the token in the request's row, which the host may not have seen yet."""
+
+
+class Batch(NamedTuple):
+    """Views of the array, on the host or the device. It has no positions: the rows hold those."""
+
+    counts: Any
+    """Live tokens, and live picks."""
+    token_ids: Any
+    owners: Any
+    """For each token, its request's index in this batch."""
+    picks: Any
+    """The tokens whose logits are sampled."""
+    query_starts: Any
+    rows: Any
+    new_blocks: Any
+    new_block_columns: Any
+    """Where in the page table each request's new block goes, or out of range if it has none."""
+
+
+class BatchLayout:
+    def __init__(self, num_tokens: int, max_num_seqs: int) -> None:
+        requests = min(num_tokens, max_num_seqs)
+        lengths = Batch(2, num_tokens, num_tokens, num_tokens, requests + 1, *[requests] * 3)
+        ends = list(accumulate(lengths))
+        self._slices = list(map(slice, [0, *ends], ends))
+        self._idle = np.zeros(ends[-1], np.int32)
+        idle = self.view(self._idle)
+        idle.rows[:] = idle.new_block_columns[:] = NO_ROW
+
+    def view(self, packed: Any) -> Batch:
+        return Batch._make(packed[part] for part in self._slices)
+
+    def pack(self, grants: Sequence[Grant]) -> np.ndarray:
+        packed = self._idle.copy()
+        batch = self.view(packed)
+        token_ids: list[int] = []
+        rows, starts, picks = [], [0], []
+        for index, (request, start, length, samples, grew) in enumerate(grants):
+            token_ids += request.token_ids[start : start + length] or (LAST_TOKEN,)
+            rows.append(request.row)
+            starts.append(len(token_ids))
+            if samples:
+                picks.append(len(token_ids) - 1)
+            if grew:
+                batch.new_blocks[index] = request.blocks[-1]
+                batch.new_block_columns[index] = len(request.blocks) - 1
+        batch.counts[:] = len(token_ids), len(picks)
+        batch.token_ids[: len(token_ids)] = token_ids
+        batch.owners[: len(token_ids)] = np.repeat(np.arange(len(rows)), np.diff(starts))
+        batch.picks[: len(picks)] = picks
+        batch.query_starts[: len(starts)] = starts
+        batch.query_starts[len(starts) :] = len(token_ids)
+        batch.rows[: len(rows)] = rows
+        return packed

@@ -1,0 +1,95 @@
+"""The one way to change what is on the device: an ordered stream of commands.
+
+A command is plain data, so the stream could be replayed on another host.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.stages import Compiled, Lowered
+
+from jaxserve.progress import progress_bar
+
+
+@dataclass(frozen=True)
+class Program:
+    """A pure `function(size, payload, *reads, *updates)`, which returns `(*updates, result)`.
+
+    `reads` and `updates` name parts of the device's state. Those that it updates are donated.
+    """
+
+    function: Callable[..., tuple]
+    idle_payloads: Mapping[int, Any]
+    """For each size that it is used at, a payload that changes nothing."""
+    reads: tuple[str, ...] = ()
+    updates: tuple[str, ...] = ()
+
+
+class Command(NamedTuple):
+    program: str
+    size: int
+    payload: Any
+    """A pytree of NumPy arrays, whose shapes follow from the size."""
+
+
+class Executor:
+    def __init__(self, device: jax.Device) -> None:
+        self.is_cpu = device.platform == "cpu"
+        self.sharding = NamedSharding(Mesh(np.array([device]), ("model",)), jax.P())
+        self.programs: dict[str, Program] = {}
+        self.state: dict[str, Any] = {}
+        self._compiled: dict[tuple[str, int], Compiled] = {}
+
+    def allocate(self, create: Callable[[], dict[str, Any]]) -> None:
+        self.state |= jax.jit(create, out_shardings=self.sharding)()
+
+    def execute(self, command: Command) -> Any:
+        """Launches the command, and returns its result without waiting for it."""
+        program, state = self.programs[command.program], self.state
+        if (compiled := self._compiled.get(command[:2])) is None:
+            compiled = self._compiled[command[:2]] = self.lower(command).compile()
+        reads, updates = [state[n] for n in program.reads], [state[n] for n in program.updates]
+        *updated, result = compiled(command.payload, reads, updates)
+        state.update(zip(program.updates, updated, strict=True))
+        return result
+
+    def lower(self, command: Command) -> Lowered:
+        program = self.programs[command.program]
+
+        def run(payload: Any, reads: Sequence[Any], updates: Sequence[Any]) -> tuple:
+            return program.function(command.size, payload, *reads, *updates)
+
+        run.__name__ = f"{command.program}_{command.size}"
+        reads, updates = ([self.state[n] for n in ns] for ns in (program.reads, program.updates))
+        jitted = jax.jit(run, donate_argnames="updates", out_shardings=self.sharding)
+        return jitted.lower(command.payload, reads, updates)
+
+    def warm_up(self) -> None:
+        """Compile every program at every size, and run each once. Call it before any request."""
+        commands = [
+            Command(name, size, payload)
+            for name, program in self.programs.items()
+            for size, payload in program.idle_payloads.items()
+        ]
+        with (
+            progress_bar("Compiling", len(commands)) as advance,
+            ThreadPoolExecutor(os.cpu_count()) as pool,
+        ):
+            # Lowering holds the interpreter's lock, and compiling doesn't.
+            compiling = {pool.submit(self.lower(command).compile): command for command in commands}
+            for done in as_completed(compiling):
+                self._compiled[compiling[done][:2]] = done.result()
+                advance(1)
+        for command in commands:
+            self.execute(command)
+        jax.block_until_ready(self.state)
+
+    def close(self) -> None:
+        self.state.clear()
+        self._compiled.clear()

@@ -1,0 +1,94 @@
+"""A step's first launch: the decoder over one flat batch."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxserve.ops.interface import AttentionOps, LayerKV, RaggedBatch
+from jaxserve.runner.batch import LAST_TOKEN, BatchLayout
+from jaxserve.runner.model import Model
+from jaxserve.runner.rows import Rows
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PagedAttend:
+    ops: AttentionOps = field(metadata={"static": True})
+    batch: RaggedBatch
+    slots: Array
+
+    def __call__(
+        self, kv: LayerKV, queries: Array, keys: Array, values: Array
+    ) -> tuple[Array, LayerKV]:
+        with jax.named_scope("write_kv"):
+            kv = self.ops.write_kv(kv, keys, values, self.slots)
+        with jax.named_scope("attention"):
+            return self.ops.attend(queries, kv, self.batch, scale=queries.shape[-1] ** -0.5), kv
+
+
+class Trace(NamedTuple):
+    """What a forward launch leaves on the device for the rest of its step.
+
+    It has room for the largest batch, so that no later program depends on the token bucket.
+    """
+
+    hidden: Array
+    rows: Array
+    positions: Array
+    picks: Array
+    num_picks: Array
+
+    @staticmethod
+    def blank(model: Model) -> "Trace":
+        size = model.limits.max_num_batched_tokens
+        hidden = jnp.zeros((size, model.spec.hidden_size), jnp.float32)
+        return Trace._make([hidden, *(jnp.zeros(s, jnp.int32) for s in (size, size, size, ()))])
+
+
+def forward(
+    model: Model,
+    size: int,
+    packed: Array,
+    weights: list[Array],
+    kv: list[LayerKV],
+    rows: Rows,
+    trace: Trace,
+) -> tuple:
+    with jax.named_scope("unpack"):
+        batch = BatchLayout(size, model.limits.max_num_seqs).view(packed)
+        live, num_picks = batch.counts
+        page_table = rows.page_table.at[batch.rows, batch.new_block_columns].set(
+            batch.new_blocks, mode="drop"
+        )
+        lengths = jnp.diff(batch.query_starts)
+        kv_lens = jnp.where(lengths > 0, rows.num_computed[batch.rows] + lengths, 0)
+        ragged = RaggedBatch(page_table[batch.rows], kv_lens, batch.query_starts)
+
+        token_rows = batch.rows[batch.owners]
+        is_last_token = batch.token_ids == LAST_TOKEN
+        token_ids = jnp.where(is_last_token, rows.last_token[token_rows], batch.token_ids)
+        positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
+
+    attend = PagedAttend(model.backend.attention, ragged, slots)
+    hidden, kv = model.decoder(weights)(token_ids, positions, live, kv, attend)
+
+    num_computed = rows.num_computed.at[batch.rows].set(kv_lens, mode="drop")
+    rows = rows._replace(page_table=page_table, num_computed=num_computed)
+    latest = Trace(hidden, token_rows, positions, batch.picks, num_picks)
+    return kv, rows, jax.tree.map(_overwrite_start, trace, latest), None
+
+
+def locate_tokens(batch: RaggedBatch, owners: Array, block_size: int) -> tuple[Array, Array]:
+    """Each token's position in its request, and its slot in the KV pool."""
+    index = jnp.arange(len(owners), dtype=jnp.int32)
+    is_live = index < batch.query_starts[-1]
+    positions = jnp.where(is_live, (batch.kv_lens - batch.query_starts[1:])[owners] + index, 0)
+    column, offset = jnp.divmod(positions, block_size)
+    return positions, jnp.where(is_live, batch.page_table[owners, column] * block_size + offset, -1)
+
+
+def _overwrite_start(buffer: Array, values: Array) -> Array:
+    return lax.dynamic_update_slice(buffer, values, (0,) * buffer.ndim)

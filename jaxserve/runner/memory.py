@@ -1,0 +1,40 @@
+"""How much memory a device has, and how much of it is taken."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import psutil
+
+from jaxserve.errors import StartupError
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_XLA_DEFAULT_FRACTION = 0.75
+
+
+class DeviceMemory(NamedTuple):
+    kind: str
+    is_cpu: bool
+    total: int
+    free: int
+    """What this process may still allocate."""
+
+
+def measure_device(device: jax.Device) -> DeviceMemory:
+    if device.platform == "cpu":
+        ram = psutil.virtual_memory()
+        cap = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+        total = min(ram.total, int(cap)) if cap.isdigit() else ram.total
+        free = min(ram.available, total - psutil.Process().memory_info().rss)
+        return DeviceMemory(device.device_kind, True, total, free)
+    stats = device.memory_stats()
+    if not stats:
+        raise StartupError("can't measure the GPU's memory: unset XLA_PYTHON_CLIENT_ALLOCATOR")
+    # JAX reports only the share of the card that its allocator was given.
+    names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+    fraction = float(next(filter(None, map(os.environ.get, names)), _XLA_DEFAULT_FRACTION))
+    limit = stats["bytes_limit"]
+    return DeviceMemory(
+        device.device_kind, False, int(limit / fraction), limit - stats["bytes_in_use"]
+    )

@@ -1,0 +1,34 @@
+"""What programs know at compile time about a model and its engine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxserve.config import Limits
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.backend import Backend
+from jaxserve.ops.interface import LayerKV, PageShape
+
+
+@dataclass(frozen=True)
+class Model:
+    """The decoder is flattened once, since walking its modules at each launch is slow."""
+
+    spec: ModelSpec
+    backend: Backend
+    limits: Limits
+    structure: Any
+
+    def decoder(self, weights: list[Array]) -> Decoder:
+        return jax.tree.unflatten(self.structure, weights)
+
+    def allocate_kv(self) -> list[LayerKV]:
+        spec, limits, backend = self.spec, self.limits, self.backend
+        page = PageShape(limits.block_size, spec.num_kv_heads, spec.head_dim)
+        return [
+            backend.attention.allocate(limits.num_blocks, page, backend.dtype)
+            for _ in range(spec.num_layers)
+        ]

@@ -1,0 +1,70 @@
+"""Each running request's row of device state, and the programs that set one up.
+
+A step reads its requests' lengths and last tokens from here. So the host can launch it before it
+has seen the step before.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve.config import Limits
+from jaxserve.ops.interface import LayerKV
+from jaxserve.sampling.adjustments import TokenTables
+from jaxserve.sampling.settings import Settings
+from jaxserve.scheduler import Admission
+
+NO_ROW = 2**30
+"""Out of range, so a write to it is dropped."""
+
+
+class Rows(NamedTuple):
+    page_table: Any
+    num_computed: Any
+    last_token: Any
+
+    @staticmethod
+    def blank(count: int, limits: Limits, zeros: Any = np.zeros) -> "Rows":
+        max_pages = limits.blocks_for(limits.max_model_len)
+        return Rows._make(zeros(shape, np.int32) for shape in ((count, max_pages), count, count))
+
+
+def pack_admissions(
+    admissions: Sequence[Admission], size: int, limits: Limits
+) -> tuple[np.ndarray, Rows, Settings]:
+    targets, rows = np.full(size, NO_ROW, np.int32), Rows.blank(size, limits)
+    for index, (request, num_computed, _) in enumerate(admissions):
+        targets[index] = request.row
+        rows.page_table[index, : len(request.blocks)] = request.blocks
+        rows.num_computed[index] = num_computed
+    return targets, rows, Settings.of([admission.request for admission in admissions], size)
+
+
+def admit(size: int, payload: tuple, rows: Rows, settings: Settings) -> tuple:
+    targets, *new = payload
+    return *_write(targets, new, [rows, settings]), None
+
+
+def load_tables(size: int, payload: tuple, tables: TokenTables) -> tuple:
+    return _write(*payload, tables), None
+
+
+def copy_block(size: int, blocks: jax.Array, kv: list[LayerKV]) -> tuple:
+    source, target = blocks
+    return jax.tree.map(lambda pages: _copy_page(pages, source, target), kv), None
+
+
+def _copy_page(pages: jax.Array, source: jax.Array, target: jax.Array) -> jax.Array:
+    page = jax.lax.dynamic_index_in_dim(pages, source)
+    return jax.lax.dynamic_update_index_in_dim(pages, page, target, axis=0)
+
+
+def _write(targets: jax.Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda new, old: old.at[targets].set(new, mode="drop"), new, old)
+
+
+def blank_settings(count: int) -> Settings:
+    return jax.tree.map(jnp.zeros_like, Settings.blank(count))

@@ -1,0 +1,124 @@
+"""Says which programs there are, and which of them a plan launches."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxserve.runner import rows
+from jaxserve.runner.batch import BatchLayout
+from jaxserve.runner.buckets import row_buckets, token_buckets
+from jaxserve.runner.executor import Command, Executor, Program
+from jaxserve.runner.forward import Trace, forward
+from jaxserve.runner.model import Model
+from jaxserve.runner.results import LaunchedStep
+from jaxserve.runner.sample import sample, score
+from jaxserve.sampling.adjustments import TokenTables
+from jaxserve.sampling.settings import is_adjusted
+from jaxserve.scheduler import Admission, Request, Scoring, StepPlan
+
+_ADMISSIONS_PER_LAUNCH = 16
+
+
+class Runner:
+    def __init__(self, executor: Executor, model: Model, max_logprobs: int) -> None:
+        """The executor holds the model's weights already."""
+        self.executor, self.model = executor, model
+        limits, is_cpu = model.limits, executor.is_cpu
+        device = is_cpu, model.backend.skips_padding
+        self._token_buckets = token_buckets(limits.max_num_batched_tokens, *device)
+        self._row_buckets = row_buckets(limits.max_num_seqs, *device)
+        # Prompt logprobs go a few rows at a time, so that their memory is bounded.
+        self._score_size = 32 if is_cpu else 256
+        self._layouts = {n: BatchLayout(n, limits.max_num_seqs) for n in self._token_buckets.sizes}
+        executor.programs |= self._programs(max_logprobs)
+        executor.allocate(self._blank_state)
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        execute = self.executor.execute
+        for command in self._admission_commands(plan.admissions):
+            execute(command)
+        num_tokens = sum([grant.length for grant in plan.grants])
+        size = self._token_buckets.fit(num_tokens)
+        execute(Command("forward", size, self._layouts[size].pack(plan.grants)))
+        samples = None
+        if plan.sampled:
+            samples = execute(Command("sample", self._row_buckets.fit(len(plan.sampled)), None))
+            samples.copy_to_host_async()
+        scorings = [chunk for scoring in plan.scorings for chunk in self._score(scoring)]
+        return LaunchedStep(num_tokens, plan.sampled, samples, scorings)
+
+    def warm_up(self) -> None:
+        self.executor.warm_up()
+
+    def close(self) -> None:
+        self.executor.close()
+
+    def _admission_commands(self, admissions: list[Admission]) -> Iterator[Command]:
+        size = _ADMISSIONS_PER_LAUNCH
+        for start in range(0, len(admissions), size):
+            group = admissions[start : start + size]
+            yield Command("admit", size, rows.pack_admissions(group, size, self.model.limits))
+        for request, _, blocks in admissions:
+            if is_adjusted(request.params):
+                tables = TokenTables.of(request, self.model.spec.vocab_size)
+                yield Command("load_tables", 1, (np.array(request.row, np.int32), tables))
+            if blocks:
+                yield Command("copy_block", 1, np.array(blocks, np.int32))
+
+    def _score(self, scoring: Scoring) -> Iterator[tuple[Request, int, Array]]:
+        request, size = scoring.request, self._score_size
+        token_ids = request.token_ids[scoring.start : scoring.start + scoring.length]
+        for done in range(0, len(token_ids), size):
+            chunk = token_ids[done : done + size]
+            payload = np.zeros(2 + size, np.int32)
+            payload[: 2 + len(chunk)] = scoring.offset + done, len(chunk), *chunk
+            yield request, len(chunk), self.executor.execute(Command("score", size, payload))
+
+    def _blank_state(self) -> dict[str, object]:
+        model, limits = self.model, self.model.limits
+        return {
+            "kv": model.allocate_kv(),
+            "rows": rows.Rows.blank(limits.max_num_seqs, limits, jnp.zeros),
+            "settings": rows.blank_settings(limits.max_num_seqs),
+            "tables": TokenTables.blank(
+                limits.max_num_seqs, model.spec.vocab_size, zeros=jnp.zeros
+            ),
+            "trace": Trace.blank(model),
+        }
+
+    def _programs(self, max_logprobs: int) -> dict[str, Program]:
+        model, admit_size, score_size = self.model, _ADMISSIONS_PER_LAUNCH, self._score_size
+        no_tables = np.array(rows.NO_ROW, np.int32), TokenTables.blank(model.spec.vocab_size)
+        return {
+            "forward": Program(
+                partial(forward, model),
+                reads=("weights",),
+                updates=("kv", "rows", "trace"),
+                idle_payloads={size: layout.pack([]) for size, layout in self._layouts.items()},
+            ),
+            "sample": Program(
+                partial(sample, model, max_logprobs),
+                reads=("weights", "trace", "settings"),
+                updates=("rows", "tables"),
+                idle_payloads=dict.fromkeys(self._row_buckets.sizes),
+            ),
+            "score": Program(
+                partial(score, model, max_logprobs),
+                reads=("weights", "trace"),
+                idle_payloads={score_size: np.zeros(2 + score_size, np.int32)},
+            ),
+            "admit": Program(
+                rows.admit,
+                updates=("rows", "settings"),
+                idle_payloads={admit_size: rows.pack_admissions([], admit_size, model.limits)},
+            ),
+            "load_tables": Program(
+                rows.load_tables, updates=("tables",), idle_payloads={1: no_tables}
+            ),
+            "copy_block": Program(
+                rows.copy_block, updates=("kv",), idle_payloads={1: np.zeros(2, np.int32)}
+            ),
+        }
