@@ -1,0 +1,18 @@
+"""An LLM inference engine on JAX. These names are the whole Python API."""
+
+from jaxserve.engine.async_llm import AsyncLLM
+from jaxserve.engine.llm import LLM
+from jaxserve.errors import EngineStoppedError
+from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxserve.sampling_params import RequestOutputKind, SamplingParams
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "EngineStoppedError",
+    "Logprob",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+]

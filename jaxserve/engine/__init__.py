@@ -1,0 +1,1 @@
+"""The step loop, and `LLM` and `AsyncLLM` over it."""

@@ -1,0 +1,95 @@
+"""One step: schedule, launch, and commit what came back. Everything here runs on one thread."""
+
+import random
+import time
+
+from jaxserve.config import EngineConfig, Limits
+from jaxserve.engine.job import Job, Update
+from jaxserve.engine.sample import Sample
+from jaxserve.engine.stats import Stats, StatsRecorder
+from jaxserve.runner import LaunchedStep, Runner
+from jaxserve.sampling.logprobs import Scores
+from jaxserve.scheduler import Request, Scheduler
+from jaxserve.text.tokenizer import Tokenizer
+
+
+class Engine:
+    def __init__(
+        self, config: EngineConfig, limits: Limits, runner: Runner, tokenizer: Tokenizer | None
+    ) -> None:
+        self.scheduler = Scheduler(config, limits)
+        self.runner = runner
+        self._tokenizer = tokenizer
+        self._overlaps = config.async_scheduling
+        self._seeds = random.Random(config.seed)
+        self._samples: dict[Request, Sample] = {}
+        self._jobs: dict[Job, list[Request]] = {}
+        self._in_flight: LaunchedStep | None = None
+        self._recorder = StatsRecorder()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._jobs or self._in_flight)
+
+    def holds(self, job: Job) -> bool:
+        return job in self._jobs
+
+    def add(self, job: Job) -> None:
+        seed = job.params.seed
+        if seed is None or seed == -1:
+            seed = self._seeds.getrandbits(64)
+        requests = self._jobs[job] = []
+        for index in range(job.params.n):
+            sample = Sample(job, index, (seed + index) % 2**64, self._tokenizer)
+            if job.params.n > 1:
+                sample.request.siblings = requests
+            requests.append(sample.request)
+            self._samples[sample.request] = sample
+            self.scheduler.add(sample.request)
+
+    def abort(self, job: Job) -> list[Update]:
+        updates = []
+        for request in self._jobs.get(job, ()):
+            if request.finish_reason is None:
+                self.scheduler.finish(request, "abort")
+                updates.append(self._report(request, None, time.monotonic()))
+        return updates
+
+    def step(self) -> list[Update]:
+        """With overlap, this launches one step and then waits for the step before it."""
+        plan = self.scheduler.schedule()
+        for admission in plan.admissions:
+            self._recorder.admitted(self._samples[admission.request])
+        step = self.runner.launch(plan) if plan.grants else None
+        if self._overlaps:
+            step, self._in_flight = self._in_flight, step
+        return self._commit(step) if step else []
+
+    def take_stats(self) -> Stats:
+        return self._recorder.take(self.scheduler)
+
+    def _commit(self, step: LaunchedStep) -> list[Update]:
+        result = step.wait()
+        now = time.monotonic()
+        self._recorder.stepped(step.num_tokens)
+        for request, prompt_scores in result.prompt_scores:
+            if (sample := self._samples.get(request)) and sample.prompt_scores is not None:
+                sample.prompt_scores += prompt_scores
+        updates = []
+        for request, token_ids, scores in result.samples:
+            if request.finish_reason is None:  # It may have ended since the launch.
+                self.scheduler.commit(request, token_ids)
+                updates.append(self._report(request, scores, now))
+        return updates
+
+    def _report(self, request: Request, scores: list[Scores] | None, now: float) -> Update:
+        sample = self._samples[request]
+        update = sample.report(scores)
+        self._recorder.updated(sample, update, now)
+        if update.finish_reason:
+            if request.finish_reason is None:  # A stop string, which the scheduler can't see.
+                self.scheduler.finish(request, update.finish_reason)
+            del self._samples[request]
+            if all(sibling.finish_reason for sibling in request.siblings):
+                del self._jobs[sample.job]
+        return update

@@ -1,0 +1,115 @@
+"""Checks each request at the door. JAX clamps a bad index silently, so none may get further."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxserve.checks import brief, is_integer
+from jaxserve.engine.job import Job
+from jaxserve.errors import RequestError
+from jaxserve.sampling_params import SamplingParams
+from jaxserve.text.tokenizer import Tokenizer
+
+Prompt = str | Mapping[str, Any]
+"""Text, or a mapping with `prompt` or `prompt_token_ids`, and optionally `cache_salt`."""
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Intake:
+    """Safe to use from any thread."""
+
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    max_model_len: int
+    max_logprobs: int
+    eos_token_ids: frozenset[int]
+
+    def job(
+        self, prompt: Prompt, params: SamplingParams, request_id: str, priority: int = 0
+    ) -> Job:
+        if not isinstance(params, SamplingParams):
+            raise RequestError("sampling_params", f"must be SamplingParams, not {brief(params)}")
+        if not is_integer(priority):
+            raise RequestError("priority", f"must be an integer, not {brief(priority)}")
+        params = replace(params)  # A checked copy: the caller may have edited theirs, or may yet.
+        text, token_ids, cache_salt = self._read_prompt(prompt)
+        stop_token_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_token_ids |= self.eos_token_ids
+        self._check_params(params, stop_token_ids)
+        return Job(
+            request_id=request_id,
+            prompt=text,
+            prompt_token_ids=token_ids,
+            params=params,
+            max_len=self._max_len(len(token_ids), params),
+            stop_token_ids=stop_token_ids,
+            priority=int(priority),
+            cache_salt=cache_salt,
+        )
+
+    def require_tokenizer(self, field: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(field, "needs a tokenizer, and this model has none: use token ids")
+        return self.tokenizer
+
+    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
+        parts = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(parts, Mapping) or any(key not in _PROMPT_KEYS for key in parts):
+            expected = f"a string, or a dict with keys among {', '.join(_PROMPT_KEYS)}"
+            raise RequestError("prompt", f"must be {expected}, not {brief(prompt)}")
+        text, token_ids, cache_salt = map(parts.get, _PROMPT_KEYS)
+        if not (cache_salt is None or (isinstance(cache_salt, str) and cache_salt)):
+            raise RequestError("cache_salt", f"must be a non-empty string, not {brief(cache_salt)}")
+        if token_ids is None:
+            if not isinstance(text, str):
+                raise RequestError("prompt", f"must be a string, not {brief(text)}")
+            token_ids = self.require_tokenizer("prompt").encode(text)
+        if hasattr(token_ids, "tolist"):  # An array, which may be on a device.
+            token_ids = token_ids.tolist()
+        if not isinstance(token_ids, list | tuple | range):
+            raise RequestError("prompt_token_ids", f"must be a list, not {brief(token_ids)}")
+        if not token_ids:
+            raise RequestError("prompt", "must have at least one token")
+        if len(token_ids) > self.max_model_len:
+            raise RequestError(
+                "prompt", f"has {len(token_ids)} tokens, and max_model_len is {self.max_model_len}"
+            )
+        self._check_ids("prompt", token_ids)
+        return text, list(map(int, token_ids)), cache_salt
+
+    def _check_params(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> None:
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self._check_ids(name, getattr(params, name) or ())
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > self.max_logprobs:
+                raise RequestError(name, f"is {count}, and max_logprobs is {self.max_logprobs}")
+        if params.stop:
+            self.require_tokenizer("stop")
+        allowed: Collection[int] = params.allowed_token_ids or range(self.vocab_size)
+        if params.min_tokens and all(token in stop_token_ids for token in allowed):
+            raise RequestError("min_tokens", "can't be reached: every allowed token is a stop id")
+
+    def _check_ids(self, field: str, token_ids: Iterable[Any]) -> None:
+        for token in token_ids:
+            if not ((type(token) is int or is_integer(token)) and 0 <= token < self.vocab_size):
+                raise RequestError(
+                    field, f"holds {brief(token)}; token ids run from 0 to {self.vocab_size - 1}"
+                )
+
+    def _max_len(self, prompt_len: int, params: SamplingParams) -> int:
+        if params.max_tokens is None:
+            field, needed = (
+                ("min_tokens", params.min_tokens) if params.min_tokens else ("prompt", 1)
+            )
+        else:
+            field, needed = "max_tokens", params.max_tokens
+        if prompt_len + needed > self.max_model_len:
+            raise RequestError(
+                field,
+                f"is too long: {prompt_len} prompt tokens and {needed} output tokens "
+                f"exceed max_model_len, which is {self.max_model_len}",
+            )
+        return self.max_model_len if params.max_tokens is None else prompt_len + params.max_tokens

@@ -1,0 +1,44 @@
+"""What passes between callers and the step loop: jobs one way, updates the other."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxserve.sampling.logprobs import Scores
+from jaxserve.sampling_params import SamplingParams
+from jaxserve.scheduler import FinishReason
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Job:
+    """One checked prompt, with how to sample it."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    max_len: int
+    stop_token_ids: frozenset[int]
+    priority: int
+    cache_salt: str | None
+    arrival_time: float = field(default_factory=time.monotonic)
+
+
+class Update(NamedTuple):
+    """What one step added to one sample of a job."""
+
+    job: Job
+    sample: int
+    token_ids: list[int]
+    text: str
+    scores: list[Scores] | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+    num_cached_tokens: int
+    prompt_scores: list[Scores] | None
+    """Set once for a job, in its first update."""
+
+
+Listener = Callable[[list[Update] | Exception], None]
+"""Takes a step's updates together, or the error that ended the loop. It runs on the loop's thread."""

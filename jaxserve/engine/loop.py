@@ -1,0 +1,113 @@
+"""The thread that owns the engine. Other threads reach it through a queue of calls."""
+
+import logging
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TypeVar
+
+from jaxserve.engine.core import Engine
+from jaxserve.engine.job import Job, Listener, Update
+from jaxserve.engine.stats import Stats
+from jaxserve.errors import EngineStoppedError
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class EngineLoop:
+    def __init__(self, engine: Engine) -> None:
+        self.observer: Callable[[Stats], None] | None = None
+        """Called on the loop's thread, before callers hear of the same events."""
+        self.stopped: Future[EngineStoppedError] = Future()
+        """Resolves, once the loop has ended, to the error that says why."""
+        self._engine = engine
+        self._listeners: dict[Job, Listener] = {}
+        self._calls: queue.SimpleQueue[tuple[Callable, Future] | None] = queue.SimpleQueue()
+        self._stopping = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="jaxserve-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, jobs: Sequence[Job], listener: Listener) -> None:
+        """The jobs enter together. The listener hears of each one's end, or of an error."""
+
+        def add(engine: Engine) -> None:
+            for job in jobs:
+                engine.add(job)
+                self._listeners[job] = listener
+
+        def pass_on_failure(added: Future[None]) -> None:
+            if isinstance(error := added.exception(), Exception):
+                listener(error)
+
+        self.call(add).add_done_callback(pass_on_failure)
+
+    def abort(self, jobs: Sequence[Job]) -> None:
+        self.call(lambda engine: self._deliver([u for job in jobs for u in engine.abort(job)]))
+
+    def call(self, function: Callable[[Engine], T]) -> Future[T]:
+        """Run a function between steps."""
+        future: Future[T] = Future()
+        with self._stopping:
+            if not self.stopped.done():
+                self._calls.put((function, future))
+                return future
+        future.set_exception(self.stopped.result())
+        return future
+
+    def close(self) -> None:
+        self._calls.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        error = EngineStoppedError("the engine is closed")
+        try:
+            while self._take_calls():
+                self._deliver(self._engine.step())
+        except Exception as cause:
+            logger.exception("The step loop failed")
+            error = EngineStoppedError(f"the step loop failed: {cause!r}")
+        self._stop(error)
+
+    def _take_calls(self) -> bool:
+        """Run what is queued, and wait for more while there is no work. False once closed."""
+        while not (self._calls.empty() and self._engine.has_work):
+            if (call := self._calls.get()) is None:
+                return False
+            function, future = call
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(self._engine))
+                except Exception as error:
+                    future.set_exception(error)
+        return True
+
+    def _deliver(self, updates: list[Update]) -> None:
+        stats = self._engine.take_stats()
+        if self.observer:
+            self.observer(stats)
+        by_listener = defaultdict(list)
+        for update in updates:
+            by_listener[self._listeners[update.job]].append(update)
+        for update in updates:
+            if update.finish_reason and not self._engine.holds(update.job):
+                self._listeners.pop(update.job, None)
+        for listener, its_updates in by_listener.items():
+            listener(its_updates)
+
+    def _stop(self, error: EngineStoppedError) -> None:
+        with self._stopping:
+            self.stopped.set_result(error)
+        for listener in set(self._listeners.values()):
+            listener(error)
+        self._listeners.clear()
+        with suppress(queue.Empty):
+            while True:
+                if (call := self._calls.get_nowait()) and call[1].set_running_or_notify_cancel():
+                    call[1].set_exception(error)
+        self._engine.runner.close()

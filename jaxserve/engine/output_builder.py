@@ -1,0 +1,89 @@
+"""Gathers a job's updates into `RequestOutput`s, on the caller's thread."""
+
+from dataclasses import replace
+
+from jaxserve.engine.job import Job, Update
+from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs
+from jaxserve.sampling.logprobs import Scores
+from jaxserve.sampling_params import RequestOutputKind
+from jaxserve.text.tokenizer import Tokenizer
+
+
+class OutputBuilder:
+    """Updates that nobody has taken yet merge, so a slow reader costs no more than its reply."""
+
+    def __init__(self, job: Job, tokenizer: Tokenizer | None) -> None:
+        self._job, self._tokenizer = job, tokenizer
+        self._is_delta = job.params.output_kind is RequestOutputKind.DELTA
+        self._samples = [self._empty(index, 0.0) for index in range(job.params.n)]
+        self._changed: set[int] = set()
+        self._num_unfinished = job.params.n
+        self._num_cached_tokens: int | None = None
+        self._prompt_logprobs: list[TokenLogprobs | None] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self._num_unfinished == 0
+
+    @property
+    def has_output(self) -> bool:
+        if self._job.params.output_kind is RequestOutputKind.FINAL_ONLY and not self.finished:
+            return False
+        # The first sample brings what is known of the prompt.
+        return bool(self._changed) and self._num_cached_tokens is not None
+
+    def add(self, update: Update) -> None:
+        sample = self._samples[update.sample]
+        self._changed.add(update.sample)
+        sample.text += update.text
+        sample.token_ids += update.token_ids
+        if update.scores and sample.logprobs is not None and sample.cumulative_logprob is not None:
+            sample.logprobs += map(self._logprobs, update.scores)
+            for scores in update.scores:
+                sample.cumulative_logprob += scores.logprob
+        if update.finish_reason:
+            sample.finish_reason, sample.stop_reason = update.finish_reason, update.stop_reason
+            self._num_unfinished -= 1
+        if update.sample == 0:
+            self._num_cached_tokens = update.num_cached_tokens
+        if update.prompt_scores is not None:
+            self._prompt_logprobs = [None, *map(self._logprobs, update.prompt_scores)]
+
+    def take(self) -> RequestOutput:
+        job, prompt_logprobs = self._job, self._prompt_logprobs
+        if self._is_delta:
+            outputs = [self._samples[index] for index in sorted(self._changed)]
+            for output in outputs:
+                self._samples[output.index] = self._empty(output.index, output.cumulative_logprob)
+            self._prompt_logprobs = None
+        else:
+            outputs = [_snapshot(sample) for sample in self._samples]
+        self._changed.clear()
+        return RequestOutput(
+            job.request_id,
+            job.prompt,
+            job.prompt_token_ids,
+            prompt_logprobs,
+            outputs,
+            self.finished,
+            self._num_cached_tokens or 0,
+        )
+
+    def _empty(self, index: int, cumulative_logprob: float | None) -> CompletionOutput:
+        if self._job.params.logprobs is None:
+            return CompletionOutput(index, "", [], None, None)
+        return CompletionOutput(index, "", [], cumulative_logprob, [])
+
+    def _logprobs(self, scores: Scores) -> TokenLogprobs:
+        def entry(token_id: int, logprob: float, rank: int) -> tuple[int, Logprob]:
+            text = self._tokenizer.token_text(token_id) if self._tokenizer else None
+            return token_id, Logprob(logprob, rank, text)
+
+        ranks = range(1, len(scores.top_ids) + 1)
+        top = map(entry, scores.top_ids, scores.top_logprobs, ranks)
+        return dict([entry(scores.token_id, scores.logprob, scores.rank), *top])
+
+
+def _snapshot(sample: CompletionOutput) -> CompletionOutput:
+    logprobs = None if sample.logprobs is None else list(sample.logprobs)
+    return replace(sample, token_ids=list(sample.token_ids), logprobs=logprobs)

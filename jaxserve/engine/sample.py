@@ -1,0 +1,59 @@
+"""One sample of a job, from the scheduler's tokens to a caller's updates."""
+
+from jaxserve.engine.job import Job, Update
+from jaxserve.sampling.logprobs import Scores
+from jaxserve.scheduler import Request
+from jaxserve.text.stream import TextStream
+from jaxserve.text.tokenizer import Tokenizer
+
+
+class Sample:
+    def __init__(self, job: Job, index: int, seed: int, tokenizer: Tokenizer | None) -> None:
+        self.job, self.index = job, index
+        prompt_len = len(job.prompt_token_ids)
+        scores_prompt = index == 0 and job.params.prompt_logprobs is not None
+        self.request = Request(
+            token_ids=list(job.prompt_token_ids),
+            prompt_len=prompt_len,
+            max_len=job.max_len,
+            params=job.params,
+            seed=seed,
+            stop_token_ids=job.stop_token_ids,
+            priority=job.priority,
+            cache_salt=job.cache_salt,
+            num_unscored=prompt_len - 1 if scores_prompt else 0,
+        )
+        self.prompt_scores: list[Scores] | None = [] if scores_prompt else None
+        self.num_reported = 0
+        self._text = TextStream(tokenizer, job.params) if tokenizer else None
+
+    def report(self, scores: list[Scores] | None = None) -> Update:
+        """An update of the tokens that the request has gained. It may end at a stop string."""
+        request, params, stream = self.request, self.job.params, self._text
+        token_ids = request.token_ids[request.prompt_len + self.num_reported :]
+        text, finish_reason = "", request.finish_reason
+        stop_reason: str | int | None = None
+        for count, token_id in enumerate(token_ids, 1):
+            is_stop = token_id in request.stop_token_ids
+            if is_stop and token_id in (params.stop_token_ids or ()):
+                stop_reason = token_id
+            if stream and (params.include_stop_str_in_output or not is_stop):
+                text += stream.push(token_id, self.num_reported + count > params.min_tokens)
+                if stream.stopped_by is not None:
+                    finish_reason, stop_reason = "stop", stream.stopped_by
+                    del token_ids[count:]
+        if stream and finish_reason:
+            text += stream.flush()
+        self.num_reported += len(token_ids)
+        prompt_scores, self.prompt_scores = self.prompt_scores, None
+        return Update(
+            self.job,
+            self.index,
+            token_ids,
+            text,
+            scores and scores[: len(token_ids)],
+            finish_reason,
+            stop_reason,
+            request.num_cached_tokens or 0,
+            prompt_scores,
+        )

@@ -1,0 +1,80 @@
+"""From settings to a loaded engine. Whatever can be refused is, before any weights are read."""
+
+import logging
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxserve.config import EngineConfig, Limits
+from jaxserve.engine.core import Engine
+from jaxserve.engine.intake import Intake
+from jaxserve.errors import StartupError
+from jaxserve.models import llama
+from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
+from jaxserve.models.generation_config import read_eos_token_ids, read_sampling_defaults
+from jaxserve.models.loading import load_decoder
+from jaxserve.ops.backend import choose_backend
+from jaxserve.ops.interface import PageShape
+from jaxserve.runner import Runner
+from jaxserve.runner.executor import Executor
+from jaxserve.runner.memory import measure_device
+from jaxserve.runner.model import Model
+from jaxserve.runner.sizing import choose_limits
+from jaxserve.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Started(NamedTuple):
+    engine: Engine
+    """Hand it to an `EngineLoop`. Before that, `engine.runner.warm_up()` compiles everything."""
+    intake: Intake
+    limits: Limits
+    sampling_defaults: dict[str, Any]
+    """Arguments of `SamplingParams` that the model's authors recommend."""
+
+
+def start_engine(config: EngineConfig, *, favours_latency: bool) -> Started:
+    folder = locate(config.model, SMALL_FILES)
+    config_json = read_json(folder / "config.json")
+    spec = llama.read_spec(config_json)
+    sampling_defaults = read_sampling_defaults(config.generation_config, folder)
+
+    device = jax.local_devices()[0]
+    page = PageShape(config.block_size, spec.num_kv_heads, spec.head_dim)
+    backend = choose_backend(device, config.dtype, config.attention_backend, spec.num_heads, page)
+    limits = choose_limits(config, spec, backend.dtype, measure_device(device), favours_latency)
+
+    tokenizer_folder = locate(config.tokenizer, SMALL_FILES) if config.tokenizer else folder
+    has_tokenizer = Tokenizer.exists_in(tokenizer_folder)
+    if config.tokenizer and not has_tokenizer:
+        raise StartupError(f"{config.tokenizer!r} holds no tokenizer")
+    tokenizer = Tokenizer(tokenizer_folder) if has_tokenizer else None
+    eos_token_ids = read_eos_token_ids(folder, config_json)
+    if tokenizer and tokenizer.hugging_face.eos_token_id is not None:
+        eos_token_ids.add(tokenizer.hugging_face.eos_token_id)
+    intake = Intake(
+        tokenizer=tokenizer,
+        vocab_size=spec.vocab_size,
+        max_model_len=limits.max_model_len,
+        max_logprobs=min(config.max_logprobs, spec.vocab_size),
+        eos_token_ids=frozenset(token for token in eos_token_ids if 0 <= token < spec.vocab_size),
+    )
+
+    is_dummy = config.load_format == "dummy"
+    checkpoint = None if is_dummy else Checkpoint(locate(config.model, WEIGHT_FILES), spec)
+    executor = Executor(device)
+    decoder = load_decoder(
+        spec, checkpoint, backend.dense, backend.dtype, executor.sharding, config.seed
+    )
+    executor.state["weights"], structure = jax.tree.flatten(decoder)
+    runner = Runner(executor, Model(spec, backend, limits, structure), intake.max_logprobs)
+    logger.info(
+        "KV pool: %s tokens. Up to %s tokens a request, %s tokens a step, %s requests at once",
+        f"{limits.num_blocks * limits.block_size:,}",
+        f"{limits.max_model_len:,}",
+        f"{limits.max_num_batched_tokens:,}",
+        f"{limits.max_num_seqs:,}",
+    )
+    return Started(Engine(config, limits, runner, tokenizer), intake, limits, sampling_defaults)

@@ -1,0 +1,42 @@
+"""What generation returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str | None
+
+
+TokenLogprobs = dict[int, Logprob]
+"""One position, by token id: the token that stands there first, then the likeliest ones."""
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One of a prompt's `n` samples."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[TokenLogprobs] | None
+    finish_reason: str | None = None
+    """"stop", "length" or "abort", once it has ended."""
+    stop_reason: str | int | None = None
+    """The stop string or stop id that ended it. None for the model's own end of text."""
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprobs | None] | None
+    """The first is None, since nothing predicts it."""
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
