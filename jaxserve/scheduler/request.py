@@ -54,6 +54,13 @@ class Request:
         """How many tokens' KV may come from elsewhere: those whose logits nobody needs."""
         return self.first_unscored if self.num_unscored else len(self.token_ids) - 1
 
+    def gap(self, start: int) -> int:
+        """The most tokens that one step may compute for it, from position `start` on."""
+        last = self.prompt_len - 1
+        if self.siblings and start < last and self.max_len <= self.prompt_len + 1:
+            return last - start  # Its first token ends it, so it lets its siblings join first.
+        return len(self.token_ids) + self.num_pending - start
+
     def append(self, token_id: int) -> FinishReason | None:
         """Take a sampled token, and say why the request ends with it, if it does."""
         if len(self.token_ids) == self.max_len:  # It asked for prompt logprobs alone.

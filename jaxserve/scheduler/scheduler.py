@@ -85,7 +85,7 @@ class Scheduler:
             if ends_in_flight or request.row is None:
                 continue
             start = request.num_computed
-            length = min(num_known - start, self._max_grant, budget)
+            length = min(request.gap(start), self._max_grant, budget)
             if length == 0:
                 continue
             # Admission reserved blocks for all the tokens known then, so one more always suffices.
@@ -102,6 +102,7 @@ class Scheduler:
 
     def _admit_waiting(self, budget: int, grants: list[Grant]) -> list[Admission]:
         """Admit in order of rank, appending to `grants`, until a request doesn't fit."""
+        block_size = self._limits.block_size
         admissions: list[Admission] = []
         passed_over: list[Request] = []
         granted_from = {grant.request: grant.start for grant in grants} if self.waiting else {}
@@ -116,12 +117,13 @@ class Scheduler:
                 passed_over.append(request)
                 break
             start, num_known = admission.num_computed, len(request.token_ids)
-            length = min(num_known - start, self._max_grant, budget)
+            length = min(request.gap(start), self._max_grant, budget)
             grant = Grant(request, start, length, start + length == num_known, grew=False)
             self._advance(grant)
             admissions.append(admission)
             grants.append(grant)
-            granted_from[request] = start
+            # Its hits may be filled in this very step: they can be shared, but not yet copied.
+            granted_from[request] = min(start, (request.prompt_len - 1) // block_size * block_size)
             budget -= length
         for request in passed_over:
             self.waiting.push(request)

@@ -1,0 +1,96 @@
+"""Random traffic on tiny pools. The simulation checks budget, blocks and KV at every step."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.scheduler.simulation import VOCABULARY, Simulation, undisturbed_tokens
+
+
+def random_simulation(rng, **settings):
+    block_size, num_blocks = rng.choice([1, 2, 4, 5]), rng.randint(3, 12)
+    is_chunked = rng.random() < 0.8
+    return Simulation(
+        budget=rng.choice([1, 3, 8, 16, 64]) if is_chunked else block_size * num_blocks,
+        rows=rng.randint(1, 8),
+        block_size=block_size,
+        num_blocks=num_blocks,
+        enable_chunked_prefill=is_chunked,
+        long_prefill_token_threshold=rng.choice([0, 0, 1, 5]) if is_chunked else 0,
+        enable_prefix_caching=rng.random() < 0.8,
+        **settings,
+    )
+
+
+def add_random_job(rng, simulation):
+    """Returns the request that scores its prompt, if one does."""
+    max_model_len = simulation.limits.max_model_len
+    length = rng.randint(1, rng.choice([max_model_len, max_model_len // 3]))
+    prompt = rng.choices(range(VOCABULARY), k=length)
+    if simulation.requests and rng.random() < 0.7:
+        earlier = rng.choice(simulation.requests[-4:])
+        prompt = rng.choice([earlier.token_ids + prompt, earlier.token_ids[: earlier.prompt_len]])
+        prompt = prompt[: rng.choice([length, max_model_len])]
+    room = max_model_len - len(prompt)
+    scores_prompt = room == 0 or rng.random() < 0.2
+    samples = simulation.add_samples(
+        prompt,
+        seeds=rng.choices(range(2), k=rng.choice([1, 1, 2, 5])),
+        max_tokens=min(room, rng.choice([1 - scores_prompt, rng.randint(1, 8), room])),
+        scores_prompt=scores_prompt,
+        stop_token_ids=frozenset(rng.choice([(), (), (0,)])),
+        priority=rng.randint(-1, 1),
+        cache_salt=rng.choice([None, None, None, "None", "a"]),
+    )
+    return samples[:1] if scores_prompt else []
+
+
+def play(seed, **settings):
+    rng = random.Random(seed)
+    simulation = random_simulation(rng, **settings)
+    scheduler, scoring, aborted = simulation.scheduler, [], set()
+    for _ in range(40):
+        while rng.random() < 0.2:
+            scoring += add_random_job(rng, simulation)
+        if simulation.unfinished and rng.random() < 0.08:
+            aborted.add(request := rng.choice(simulation.unfinished))
+            scheduler.finish(request, "abort")
+        if rng.random() < 0.02:
+            scheduler.reset_prefix_cache()
+        simulation.step()
+    simulation.run()
+
+    assert (len(scheduler.waiting), len(scheduler.running), scheduler.pool.usage) == (0, 0, 0)
+    for request in simulation.requests:
+        tokens = undisturbed_tokens(request)
+        scored = list(range(1, request.prompt_len)) if request in scoring else []
+        if request in aborted:
+            assert request.finish_reason == "abort"
+            tokens = tokens[: len(request.token_ids)]
+            scored = scored[: len(simulation.device.scored[request])]
+        else:
+            stopped = len(tokens) > request.prompt_len and tokens[-1] in request.stop_token_ids
+            assert request.finish_reason == ("stop" if stopped else "length")
+        assert request.token_ids == tokens
+        assert simulation.device.scored[request] == scored
+    return Counter(
+        aborts=len(aborted),
+        preemptions=scheduler.num_preemptions,
+        hits=scheduler.cache.hit_tokens,
+        copies=sum(bool(a.copy_block) for plan in simulation.plans for a in plan.admissions),
+        scorings=sum(len(plan.scorings) for plan in simulation.plans),
+    )
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "priority"])
+@pytest.mark.parametrize("overlaps", [False, True], ids=["sync", "async"])
+def test_every_request_ends_as_it_would_alone(overlaps, policy):
+    events = Counter()
+    for seed in range(100):
+        try:
+            events.update(play(seed, async_scheduling=overlaps, scheduling_policy=policy))
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert min(events.values()) > 50, f"the traffic is too gentle to prove much: {events}"
