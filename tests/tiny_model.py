@@ -1,7 +1,8 @@
 """Writes a small, seeded Llama checkpoint. It needs neither JAX nor torch, so both can read it.
 
 Greedy output is varied and depends on the whole context. It never holds a special token, so it
-runs to `max_tokens`.
+runs to `max_tokens`. The two best logits are typically 0.6 apart, and bfloat16 swaps them at a few
+positions in a hundred; the prompts in `tests/reference/tiny.json` are chosen to have no such place.
 """
 
 import itertools
@@ -9,6 +10,7 @@ import json
 import string
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -16,7 +18,7 @@ from safetensors.numpy import save_file
 SPECIAL_TOKENS = ["<|im_start|>", "<s>", "<|im_end|>"]
 BOS, EOS = 1, 2
 
-CONFIG = {
+CONFIG: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "vocab_size": 512,
@@ -50,7 +52,9 @@ CHAT_TEMPLATE = (
 )
 
 
-def write_tiny_model(folder, *, tokenizer=False, shards=1, **config_overrides) -> Path:
+def write_tiny_model(
+    folder: str | Path, *, tokenizer: bool = False, shards: int = 1, **config_overrides: Any
+) -> Path:
     """The tokenizer puts BOS before a plain prompt, and its chat template writes one too."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -63,7 +67,7 @@ def write_tiny_model(folder, *, tokenizer=False, shards=1, **config_overrides) -
     return folder
 
 
-def tiny_tensors(config=CONFIG):
+def tiny_tensors(config: dict[str, Any] = CONFIG) -> dict[str, np.ndarray]:
     """Float32 tensors by their checkpoint names. bfloat16 holds every value exactly."""
     vocab, hidden, mlp = config["vocab_size"], config["hidden_size"], config["intermediate_size"]
     queries = config["num_attention_heads"] * config["head_dim"]
@@ -94,14 +98,14 @@ def tiny_tensors(config=CONFIG):
     return tensors
 
 
-def _random(name, shape, gain):
+def _random(name: str, shape: tuple[int, ...], gain: float) -> np.ndarray:
     # NumPy promises that this generator's stream never changes, and recorded results rely on it.
     noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
     values = gain * (1 + noise / 5 if len(shape) == 1 else noise / shape[1] ** 0.5)
     return (values.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
 
 
-def _write_weights(folder, tensors, shards):
+def _write_weights(folder: Path, tensors: dict[str, np.ndarray], shards: int) -> None:
     if shards == 1:
         return save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     files = [f"model-{index + 1:05}-of-{shards:05}.safetensors" for index in range(shards)]
@@ -112,7 +116,7 @@ def _write_weights(folder, tensors, shards):
     _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
-def _write_tokenizer(folder, vocab_size):
+def _write_tokenizer(folder: Path, vocab_size: int) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
     tokens = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -137,5 +141,5 @@ def _write_tokenizer(folder, vocab_size):
     _write_json(folder / "tokenizer_config.json", options)
 
 
-def _write_json(path, content):
+def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2))

@@ -1,0 +1,112 @@
+"""Records what transformers computes in float32, so that the tests need no torch.
+
+Run it from the repository's root, in an environment with torch and transformers:
+
+    python -m scripts.record_reference
+"""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tests.tiny_model import CONFIG, SPECIAL_TOKENS, write_tiny_model
+
+FOLDER = Path(__file__).parents[1] / "tests" / "reference"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NUM_TOP = 3
+
+LIGHTHOUSE = (
+    "The lighthouse on Gull Rock was built in 1871, after three ships were lost there in a single "
+    "winter. Its first keeper, Martha Quill, climbed the 112 steps every evening to light the lamp, "
+    "and wrote down each vessel that passed in a green notebook."
+)
+HISTORY = (
+    "For forty years the tower burned whale oil, and then kerosene, which came by boat twice a "
+    "month when the weather allowed. A great storm in 1903 broke the lens and swept away the "
+    "boathouse, the hens and most of the garden. The village raised the money for a new lens by "
+    "selling smoked herring at the autumn fair, and it arrived from Paris in nineteen wooden "
+    "crates. Electricity reached the rock in 1934. The last keeper left in 1987, when the light "
+    "was made automatic, and the cottage stood empty until a group of teachers turned it into a "
+    "museum. Today visitors cross at low tide to see the lens, the fog bell and the notebooks, "
+    "which fill a whole shelf. The thing that most of them remember afterwards is"
+)
+TEXTS = {
+    "short": "The capital of France is",
+    "one_token": "Once",
+    "code": "def fibonacci(n):\n    ",
+    "long": f"A short history. {LIGHTHOUSE} {HISTORY}",
+    "shared_first": f"{LIGHTHOUSE}\nQuestion: Who was the first keeper?\nAnswer:",
+    "shared_second": f"{LIGHTHOUSE}\nQuestion: Why was it built?\nAnswer:",
+}
+CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
+
+TINY_PROMPT_LENGTHS = (1, 5, 16, 37, 90)
+TINY_MARGIN = 0.3
+"""Least lead of each greedy token: far more than bfloat16's rounding can make up."""
+
+Case = dict[str, Any]
+
+
+@torch.no_grad()
+def record(model: Any, prompt: list[int], num_tokens: int) -> Case:
+    """Decodes greedily, past any EOS. Each step reads the whole text anew: there is no KV cache."""
+    token_ids = list(prompt)
+    for _ in range(num_tokens):
+        logits = model(torch.tensor([token_ids]), use_cache=False).logits[0]
+        token_ids.append(int(logits[-1].argmax()))
+    logprobs = logits.double().log_softmax(-1)
+    scored = logprobs[range(len(logprobs)), token_ids[1:]]
+    top = logprobs[len(prompt) - 1 :].topk(NUM_TOP)
+    return {
+        "prompt_token_ids": prompt,
+        "prompt_logprobs": scored[: len(prompt) - 1].round(decimals=6).tolist(),
+        "token_ids": token_ids[len(prompt) :],
+        "top_token_ids": top.indices.tolist(),
+        "top_logprobs": top.values.round(decimals=6).tolist(),
+    }
+
+
+def record_smollm() -> dict[str, Case]:
+    model, tokenizer = load(SMOLLM), transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    chat = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
+    return {
+        name: {"prompt": text} | record(model, tokenizer.encode(text, add_special_tokens=False), 20)
+        for name, text in (TEXTS | {"chat": chat}).items()
+    }
+
+
+def record_tiny() -> dict[str, Case]:
+    cases = {}
+    rng = random.Random(0)
+    with tempfile.TemporaryDirectory() as folder:
+        model = load(write_tiny_model(folder))
+        for length in TINY_PROMPT_LENGTHS:
+            while (name := f"length_{length}") not in cases:
+                prompt = rng.choices(range(len(SPECIAL_TOKENS), CONFIG["vocab_size"]), k=length)
+                case = record(model, prompt, 8)
+                if all(best - second > TINY_MARGIN for best, second, *_ in case["top_logprobs"]):
+                    cases[name] = case
+    return cases
+
+
+def load(name: str | Path) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def write(name: str, cases: dict[str, Case]) -> None:
+    """One case a line, so that a diff shows which of them changed."""
+    source = f"transformers {transformers.__version__}, torch {torch.__version__}, float32"
+    lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(case)}" for key, case in cases.items())
+    (FOLDER / f"{name}.json").write_text(f'{{"source": "{source}", "cases": {{\n{lines}\n}}}}\n')
+
+
+if __name__ == "__main__":
+    write("tiny", record_tiny())
+    write("smollm", record_smollm())
