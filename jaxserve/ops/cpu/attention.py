@@ -1,0 +1,79 @@
+"""Paged attention on the CPU kernels."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
+
+from jaxserve.ops.cpu.library import Kernels, check_shape
+from jaxserve.ops.interface import PageShape, RaggedBatch
+
+_BLOCK = 16  # The layout is described in kernels/kv_pool.h.
+_MAX_HEAD_DIM = 256
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class CpuPages:
+    blocks: Array  # uint16[pages, kv_heads, blocks, keys and values, 16 * padded head size]
+    page: PageShape = field(metadata={"static": True})
+
+
+@dataclass(frozen=True)
+class CpuAttention:
+    kernels: Kernels
+    name: str = "cpu"
+
+    def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> CpuPages:
+        if jnp.dtype(dtype) != jnp.bfloat16:
+            raise ValueError(f"the CPU kernels need bfloat16 KV, not {jnp.dtype(dtype)}")
+        if page.tokens % _BLOCK:
+            raise ValueError(
+                f"the CPU kernels need pages of a multiple of {_BLOCK} tokens, not {page.tokens}"
+            )
+        if page.head_dim % 2 or page.head_dim > _MAX_HEAD_DIM:
+            raise ValueError(
+                f"the CPU kernels need an even head size up to {_MAX_HEAD_DIM}, not {page.head_dim}"
+            )
+        padded_dim = page.head_dim + -page.head_dim % _BLOCK
+        shape = num_pages, page.kv_heads, page.tokens // _BLOCK, 2, _BLOCK * padded_dim
+        return CpuPages(jnp.zeros(shape, jnp.uint16), page)
+
+    def write_kv(self, kv: CpuPages, keys: Array, values: Array, slots: Array) -> CpuPages:
+        check_shape("keys", keys, len(slots), kv.page.kv_heads, kv.page.head_dim)
+        check_shape("values", values, *keys.shape)
+        pool = ShapeDtypeStruct(kv.blocks.shape, kv.blocks.dtype)
+        operands = kv.blocks, keys.astype(jnp.bfloat16), values.astype(jnp.bfloat16), slots
+        return CpuPages(self.kernels.call("write_kv", pool, *operands, in_place=True), kv.page)
+
+    def attend(
+        self,
+        queries: Array,
+        kv: CpuPages,
+        batch: RaggedBatch,
+        *,
+        scale: float,
+        window: int | None = None,
+        causal: bool = True,
+    ) -> Array:
+        tokens, heads, _ = queries.shape
+        if heads % kv.page.kv_heads:
+            raise ValueError(f"{heads} query heads can't share {kv.page.kv_heads} KV heads")
+        if scale <= 0 or (window is not None and window <= 0):
+            raise ValueError(f"scale and window must be positive, not {scale} and {window}")
+        check_shape("queries", queries, tokens, heads, kv.page.head_dim)
+        check_shape("kv_lens", batch.kv_lens, len(batch.page_table))
+        check_shape("query_starts", batch.query_starts, len(batch.page_table) + 1)
+        return self.kernels.call(
+            "attend",
+            ShapeDtypeStruct(queries.shape, jnp.bfloat16),
+            queries.astype(jnp.bfloat16),
+            kv.blocks,
+            *batch,
+            scale=np.float32(scale),
+            window=np.int64(window or 0),
+            causal=causal,
+        )

@@ -1,0 +1,34 @@
+"""Token choice on the CPU kernels."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from jaxserve.ops.cpu.library import Kernels, check_shape
+from jaxserve.ops.interface import Truncation
+
+
+@dataclass(frozen=True)
+class CpuChoice:
+    kernels: Kernels
+    name: str = "cpu"
+
+    def cutoff(self, logits: Array, temperature: Array, limits: Truncation, live: Array) -> Array:
+        for name, setting in {"temperature": temperature, **limits._asdict()}.items():
+            check_shape(name, setting, len(logits))
+        cutoffs = ShapeDtypeStruct((len(logits),), jnp.float32)
+        return self.kernels.call("cutoff", cutoffs, logits, temperature, *limits, live)
+
+    def draw(
+        self, logits: Array, temperature: Array, cutoff: Array, keys: Array, live: Array
+    ) -> Array:
+        check_shape("temperature", temperature, len(logits))
+        check_shape("cutoff", cutoff, len(logits))
+        check_shape("keys", keys, len(logits), 2)
+        tokens = ShapeDtypeStruct((len(logits),), jnp.int32)
+        return self.kernels.call("draw", tokens, logits, temperature, cutoff, keys, live)
+
+    def log_normalizer(self, logits: Array, live: Array) -> Array:
+        normalizers = ShapeDtypeStruct((len(logits),), jnp.float32)
+        return self.kernels.call("log_normalizer", normalizers, logits, live)

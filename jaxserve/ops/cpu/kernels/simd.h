@@ -1,0 +1,107 @@
+// All that depends on the instruction set. The rest is written in the compiler's vector types.
+#pragma once
+
+#if defined(__AVX__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "common.h"
+
+namespace jaxserve {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Mask = int32_t __attribute__((vector_size(4 * kLanes)));  // What a comparison gives.
+using Bf16s = Bf16 __attribute__((vector_size(2 * kLanes)));
+
+template <class T>
+ALWAYS_INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+ALWAYS_INLINE Floats splat(float x) { return x - Floats{}; }
+
+// The build forbids the compiler to fuse on its own, as it might in one tile shape and not another.
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+ALWAYS_INLINE bool any(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+ALWAYS_INLINE Floats widen(Bf16s x) {
+#if defined(__AVX512F__)
+  return Floats(Words(_mm512_cvtepu16_epi32(__m256i(x))) << 16);
+#elif defined(__AVX2__)
+  return Floats(Words(_mm256_cvtepu16_epi32(__m128i(x))) << 16);
+#else
+  return Floats(__builtin_convertvector(x, Words) << 16);
+#endif
+}
+
+// Products take their right side as vectors of bfloat16 pairs, consecutive along the summed axis,
+// and their left side as `Left` scalars. `add_product` covers a pair in `kPairSteps` steps.
+#if defined(__AVX512BF16__)
+
+using Left = Bf16;
+constexpr int kPairSteps = 1;
+
+ALWAYS_INLINE Words left_operand(const Left* pair, int) { return Words{} + read<uint32_t>(pair); }
+ALWAYS_INLINE Words right_operand(const Bf16* pairs, int) { return read<Words>(pairs); }
+ALWAYS_INLINE Floats add_product(Floats sum, Words left, Words right) {
+  return _mm512_dpbf16_ps(sum, __m512bh(left), __m512bh(right));
+}
+
+ALWAYS_INLINE Bf16s narrow(Floats x) { return Bf16s(_mm512_cvtneps_pbh(x)); }
+
+#else
+
+using Left = float;
+constexpr int kPairSteps = 2;
+
+ALWAYS_INLINE Floats left_operand(const Left* pair, int step) { return splat(pair[step]); }
+ALWAYS_INLINE Floats right_operand(const Bf16* pairs, int step) {
+  return Floats(step == 0 ? read<Words>(pairs) << 16 : read<Words>(pairs) & 0xFFFF0000);
+}
+ALWAYS_INLINE Floats add_product(Floats sum, Floats left, Floats right) {
+  return multiply_add(left, right, sum);
+}
+
+// Rounds to nearest, ties to even.
+ALWAYS_INLINE Bf16s narrow(Floats x) {
+  Words bits = Words(x), rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return __builtin_convertvector(x == x ? rounded : Words{} + 0x7FC0, Bf16s);
+}
+
+#endif
+
+}  // namespace jaxserve

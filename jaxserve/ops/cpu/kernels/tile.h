@@ -1,0 +1,91 @@
+// The register tile behind every matrix product, attention's included.
+//
+// Each sum takes its terms one after another, so the tile's shape never shows in a result.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "vectors.h"
+
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace jaxserve {
+
+constexpr int kTileRows = 6;
+constexpr int kMaxTileColumns = 64;
+constexpr int kLineElements = 64 / sizeof(Bf16);
+
+// The widest tile whose sums and operands stay in registers.
+constexpr int tile_vectors(int rows) {
+  int vectors = kMaxTileColumns / kLanes;
+  while (vectors * (rows == 1 ? 1 : rows + 1) + 2 > kRegisters) vectors /= 2;
+  return vectors;
+}
+
+template <int Rows, int Vectors = tile_vectors(Rows)>
+struct Tile {
+  static constexpr int kVectors = Vectors, kColumns = Vectors * kLanes;
+
+  Floats sums[Rows][Vectors];
+
+  template <class Visit>
+  ALWAYS_INLINE void for_each(Visit visit) {
+    UNROLLED for (int row = 0; row < Rows; ++row) {
+      UNROLLED for (int v = 0; v < Vectors; ++v) visit(sums[row][v], row, v * kLanes);
+    }
+  }
+
+  ALWAYS_INLINE void clear() {
+    for_each([](Floats& sum, int, int) { sum = Floats{}; });
+  }
+
+  ALWAYS_INLINE void load_from(const float* from, Index stride) {
+    for_each([&](Floats& sum, int row, int column) { sum = load(from + row * stride + column); });
+  }
+
+  ALWAYS_INLINE void store_to(float* to, Index stride) {
+    for_each([&](Floats& sum, int row, int column) { store(to + row * stride + column, sum); });
+  }
+
+  // Adds two terms to every sum. `pairs_at(column)` locates a vector of the right side.
+  template <class PairsAt>
+  ALWAYS_INLINE void add_pair(const Left* left, Index stride, PairsAt pairs_at) {
+    UNROLLED for (int step = 0; step < kPairSteps; ++step) {
+      decltype(right_operand(nullptr, 0)) right[Vectors];
+      UNROLLED for (int v = 0; v < Vectors; ++v) right[v] = right_operand(pairs_at(v * kLanes), step);
+      UNROLLED for (int row = 0; row < Rows; ++row) {
+        auto scalar = left_operand(left + row * stride, step);
+        UNROLLED for (int v = 0; v < Vectors; ++v) {
+          sums[row][v] = add_product(sums[row][v], scalar, right[v]);
+        }
+      }
+    }
+  }
+};
+
+// Calls `body` with `rows` as a compile-time constant.
+template <int Rows = kTileRows, class Body>
+ALWAYS_INLINE void with_constant_rows(int rows, Body body) {
+  if (rows == Rows) return body(std::integral_constant<int, Rows>{});
+  if constexpr (Rows > 1) with_constant_rows<Rows - 1>(rows, body);
+}
+
+// Calls `visit(first, count)` on tiles of even height: 4 + 4 rows hide more latency than 6 + 2.
+template <class Visit>
+ALWAYS_INLINE void for_row_tiles(int rows, Visit visit) {
+  for (int first = 0, tiles = ceil_div(rows, kTileRows); tiles > 0; --tiles) {
+    int count = ceil_div(rows - first, tiles);
+    visit(first, count);
+    first += count;
+  }
+}
+
+ALWAYS_INLINE void copy_to_left(const Bf16* from, Index size, Left* to) {
+  for_vectors(size, [&](Index i, int count) { store(to + i, load(from + i, count), count); });
+}
+
+// Into the second-level cache. An address outside any buffer is harmless.
+ALWAYS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+}  // namespace jaxserve
