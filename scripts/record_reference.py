@@ -22,8 +22,8 @@ NUM_TOP = 3
 
 LIGHTHOUSE = (
     "The lighthouse on Gull Rock was built in 1871, after three ships were lost there in a single "
-    "winter. Its first keeper, Martha Quill, climbed the 112 steps every evening to light the lamp, "
-    "and wrote down each vessel that passed in a green notebook."
+    "winter. Its first keeper, Martha Quill, climbed the 112 steps every evening to light the "
+    "lamp, and wrote down each vessel that passed in a green notebook."
 )
 HISTORY = (
     "For forty years the tower burned whale oil, and then kerosene, which came by boat twice a "

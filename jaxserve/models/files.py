@@ -24,7 +24,7 @@ WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 def locate(name: str, patterns: tuple[str, ...]) -> Path:
     """The folder that `name` is, or else one that holds those of its Hub files that match."""
-    if (folder := Path(name).expanduser()).is_dir():
+    if name and (folder := Path(name).expanduser()).is_dir():
         return folder
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
@@ -40,6 +40,8 @@ def locate(name: str, patterns: tuple[str, ...]) -> Path:
             f"{name!r} is not a folder or a downloaded model, and the Hub did not supply it: "
             "check the spelling and the connection"
         ) from error
+    except OSError as error:
+        raise StartupError(f"can't download {name!r}: {error}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

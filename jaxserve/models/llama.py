@@ -1,9 +1,11 @@
 """The Llama family: what its config means, and what its tensors are called."""
 
+import copy
+import math
 from dataclasses import fields
 from typing import Any
 
-from jaxserve.checks import brief, is_integer
+from jaxserve.checks import brief, is_integer, is_number
 from jaxserve.errors import StartupError
 from jaxserve.models.rope import Llama3Scaling, Rope
 from jaxserve.models.spec import ModelSpec
@@ -32,7 +34,9 @@ _FIXED_OPTIONS = {
     "mlp_bias": False,
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
+    "is_causal": True,
     "sliding_window": None,
+    "per_layer_config": {},
     "quantization_config": None,
 }
 
@@ -58,16 +62,16 @@ def read_spec(config_json: dict[str, Any]) -> ModelSpec:
     architectures = config_json.get("architectures") or [ARCHITECTURE]
     if architectures != [ARCHITECTURE] or config_json.get("model_type") != "llama":
         raise StartupError(
-            f"architectures={brief(config_json.get('architectures'))} with "
-            f"model_type={brief(config_json.get('model_type'))} is not implemented; "
+            f"architectures={config_json.get('architectures')!r} with "
+            f"model_type={config_json.get('model_type')!r} is not implemented; "
             f"{ARCHITECTURE} is"
         )
     _refuse_unimplemented(config_json)
+    for key in _SIZES.values():
+        if (size := config_json.get(key)) is not None and not (is_integer(size) and size > 0):
+            raise StartupError(f"config.json: {key} must be a positive integer, not {brief(size)}")
     config = _with_defaults(config_json)
     _refuse_unimplemented(config["rope_parameters"])
-    for key in _SIZES.values():
-        if not (is_integer(config[key]) and config[key] > 0):
-            raise StartupError(f"config.json: {key} must be a positive integer")
     if config["num_attention_heads"] % config["num_key_value_heads"] or config["head_dim"] % 2:
         raise StartupError(
             "config.json: num_key_value_heads must divide num_attention_heads, "
@@ -75,7 +79,7 @@ def read_spec(config_json: dict[str, Any]) -> ModelSpec:
         )
     return ModelSpec(
         **{name: config[key] for name, key in _SIZES.items()},
-        norm_epsilon=config["rms_norm_eps"],
+        norm_epsilon=_positive(config, "rms_norm_eps"),
         rope=_read_rope(config["rope_parameters"]),
         tied_embeddings=config["tie_word_embeddings"],
     )
@@ -92,17 +96,28 @@ def _with_defaults(config_json: dict[str, Any]) -> dict[str, Any]:
     from transformers import LlamaConfig
 
     try:
-        return LlamaConfig.from_dict(dict(config_json)).to_dict()
+        return LlamaConfig.from_dict(copy.deepcopy(config_json)).to_dict()
     except Exception as error:  # Its validators raise types of their own.
         raise StartupError(f"config.json: {' '.join(str(error).split())}") from error
 
 
 def _read_rope(options: dict[str, Any]) -> Rope:
-    theta = float(options["rope_theta"])
+    theta = _positive(options, "rope_theta")
     match options["rope_type"]:
         case "default":
+            if options.get("factor") not in (None, 1):
+                raise StartupError("config.json: rope_scaling has a factor but names no rope_type")
             return Rope(theta)
         case "llama3":
-            return Rope(theta, Llama3Scaling(*(options[f.name] for f in fields(Llama3Scaling))))
+            scaling = Llama3Scaling(*(_positive(options, f.name) for f in fields(Llama3Scaling)))
+            if scaling.low_freq_factor > scaling.high_freq_factor:
+                raise StartupError("config.json: low_freq_factor exceeds high_freq_factor")
+            return Rope(theta, scaling)
         case other:
             raise StartupError(f"config.json: rope_scaling of type {other!r} is not implemented")
+
+
+def _positive(options: dict[str, Any], key: str) -> float:
+    if not (is_number(value := options[key]) and 0 < value < math.inf):
+        raise StartupError(f"config.json: {key} must be a positive number, not {brief(value)}")
+    return float(value)

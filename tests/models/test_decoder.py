@@ -1,0 +1,48 @@
+"""The decoder with no engine around it: one whole sequence, and dense attention."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.llama import read_spec
+from jaxserve.models.loading import load_decoder
+from jaxserve.ops.xla import XlaDense
+from tests.reference import TINY_CASES
+from tests.tiny_model import CONFIG, write_tiny_model
+
+SPEC = read_spec(CONFIG)
+CASE = TINY_CASES["length_90"]
+
+
+class DenseAttention(NamedTuple):
+    def __call__(self, kv, queries, keys, values):
+        return jax.nn.dot_product_attention(queries, keys, values, is_causal=True), kv
+
+
+def load(checkpoint, seed=0):
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    return load_decoder(SPEC, checkpoint, XlaDense(), np.dtype(np.float32), sharding, seed)
+
+
+@nnx.jit
+def logprobs(decoder):
+    token_ids = jnp.array(CASE.prompt_token_ids)
+    live, no_kv = jnp.int32(len(token_ids)), [None] * SPEC.num_layers
+    hidden, _ = decoder(token_ids, jnp.arange(len(token_ids)), live, no_kv, DenseAttention())
+    return jax.nn.log_softmax(decoder.head(hidden, live))
+
+
+def test_it_computes_what_transformers_does(tmp_path):
+    result = np.asarray(logprobs(load(Checkpoint(write_tiny_model(tmp_path), SPEC))))
+    scored = result[range(len(result) - 1), CASE.prompt_token_ids[1:]]
+    np.testing.assert_allclose(scored, CASE.prompt_logprobs, rtol=0, atol=1e-3)
+
+
+def test_dummy_weights_follow_the_seed_and_give_usable_logits():
+    first, again, other = (np.asarray(logprobs(load(None, seed))) for seed in (1, 1, 2))
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
+    assert 0.5 < first.std() < 2

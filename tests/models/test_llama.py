@@ -1,0 +1,111 @@
+import copy
+import math
+
+import pytest
+
+from jaxserve.errors import StartupError
+from jaxserve.models.llama import read_spec
+from jaxserve.models.rope import Llama3Scaling, Rope
+
+SCALING = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+LLAMA3 = SCALING | {"rope_type": "llama3"}
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+}
+
+
+def test_sizes_of_a_known_model():
+    spec = read_spec(LLAMA_8B)
+    assert spec.num_parameters == 8_030_261_248
+    assert spec.kv_values_per_token * 2 == 128 * 1024
+    assert (spec.head_dim, spec.max_positions, spec.norm_epsilon) == (128, 131072, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rope_theta": 5e5, "rope_scaling": LLAMA3, "torch_dtype": "bfloat16"},
+        {"rope_theta": 500000, "rope_scaling": SCALING | {"type": "llama3"}},
+        {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}, "dtype": "bfloat16"},
+    ],
+    ids=["transformers_4", "older_spelling", "transformers_5"],
+)
+def test_each_spelling_of_rope(options):
+    config = copy.deepcopy(LLAMA_8B | options)
+    assert read_spec(config).rope == Rope(5e5, Llama3Scaling(**SCALING))
+    assert config == LLAMA_8B | options
+
+
+@pytest.mark.parametrize(
+    ("options", "theta"),
+    [
+        ({}, 1e4),
+        ({"rope_theta": 1e5, "rope_scaling": None}, 1e5),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e5}}, 1e5),
+    ],
+)
+def test_unscaled_rope(options, theta):
+    assert read_spec(LLAMA_8B | options).rope == Rope(theta)
+
+
+def test_an_old_config_gets_transformers_defaults():
+    spec = read_spec({"model_type": "llama", "num_key_value_heads": None, "head_dim": None})
+    assert (spec.num_kv_heads, spec.head_dim, spec.tied_embeddings) == (32, 128, False)
+
+
+def test_options_that_change_nothing_are_taken():
+    options = {"pretraining_tp": 2, "attention_dropout": 0.1, "mlp_bias": False, "note": "mine"}
+    assert read_spec(LLAMA_8B | options) == read_spec(LLAMA_8B)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}, "Qwen2ForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": None, "model_type": "mistral"}, "mistral"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"is_causal": False}, "is_causal"),
+        ({"sliding_window": 4096}, "sliding_window"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
+        ({"rope_scaling": SCALING}, "rope_type"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "factor"),
+        ({"rope_scaling": LLAMA3 | {"factor": 0}}, "factor"),
+        ({"rope_scaling": LLAMA3 | {"low_freq_factor": 5.0}}, "low_freq_factor"),
+        ({"rope_theta": None}, "rope_theta"),
+        ({"rope_theta": -1}, "rope_theta"),
+        ({"rms_norm_eps": math.nan}, "rms_norm_eps"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"num_key_value_heads": 5}, "num_key_value_heads"),
+        ({"head_dim": 63}, "head_dim"),
+        ({"vocab_size": "128256"}, "vocab_size"),
+        ({"vocab_size": None}, "vocab_size"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+    ],
+)
+def test_what_would_run_wrongly_is_refused_by_name(options, named):
+    with pytest.raises(StartupError, match=named) as refusal:
+        read_spec(copy.deepcopy(LLAMA_8B | options))
+    assert "\n" not in str(refusal.value)
