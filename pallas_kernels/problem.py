@@ -61,12 +61,11 @@ class Problem:
         """How many tokens fit in a tile whose rows are (token, query head of one group) pairs."""
         return min(rows // self.group, self.tokens)
 
-    def visible(self, row: Array, key: Array, position: Array, kv_end: Array) -> Array:
-        """Whether a tile's `row` sees `key`, when the tile's first token is at `position`."""
-        # The row's token is at position + row // group. Multiplying spares a vector division.
-        seen = (key - position) * self.group <= row if self.causal else key < kv_end
+    def visible(self, position: Array, key: Array, kv_end: Array) -> Array:
+        """Whether the query at `position` sees `key`."""
+        seen = key <= position if self.causal else key < kv_end
         if self.window is not None:
-            seen &= (key - (position - self.window)) * self.group > row
+            seen &= key > position - self.window
         return seen
 
 

@@ -57,7 +57,7 @@ def _kernel(
         slot = page * problem.page_size + source % problem.page_size
         vector = (slot * problem.kv_heads + head)[:, None]
         scores = jnp.dot(queries, k[vector, dim].T, preferred_element_type=jnp.float32)
-        visible = problem.visible(row, key[None, :], tile.position, tile.kv_end)
+        visible = problem.visible(tile.position + row // problem.group, key[None, :], tile.kv_end)
         softmax, weights, decay = softmax.absorb(
             jnp.where(visible, scores, -jnp.inf), problem.log2_scale
         )

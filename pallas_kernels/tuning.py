@@ -44,7 +44,7 @@ class MosaicTuning:
     """The defaults are for head size 128."""
 
     prefill: Tiling = Tiling(consumers=2, keys=128, stages=2)
-    decode: Tiling = Tiling(consumers=1, keys=128, stages=3)
+    decode: Tiling = Tiling(consumers=1, keys=64, stages=6)
     pieces_per_block: int = 2  # long decodes split until every block has about this many pieces
     min_piece_keys: int = 256  # a decode of no more keys than this stays whole
     blocks: int | None = None  # by default, one for each multiprocessor

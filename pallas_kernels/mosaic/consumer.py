@@ -119,8 +119,10 @@ class Consumer:
             at_edge |= first_key < position + self.plan.consumer_tokens - problem.window
 
         def mask() -> Array:
-            row, column = iota(scores.shape, 0), iota(scores.shape, 1)
-            visible = problem.visible(row, column, position - first_key, tile.kv_end - first_key)
+            token = lax.div(iota(scores.shape, 0), problem.group)
+            # Without the barrier, every column's index holds a register for the whole kernel.
+            column = lax.optimization_barrier(iota(scores.shape, 1))
+            visible = problem.visible(position - first_key + token, column, tile.kv_end - first_key)
             return jnp.where(visible, scores, -jnp.inf)
 
         return lax.cond(at_edge, mask, lambda: scores)

@@ -48,9 +48,9 @@ def _merge_vector(
     logs = plgpu.load(partials.log2_normalizer.at[pieces, row], layout=PER_ROW, optimized=False)
 
     # The rows past this request's pieces are another's, or were never written.
-    own = iota(vectors.shape, 0) < split.pieces
-    logs = jnp.where(own, along_rows(logs, vectors), -jnp.inf)
-    weights = jnp.exp2(logs - lax.broadcast_in_dim(logs.max(axis=0), logs.shape, (1,)))
-    weighted = jnp.where(own, weights * vectors.astype(jnp.float32), 0)
-    merged = weighted.sum(axis=0) / weights.sum(axis=0)
+    piece = plgpu.broadcasted_iota(jnp.int32, logs.shape, 0, layout=PER_ROW)
+    logs = jnp.where(piece < split.pieces, logs, -jnp.inf)
+    weights = jnp.exp2(logs - logs.max())
+    weighted = along_rows(weights / weights.sum(), vectors) * vectors.astype(jnp.float32)
+    merged = jnp.where(iota(vectors.shape, 0) < split.pieces, weighted, 0).sum(axis=0)
     store(out.at[split.first_token + token, q_head], merged.astype(out.dtype))
