@@ -41,4 +41,4 @@ class Update(NamedTuple):
 
 
 Listener = Callable[[list[Update] | Exception], None]
-"""Takes a step's updates together, or the error that ended the loop. It runs on the loop's thread."""
+"""Takes a step's updates, or the error that ended the loop. Runs on the loop's thread."""

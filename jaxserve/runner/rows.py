@@ -37,6 +37,7 @@ def pack_admissions(
 ) -> tuple[np.ndarray, Rows, Settings]:
     targets, rows = np.full(size, NO_ROW, np.int32), Rows.blank(size, limits)
     for index, (request, num_computed, _) in enumerate(admissions):
+        assert request.row is not None
         targets[index] = request.row
         rows.page_table[index, : len(request.blocks)] = request.blocks
         rows.num_computed[index] = num_computed
@@ -49,7 +50,8 @@ def admit(size: int, payload: tuple, rows: Rows, settings: Settings) -> tuple:
 
 
 def load_tables(size: int, payload: tuple, tables: TokenTables) -> tuple:
-    return _write(*payload, tables), None
+    row, new = payload
+    return _write(row, new, tables), None
 
 
 def copy_block(size: int, blocks: jax.Array, kv: list[LayerKV]) -> tuple:

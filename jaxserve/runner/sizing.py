@@ -1,4 +1,4 @@
-"""Settles the sizes that the settings leave open, from the model's shape and the device's memory."""
+"""Settles the sizes that settings leave open, from the model's shape and the device's memory."""
 
 import logging
 
@@ -111,7 +111,8 @@ def _num_blocks(
         num_blocks = max(min(allowed - needed, spare) // block_bytes, 1)
     if num_blocks * block_bytes > spare:
         raise StartupError(
-            f"too little memory: the weights and working space take {needed / _GIB:.1f} GiB and the "
-            f"KV pool {num_blocks * block_bytes / _GIB:.1f} GiB, but {memory.free / _GIB:.1f} GiB is free"
+            f"too little memory: the weights and working space take {needed / _GIB:.1f} GiB "
+            f"and the KV pool {num_blocks * block_bytes / _GIB:.1f} GiB, "
+            f"but {memory.free / _GIB:.1f} GiB is free"
         )
     return num_blocks

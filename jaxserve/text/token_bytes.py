@@ -27,7 +27,7 @@ class TokenBytes(dict[int, bytes]):
         text = both[self._anchor_length :]
         data = text.encode()
         if "\N{REPLACEMENT CHARACTER}" in both:  # The token may hold part of a character.
-            spelling = self._tokenizer.id_to_token(token_id)
+            spelling = self._tokenizer.id_to_token(token_id) or ""
             if match := _BYTE_FALLBACK.fullmatch(spelling):
                 data = bytes.fromhex(match[1])
             elif all(character in _BYTE_OF_CHARACTER for character in spelling):
