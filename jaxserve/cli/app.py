@@ -1,13 +1,12 @@
 """The commands, and how they end."""
 
-import signal
 import sys
 from typing import NoReturn
 
 import jax
 import typer
 
-from jaxserve.cli.process import set_up_logging
+from jaxserve.cli.process import exit_on_signals, set_up_logging
 from jaxserve.cli.serve import serve
 from jaxserve.cli.terminal import chat, generate
 from jaxserve.errors import EngineStoppedError, RequestError, StartupError
@@ -30,8 +29,7 @@ for command in (serve, generate, chat):
 
 def main() -> None:
     set_up_logging()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    exit_on_signals()
     try:
         app(prog_name="jaxserve")
     except (StartupError, RequestError, EngineStoppedError) as error:

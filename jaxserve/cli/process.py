@@ -2,6 +2,8 @@
 
 import logging
 import os
+import signal
+import sys
 
 import jax
 
@@ -20,6 +22,12 @@ def set_up_logging() -> None:
         logging.getLogger(name).addHandler(handler)
         logging.getLogger(name).setLevel(level)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is absent.
+
+
+def exit_on_signals() -> None:
+    """Ctrl-C and SIGTERM unwind the stack, so that the engine closes, and print nothing."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, frame: sys.exit(128 + received))
 
 
 def set_up_jax(config: EngineConfig) -> None:

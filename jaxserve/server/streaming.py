@@ -46,7 +46,7 @@ class EventStream(Response):
         )
 
     async def _send_all_but_last(self, send: Send) -> str:
-        """One write for each output, whatever it holds. The last is returned, to join the ending."""
+        """One write for each output. The last one is returned, to go out with the ending."""
         exchange, options = self._exchange, self._options
         usage = Usage(exchange.jobs)
         always_counts = options.include_usage and options.continuous_usage_stats

@@ -1,0 +1,25 @@
+import pytest
+
+from jaxserve.cli import app, engine_flags
+from tests.tiny_model import write_tiny_model
+
+
+@pytest.fixture(scope="package")
+def folder(tmp_path_factory):
+    return str(write_tiny_model(tmp_path_factory.mktemp("tiny"), tokenizer=True))
+
+
+@pytest.fixture
+def jaxserve(monkeypatch, capsys):
+    """Runs the command in this process, without changing the process's settings."""
+    monkeypatch.setattr(app, "set_up_logging", lambda: None)
+    monkeypatch.setattr(app, "exit_on_signals", lambda: None)
+    monkeypatch.setattr(engine_flags, "set_up_jax", lambda config: None)
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["jaxserve", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            app.main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,32 @@
+import json
+
+import pytest
+
+from tests.reference import SMOLLM
+from tests.server.servers import server_process, server_thread
+from tests.tiny_model import write_tiny_model
+
+
+@pytest.fixture(scope="package")
+def log(tmp_path_factory):
+    return tmp_path_factory.mktemp("server") / "log"
+
+
+@pytest.fixture(scope="package")
+def api(log):
+    """SmolLM2 in its default dtype, in a process of its own."""
+    flags = "--max-model-len 256 --max-num-batched-tokens 64 --max-num-seqs 8"
+    flags += " --kv-cache-memory-bytes 200M --enable-prompt-tokens-details"
+    with server_process(log, SMOLLM, *flags.split(), JAX_LOG_COMPILES="1") as (_, api):
+        yield api
+
+
+@pytest.fixture(scope="package")
+def tiny(tmp_path_factory):
+    """Float32, with a window of 128, a pool that two requests overfill, and sampling defaults."""
+    folder = write_tiny_model(tmp_path_factory.mktemp("tiny"), tokenizer=True)
+    defaults = {"temperature": 0, "max_new_tokens": 100}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    sizes = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "num_gpu_blocks_override": 10}
+    with server_thread(folder, dtype="float32", max_model_len=128, **sizes) as (_, api, _):
+        yield api
