@@ -13,7 +13,7 @@ from jaxserve.ops.cpu.build import BuildError, build_library
 
 _HANDLERS = (
     *("embed", "rms_norm", "rotate", "linear", "gated_linear", "add_linear", "logits"),
-    *("write_kv", "attend"),
+    *("allocate_kv", "write_kv", "attend"),
     *("cutoff", "draw", "log_normalizer"),
 )
 _loading = threading.Lock()
@@ -33,6 +33,10 @@ class Kernels:
         aliases = {0: 0} if in_place else None
         kernel = jax.ffi.ffi_call(self.prefix + name, results, input_output_aliases=aliases)
         return kernel(*operands, **attributes)
+
+    def create(self, name: str, result: jax.ShapeDtypeStruct) -> Array:
+        """Calls a kernel that has no operands, which XLA must not merge with a call like it."""
+        return jax.ffi.ffi_call(self.prefix + name, result, has_side_effect=True)()
 
 
 def load_kernels(portable: bool = False) -> Kernels:

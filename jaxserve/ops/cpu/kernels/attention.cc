@@ -17,10 +17,8 @@ constexpr float kLowestPeak = -1e30f;  // Finite, so that subtracting it from -i
 
 struct Range {
   Index begin, end;
-};
 
-struct Item {
-  Index request, kv_head, first_row, rows;
+  Index size() const { return end - begin; }
 };
 
 Range visible_keys(const Attention& problem, Index position, Index kv_len) {
@@ -28,10 +26,45 @@ Range visible_keys(const Attention& problem, Index position, Index kv_len) {
           problem.causal ? position + 1 : kv_len};
 }
 
+// A unit of work: some rows of one request that share a KV head.
+struct Item {
+  Index request, kv_head, first_row, rows;
+  Range blocks;  // Those that any of the rows sees. Others may have no page.
+
+  const Bf16* block(const Attention& problem, Index index) const {
+    const KvPool& kv = problem.kv;
+    return kv.block(problem.page_table[request][index / kv.page_blocks], kv_head,
+                    index % kv.page_blocks);
+  }
+};
+
+// Fetches a null-terminated list of blocks, a few lines at a time. It goes through each in address
+// order, which memory serves far faster than the order in which the products read.
+struct Prefetcher {
+  const Bf16* const* blocks;
+  Index block_size;
+  const Bf16 *next = nullptr, *end = nullptr;
+
+  template <int Lines>
+  ALWAYS_INLINE void advance() {
+    if (next >= end) {
+      if (!*blocks) return;
+      next = *blocks++;
+      end = next + block_size;
+    }
+    UNROLLED for (int line = 0; line < Lines; ++line) prefetch(next + line * kLineElements);
+    next += Lines * kLineElements;
+  }
+};
+
 class ItemPass {
  public:
-  ItemPass(const Attention& problem, Item item)
-      : problem_(problem), item_(item), dim_(problem.kv.padded_dim), kv_len_(problem.kv_lens[item.request]) {
+  ItemPass(const Attention& problem, const Item& item, const Item* next_item)
+      : problem_(problem),
+        item_(item),
+        next_item_(next_item),
+        dim_(problem.kv.padded_dim),
+        kv_len_(problem.kv_lens[item.request]) {
     Index group = problem.heads / problem.kv.kv_heads;
     const int32_t* starts = problem.query_starts + item.request;
     for (Index row = 0; row < item.rows; ++row) {
@@ -39,21 +72,24 @@ class ItemPass {
       Index head = item.kv_head * group + (item.first_row + row) % group;
       rows_[row] = {Floats{}, kLowestPeak, (token * problem.heads + head) * problem.head_dim,
                     visible_keys(problem, kv_len_ - (starts[1] - token), kv_len_)};
-      copy_to_left(problem.queries + rows_[row].offset, problem.head_dim, queries_ + row * dim_);
+      copy_to_left(problem.queries + rows_[row].offset, problem.head_dim, queries_[row]);
     }
     std::fill_n(weighted_, item.rows * dim_, 0.0f);
   }
 
   void run() {
-    Range keys = keys_of(0, item_.rows);
-    for (chunk_ = round_down(keys.begin, kChunkTokens); chunk_ < keys.end; chunk_ += kChunkTokens) {
-      locate_blocks(keys);
-      for_row_tiles(item_.rows, [&](int first, int rows) { attend_tile(first, rows); });
+    Index first = round_down(item_.blocks.begin, kChunkBlocks);
+    for (; first < item_.blocks.end; first += kChunkBlocks) {
+      start_chunk(first);
+      for_row_tiles(item_.rows, [&](int first_row, int rows) {
+        with_constant_rows(rows, [&](auto rows) { attend_tile<rows>(first_row); });
+      });
     }
     for (Index row = 0; row < item_.rows; ++row) {
       float factor = 1 / sum_of(rows_[row].total);
       for_vectors(problem_.head_dim, [&](Index i, int count) {
-        store(problem_.out + rows_[row].offset + i, load(weighted_ + row * dim_ + i) * factor, count);
+        store(problem_.out + rows_[row].offset + i, load(weighted_ + row * dim_ + i) * factor,
+              count);
       });
     }
   }
@@ -66,85 +102,110 @@ class ItemPass {
     Range keys;
   };
 
-  Range keys_of(Index first, Index rows) const {
-    return {rows_[first].keys.begin, rows_[first + rows - 1].keys.end};
-  }
-
   Range within_chunk(Range keys) const {
     return {std::clamp<Index>(keys.begin - chunk_, 0, kChunkTokens),
             std::clamp<Index>(keys.end - chunk_, 0, kChunkTokens)};
   }
 
-  // Blocks outside `keys` may have no page, so the nearest one inside stands in for them.
-  void locate_blocks(Range keys) {
-    const KvPool& kv = problem_.kv;
-    const int32_t* pages = problem_.page_table[item_.request];
-    for (Index i = 0; i < 2 * kChunkBlocks; ++i) {
-      Index block = std::clamp(chunk_ + i * kBlockTokens, keys.begin, keys.end - 1) / kBlockTokens;
-      keys_[i] = kv.block(pages[block / kv.page_blocks], item_.kv_head, block % kv.page_blocks);
+  void start_chunk(Index first_block) {
+    chunk_ = first_block * kBlockTokens;
+    auto [begin, end] = item_.blocks;
+    for (Index i = 0; i < kChunkBlocks; ++i) {
+      // A tile may reach past the item's blocks. The nearest stands in, and is then masked.
+      keys_[i] = item_.block(problem_, std::clamp(first_block + i, begin, end - 1));
+      values_[i] = keys_[i] + problem_.kv.values_offset();
     }
-    for (Index i = 0; i < kChunkBlocks; ++i) values_[i] = keys_[i] + kv.values_offset();
-  }
-
-  void attend_tile(int first, int rows) {
-    Range seen = within_chunk(keys_of(first, rows));
-    if (seen.begin == seen.end) return;
-    seen = {round_down(seen.begin, kBlockTokens), round_up(seen.end, kBlockTokens)};
-    with_constant_rows(rows, [&](auto rows) { score<rows>(first, seen); });
-    for (int row = 0; row < rows; ++row) weigh(first + row, seen, scores_[row], weights_[row]);
-    if (chunk_ + seen.end > kv_len_) hide_stale_values();
-    with_constant_rows(rows, [&](auto rows) {
-      Index column = 0;
-      for (; column + Tile<rows>::kColumns <= dim_; column += Tile<rows>::kColumns) {
-        add_values<Tile<rows>>(first, column, seen);
+    // Fetching runs a chunk ahead, on into the item that this thread is likely to get next.
+    Index lead = std::min(kChunkBlocks, end - begin), count = 0;
+    for (Index i = std::max(first_block, begin); i < std::min(first_block + kChunkBlocks, end);
+         ++i) {
+      if (Index beyond = i + lead - end; beyond < 0) {
+        upcoming_[count++] = item_.block(problem_, i + lead);
+      } else if (next_item_ && beyond < next_item_->blocks.size()) {
+        upcoming_[count++] = next_item_->block(problem_, next_item_->blocks.begin + beyond);
       }
-      for (; column < dim_; column += kLanes) add_values<Tile<rows, 1>>(first, column, seen);
-    });
+    }
+    upcoming_[count] = nullptr;
+    prefetcher_ = {upcoming_, 2 * problem_.kv.values_offset()};
   }
 
-  // Meanwhile fetches the values of the same blocks.
   template <int Rows>
-  void score(int first, Range seen) {
+  void attend_tile(int first) {
+    Range seen = within_chunk({rows_[first].keys.begin, rows_[first + Rows - 1].keys.end});
+    if (seen.size() == 0) return;
+    seen = {round_down(seen.begin, kBlockTokens), round_up(seen.end, kBlockTokens)};
+    score<Rows>(first, seen);
+    weigh<Rows>(first, seen);
+    if (chunk_ + seen.end > kv_len_) hide_stale_values();
+    Index column = 0;
+    for (; column + Tile<Rows>::kColumns <= dim_; column += Tile<Rows>::kColumns) {
+      add_values<Tile<Rows>>(first, column, seen);
+    }
+    for (; column < dim_; column += kLanes) add_values<Tile<Rows, 1>>(first, column, seen);
+  }
+
+  template <int Rows>
+  NEVER_INLINE void score(int first, Range seen) {
     Tile<Rows> tile;
-    const Left* queries = queries_ + first * dim_;
-    Index dim = dim_, head_dim = problem_.head_dim, to_values = problem_.kv.values_offset();
-    for (size_t key = round_down(seen.begin, tile.kColumns); Index(key) < seen.end; key += tile.kColumns) {
-      const Bf16* const* blocks = keys_ + key / kBlockTokens;
+    Prefetcher prefetcher = prefetcher_;
+    for (Index key = round_down(seen.begin, tile.kColumns); key < seen.end; key += tile.kColumns) {
+      const Bf16* keys[tile.kVectors];
+      UNROLLED for (int v = 0; v < tile.kVectors; ++v) {
+        size_t at = key + v * kLanes;
+        keys[v] = keys_[at / kBlockTokens] + 2 * (at % kBlockTokens);
+      }
       tile.clear();
-      for (Index i = 0; i < head_dim; i += 2) {
-        tile.add_pair(queries + i, dim, [&](int column) {
-          const Bf16* pairs = blocks[column / kBlockTokens] + i * kBlockTokens +
-                              2 * (key % kBlockTokens + column % kBlockTokens);
-          if (column % kBlockTokens == 0) prefetch(pairs + to_values);
-          return pairs;
-        });
+      for (Index i = 0; i < problem_.head_dim; i += 2) {
+        prefetcher.advance<tile.kLines>();
+        tile.add_pair(queries_[first] + i, kQueryStride,
+                      [&](int column) { return keys[column / kLanes] + i * kBlockTokens; });
       }
       tile.store_to(scores_[0] + key, kChunkTokens);
     }
+    prefetcher_ = prefetcher;
   }
 
-  // Turns one row's scores into weights, and rescales its past if the peak has risen.
-  void weigh(Index index, Range seen, float* scores, Left* weights) {
-    Row& row = rows_[index];
-    Range visible = within_chunk(row.keys);
-    std::fill(scores + seen.begin, scores + visible.begin, -kInfinity);
-    std::fill(scores + visible.end, scores + seen.end, -kInfinity);
+  // Turns scores into weights, and rescales the past of rows whose peak has risen.
+  template <int Rows>
+  NEVER_INLINE void weigh(int first, Range seen) {
+    Row* rows = rows_ + first;
+    for (int row = 0; row < Rows; ++row) {
+      Range visible = within_chunk(rows[row].keys);
+      std::fill(scores_[row] + seen.begin, scores_[row] + visible.begin, -kInfinity);
+      std::fill(scores_[row] + visible.end, scores_[row] + seen.end, -kInfinity);
+    }
+
+    Floats highest[Rows], minus_peaks[Rows], totals[Rows];
+    UNROLLED for (int row = 0; row < Rows; ++row) highest[row] = splat(-kInfinity);
+    for (Index key = seen.begin; key < seen.end; key += kLanes) {
+      UNROLLED for (int row = 0; row < Rows; ++row) {
+        highest[row] = maximum(highest[row], load(scores_[row] + key));
+      }
+    }
 
     float scale = problem_.scale * kLog2E;
-    Floats highest = splat(-kInfinity);
-    for (Index key = seen.begin; key < seen.end; key += kLanes) highest = maximum(highest, load(scores + key));
-    float peak = maximum(row.peak, max_of(highest) * scale);
-    Floats decay = power_of_two(splat(row.peak - peak)), total = row.total * decay;
-    float* weighted = weighted_ + index * dim_;
-    for (Index i = 0; i < dim_; i += kLanes) store(weighted + i, load(weighted + i) * decay);
-
-    for (Index key = seen.begin; key < seen.end; key += kLanes) {
-      Floats weight = power_of_two<4>(multiply_add(load(scores + key), splat(scale), splat(-peak)));
-      total += weight;
-      store(weights + key, weight);
+    UNROLLED for (int row = 0; row < Rows; ++row) {
+      float peak = maximum(rows[row].peak, max_of(highest[row]) * scale);
+      Floats decay = power_of_two(splat(rows[row].peak - peak));
+      float* weighted = weighted_ + (first + row) * dim_;
+      for (Index i = 0; i < dim_; i += kLanes) store(weighted + i, load(weighted + i) * decay);
+      rows[row].peak = peak;
+      minus_peaks[row] = splat(-peak);
+      totals[row] = rows[row].total * decay;
     }
-    row.peak = peak;
-    row.total = total;
+
+    Prefetcher prefetcher = prefetcher_;
+    for (Index key = seen.begin; key < seen.end; key += kLanes) {
+      prefetcher.advance<Rows>();
+      UNROLLED for (int row = 0; row < Rows; ++row) {
+        Floats weight =
+            power_of_two<4>(multiply_add(load(scores_[row] + key), splat(scale), minus_peaks[row]));
+        totals[row] += weight;
+        store(weights_[row] + key, weight);
+      }
+    }
+    prefetcher_ = prefetcher;
+    UNROLLED for (int row = 0; row < Rows; ++row) rows[row].total = totals[row];
   }
 
   // Slots past the request's end may hold NaN, which a weight of zero would not stop.
@@ -162,40 +223,63 @@ class ItemPass {
     values = last_values_;
   }
 
-  // Meanwhile fetches the keys of the next chunk.
   template <class ValueTile>
-  void add_values(int first, Index first_column, Range seen) {
+  NEVER_INLINE void add_values(int first, Index first_column, Range seen) {
     Index dim = dim_;
     float* weighted = weighted_ + first * dim + first_column;
+    Prefetcher prefetcher = prefetcher_;
     ValueTile tile;
     tile.load_from(weighted, dim);
-    for (Index block = seen.begin / kBlockTokens; block < seen.end / kBlockTokens; ++block) {
-      const Bf16 *values = values_[block], *next_keys = keys_[block + kChunkBlocks];
+    for (Index key = seen.begin; key < seen.end; key += kBlockTokens) {
+      const Bf16* values = values_[size_t(key) / kBlockTokens] + 2 * first_column;
 #pragma GCC unroll 1
-      for (Index token = 0; token < kBlockTokens; token += 2) {
-        tile.add_pair(weights_[0] + block * kBlockTokens + token, kChunkTokens, [&](int column) {
-          Index offset = token * dim + 2 * (first_column + column);
-          if (2 * column % kLineElements == 0) prefetch(next_keys + offset);
-          return values + offset;
-        });
+      for (Index token = key; token < key + kBlockTokens; token += 2, values += 2 * dim) {
+        prefetcher.advance<tile.kLines>();
+        tile.add_pair(weights_[0] + token, kChunkTokens,
+                      [&](int column) { return values + 2 * column; });
       }
     }
     tile.store_to(weighted, dim);
+    prefetcher_ = prefetcher;
   }
 
+  // Not a power of two, or the rows would compete for a few sets of the cache.
+  static constexpr Index kQueryStride = kMaxHeadDim + 32;
+
   const Attention& problem_;
-  const Item item_;
+  const Item item_, *next_item_;
   const Index dim_, kv_len_;
-  Index chunk_;                         // The position of its first key.
-  const Bf16* keys_[2 * kChunkBlocks];  // Of this chunk and the next.
-  const Bf16* values_[kChunkBlocks];
+  Index chunk_;  // The position of its first key.
+  const Bf16 *keys_[kChunkBlocks], *values_[kChunkBlocks], *upcoming_[kChunkBlocks + 1];
+  Prefetcher prefetcher_;
   Row rows_[kItemRows];
-  alignas(64) Left queries_[kItemRows * kMaxHeadDim];
+  alignas(64) Left queries_[kItemRows][kQueryStride];
   alignas(64) float weighted_[kItemRows * kMaxHeadDim];
   alignas(64) float scores_[kTileRows][kChunkTokens];
   alignas(64) Left weights_[kTileRows][kChunkTokens];
   alignas(64) Bf16 last_values_[kBlockTokens * kMaxHeadDim];
 };
+
+std::vector<Item> list_items(const Attention& problem) {
+  std::vector<Item> items;
+  Index group = problem.heads / problem.kv.kv_heads;
+  for (Index request = 0; request < problem.page_table.rows; ++request) {
+    Index tokens = problem.query_starts[request + 1] - problem.query_starts[request];
+    Index kv_len = problem.kv_lens[request], rows = tokens * group;
+    auto keys_of = [&](Index row) {
+      return visible_keys(problem, kv_len - tokens + row / group, kv_len);
+    };
+    for (Index head = 0; rows > 0 && head < problem.kv.kv_heads; ++head) {
+      for (Index first = 0; first < rows; first += kItemRows) {
+        Index count = std::min(kItemRows, rows - first);
+        Range blocks{keys_of(first).begin / kBlockTokens,
+                     ceil_div(keys_of(first + count - 1).end, kBlockTokens)};
+        items.push_back({request, head, first, count, blocks});
+      }
+    }
+  }
+  return items;
+}
 
 }  // namespace
 
@@ -205,9 +289,11 @@ const char* find_fault(const Attention& problem) {
     Index start = problem.query_starts[request], end = problem.query_starts[request + 1];
     Index kv_len = problem.kv_lens[request];
     if (start == end) continue;
-    if (start < 0 || end < start || end > problem.tokens) return "query_starts must rise within the batch";
+    if (start < 0 || end < start || end > problem.tokens)
+      return "query_starts must rise within the batch";
     if (kv_len < end - start) return "a request has more queries than keys";
-    if (kv_len > problem.page_table.columns * page_tokens) return "a request outgrows its page table";
+    if (kv_len > problem.page_table.columns * page_tokens)
+      return "a request outgrows its page table";
     Index first_key = visible_keys(problem, kv_len - (end - start), kv_len).begin;
     for (Index i = first_key / page_tokens; i * page_tokens < kv_len; ++i) {
       Index page = problem.page_table[request][i];
@@ -218,18 +304,10 @@ const char* find_fault(const Attention& problem) {
 }
 
 void attend(const ThreadPool& pool, const Attention& problem) {
-  std::vector<Item> items;
-  Index group = problem.heads / problem.kv.kv_heads;
-  for (Index request = 0; request < problem.page_table.rows; ++request) {
-    Index rows = (problem.query_starts[request + 1] - problem.query_starts[request]) * group;
-    for (Index head = 0; rows > 0 && head < problem.kv.kv_heads; ++head) {
-      // Late rows see the most keys. They go first, so that the threads finish together.
-      for (Index first = round_down(rows - 1, kItemRows); first >= 0; first -= kItemRows) {
-        items.push_back({request, head, first, std::min(kItemRows, rows - first)});
-      }
-    }
-  }
-  parallel_for(pool, items.size(), [&](Index item) { ItemPass(problem, items[item]).run(); });
+  std::vector<Item> items = list_items(problem);
+  parallel_for(pool, items.size(), [&](size_t index) {
+    ItemPass(problem, items[index], index + 1 < items.size() ? &items[index + 1] : nullptr).run();
+  });
 }
 
 }  // namespace jaxserve

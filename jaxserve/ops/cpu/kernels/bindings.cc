@@ -1,6 +1,5 @@
 // The kernels as XLA FFI handlers. Python has checked the shapes; indices are checked here.
 #include <algorithm>
-#include <cmath>
 
 #include "attention.h"
 #include "choice.h"
@@ -17,7 +16,7 @@ using Bf16Array = ffi::Buffer<ffi::BF16>;
 using FloatArray = ffi::Buffer<ffi::F32>;
 using IntArray = ffi::Buffer<ffi::S32>;
 using KeyArray = ffi::Buffer<ffi::U32>;
-using Packed = ffi::Buffer<ffi::U16>;
+using Packed = ffi::Buffer<ffi::U16>;  // Weights or KV, in a layout of the kernels' own.
 template <class Buffer>
 using Out = ffi::Result<Buffer>;
 
@@ -61,7 +60,8 @@ KvPool kv_pool(Packed kv) {
 
 // Sets `out[row] = choose(row, its logits)` for the live rows, and zero for the others.
 template <class T, class Choose>
-Error for_live_logits(ffi::ThreadPool pool, FloatArray logits, IntArray live, T* out, Choose choose) {
+Error for_live_logits(ffi::ThreadPool pool, FloatArray logits, IntArray live, T* out,
+                      Choose choose) {
   Matrix<const float> rows = live_rows<float>(logits, live);
   std::fill(out + rows.rows, out + logits.dimensions()[0], T{});
   parallel_rows(Threads(pool), rows.rows, rows.columns,
@@ -74,8 +74,10 @@ Error Embed(ffi::ThreadPool pool, IntArray ids, Packed weight, Out<FloatArray> o
   return Error::Success();
 }
 
-Error RmsNorm(ffi::ThreadPool pool, FloatArray x, Bf16Array scale, IntArray live, Out<Bf16Array> out, float epsilon) {
-  rms_norm(Threads(pool), live_rows<float>(x, live), scale.typed_data(), epsilon, matrix<Bf16>(*out));
+Error RmsNorm(ffi::ThreadPool pool, FloatArray x, Bf16Array scale, IntArray live,
+              Out<Bf16Array> out, float epsilon) {
+  rms_norm(Threads(pool), live_rows<float>(x, live), scale.typed_data(), epsilon,
+           matrix<Bf16>(*out));
   return Error::Success();
 }
 
@@ -90,29 +92,40 @@ Error Rotate(ffi::ThreadPool pool, ffi::AnyBuffer x, FloatArray cos, FloatArray 
   return Error::Success();
 }
 
-Error Linear(ffi::ThreadPool pool, Bf16Array x, Packed weight, IntArray live, ffi::RemainingRets results) {
+Error Linear(ffi::ThreadPool pool, Bf16Array x, Packed weight, IntArray live,
+             ffi::RemainingRets results) {
   std::vector<Matrix<Bf16>> outs(results.size());
   for (size_t i = 0; i < outs.size(); ++i) outs[i] = matrix<Bf16>(**results.get<Bf16Array>(i));
   linear(Threads(pool), live_rows<Bf16>(x, live), packed_weight(weight), outs);
   return Error::Success();
 }
 
-Error GatedLinear(ffi::ThreadPool pool, Bf16Array x, Packed weight, IntArray live, Out<Bf16Array> out) {
+Error GatedLinear(ffi::ThreadPool pool, Bf16Array x, Packed weight, IntArray live,
+                  Out<Bf16Array> out) {
   gated_linear(Threads(pool), live_rows<Bf16>(x, live), packed_weight(weight), matrix<Bf16>(*out));
   return Error::Success();
 }
 
-Error AddLinear(ffi::ThreadPool pool, FloatArray, Bf16Array x, Packed weight, IntArray live, Out<FloatArray> residual) {
-  add_linear(Threads(pool), live_rows<Bf16>(x, live), packed_weight(weight), matrix<float>(*residual));
+Error AddLinear(ffi::ThreadPool pool, FloatArray, Bf16Array x, Packed weight, IntArray live,
+                Out<FloatArray> residual) {
+  add_linear(Threads(pool), live_rows<Bf16>(x, live), packed_weight(weight),
+             matrix<float>(*residual));
   return Error::Success();
 }
 
-Error ComputeLogits(ffi::ThreadPool pool, Bf16Array x, Packed weight, IntArray live, Out<FloatArray> out) {
+Error ComputeLogits(ffi::ThreadPool pool, Bf16Array x, Packed weight, IntArray live,
+                    Out<FloatArray> out) {
   logits(Threads(pool), live_rows<Bf16>(x, live), packed_weight(weight), matrix<float>(*out));
   return Error::Success();
 }
 
-Error WriteKv(ffi::ThreadPool pool, Packed, Bf16Array keys, Bf16Array values, IntArray slots, Out<Packed> out) {
+Error AllocateKv(ffi::ThreadPool pool, Out<Packed> out) {
+  clear_kv(Threads(pool), matrix<Bf16>(*out));
+  return Error::Success();
+}
+
+Error WriteKv(ffi::ThreadPool pool, Packed, Bf16Array keys, Bf16Array values, IntArray slots,
+              Out<Packed> out) {
   KvPool kv = kv_pool(*out);
   const int32_t* first = slots.typed_data();
   auto is_outside = [&](Index slot) { return slot >= kv.pages * kv.page_tokens(); };
@@ -123,29 +136,40 @@ Error WriteKv(ffi::ThreadPool pool, Packed, Bf16Array keys, Bf16Array values, In
   return Error::Success();
 }
 
-Error Attend(ffi::ThreadPool pool, Bf16Array queries, Packed kv, IntArray page_table, IntArray kv_lens,
-             IntArray query_starts, Out<Bf16Array> out, float scale, int64_t window, bool causal) {
+Error Attend(ffi::ThreadPool pool, Bf16Array queries, Packed kv, IntArray page_table,
+             IntArray kv_lens, IntArray query_starts, Out<Bf16Array> out, float scale,
+             int64_t window, bool causal) {
   auto shape = queries.dimensions();
-  Attention problem{queries.typed_data(), out->typed_data(), shape[0], shape[1], shape[2],
-                    kv_pool(kv), matrix<const int32_t>(page_table), kv_lens.typed_data(),
-                    query_starts.typed_data(), scale, window, causal};
+  Attention problem{queries.typed_data(),
+                    out->typed_data(),
+                    shape[0],
+                    shape[1],
+                    shape[2],
+                    kv_pool(kv),
+                    matrix<const int32_t>(page_table),
+                    kv_lens.typed_data(),
+                    query_starts.typed_data(),
+                    scale,
+                    window,
+                    causal};
   if (const char* fault = find_fault(problem)) return Error::InvalidArgument(fault);
   attend(Threads(pool), problem);
   return Error::Success();
 }
 
-Error Cutoff(ffi::ThreadPool pool, FloatArray logits, FloatArray temperature, FloatArray min_p, IntArray top_k,
-             FloatArray top_p, IntArray live, Out<FloatArray> out) {
+Error Cutoff(ffi::ThreadPool pool, FloatArray logits, FloatArray temperature, FloatArray min_p,
+             IntArray top_k, FloatArray top_p, IntArray live, Out<FloatArray> out) {
   return for_live_logits(pool, logits, live, out->typed_data(), [&](Index row, Logits values) {
     return cutoff(values, temperature.typed_data()[row], min_p.typed_data()[row],
                   top_k.typed_data()[row], top_p.typed_data()[row]);
   });
 }
 
-Error Draw(ffi::ThreadPool pool, FloatArray logits, FloatArray temperature, FloatArray cutoffs, KeyArray keys,
-           IntArray live, Out<IntArray> out) {
+Error Draw(ffi::ThreadPool pool, FloatArray logits, FloatArray temperature, FloatArray cutoffs,
+           KeyArray keys, IntArray live, Out<IntArray> out) {
   return for_live_logits(pool, logits, live, out->typed_data(), [&](Index row, Logits values) {
-    return draw(values, temperature.typed_data()[row], cutoffs.typed_data()[row], keys.typed_data() + 2 * row);
+    return draw(values, temperature.typed_data()[row], cutoffs.typed_data()[row],
+                keys.typed_data() + 2 * row);
   });
 }
 
@@ -154,7 +178,6 @@ Error LogNormalizer(ffi::ThreadPool pool, FloatArray logits, IntArray live, Out<
                          [](Index, Logits values) { return log_normalizer(values); });
 }
 
-// The binding for a handler that takes the pool and then these arguments.
 template <class First, class... Rest, class Binding>
 auto with_arguments(Binding&& binding) {
   if constexpr (sizeof...(Rest) == 0) {
@@ -164,29 +187,40 @@ auto with_arguments(Binding&& binding) {
   }
 }
 
+auto takes_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+
 template <class... Arguments>
 auto takes() {
-  return with_arguments<Arguments...>(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>());
+  return with_arguments<Arguments...>(takes_pool());
 }
 
 }  // namespace
 
-#define EXPORT(name, function, ...)                                                          \
-  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* jaxserve_##name(XLA_FFI_CallFrame*); \
+#define EXPORT(name, function, ...)                                                 \
+  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* jaxserve_##name( \
+      XLA_FFI_CallFrame*);                                                          \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_##name, function, (__VA_ARGS__))
 
 EXPORT(embed, Embed, takes<IntArray, Packed>().Ret<FloatArray>());
-EXPORT(rms_norm, RmsNorm, takes<FloatArray, Bf16Array, IntArray>().Ret<Bf16Array>().Attr<float>("epsilon"));
-EXPORT(rotate, Rotate, takes<ffi::AnyBuffer, FloatArray, FloatArray, IntArray>().Ret<ffi::AnyBuffer>());
+EXPORT(rms_norm, RmsNorm,
+       takes<FloatArray, Bf16Array, IntArray>().Ret<Bf16Array>().Attr<float>("epsilon"));
+EXPORT(rotate, Rotate,
+       takes<ffi::AnyBuffer, FloatArray, FloatArray, IntArray>().Ret<ffi::AnyBuffer>());
 EXPORT(linear, Linear, takes<Bf16Array, Packed, IntArray>().RemainingRets());
 EXPORT(gated_linear, GatedLinear, takes<Bf16Array, Packed, IntArray>().Ret<Bf16Array>());
 EXPORT(add_linear, AddLinear, takes<FloatArray, Bf16Array, Packed, IntArray>().Ret<FloatArray>());
 EXPORT(logits, ComputeLogits, takes<Bf16Array, Packed, IntArray>().Ret<FloatArray>());
+EXPORT(allocate_kv, AllocateKv, takes_pool().Ret<Packed>());
 EXPORT(write_kv, WriteKv, takes<Packed, Bf16Array, Bf16Array, IntArray>().Ret<Packed>());
 EXPORT(attend, Attend,
-       takes<Bf16Array, Packed, IntArray, IntArray, IntArray>().Ret<Bf16Array>()
-           .Attr<float>("scale").Attr<int64_t>("window").Attr<bool>("causal"));
-EXPORT(cutoff, Cutoff, takes<FloatArray, FloatArray, FloatArray, IntArray, FloatArray, IntArray>().Ret<FloatArray>());
+       takes<Bf16Array, Packed, IntArray, IntArray, IntArray>()
+           .Ret<Bf16Array>()
+           .Attr<float>("scale")
+           .Attr<int64_t>("window")
+           .Attr<bool>("causal"));
+EXPORT(
+    cutoff, Cutoff,
+    takes<FloatArray, FloatArray, FloatArray, IntArray, FloatArray, IntArray>().Ret<FloatArray>());
 EXPORT(draw, Draw, takes<FloatArray, FloatArray, FloatArray, KeyArray, IntArray>().Ret<IntArray>());
 EXPORT(log_normalizer, LogNormalizer, takes<FloatArray, IntArray>().Ret<FloatArray>());
 

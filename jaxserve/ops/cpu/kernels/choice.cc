@@ -13,7 +13,9 @@ constexpr float kNan = std::numeric_limits<float>::quiet_NaN();  // Fails every 
 
 float highest(Logits logits) {
   Floats best = splat(-kInfinity);
-  for_vectors(logits.size, [&](Index i, int count) { best = maximum(best, load(logits.data + i, count, kNan)); });
+  for_vectors(logits.size, [&](Index i, int count) {
+    best = maximum(best, load(logits.data + i, count, kNan));
+  });
   return max_of(best);
 }
 
@@ -153,7 +155,8 @@ float cutoff(Logits logits, float temperature, float min_p, Index top_k, float t
   }
   if (top_p < 1) {
     float scale = std::min(kLog2E / temperature, std::numeric_limits<float>::max());
-    float mass = search.start(logits, floor, [&](Floats x) { return power_of_two((x - best) * scale); });
+    float mass =
+        search.start(logits, floor, [&](Floats x) { return power_of_two((x - best) * scale); });
     floor = search.highest_reaching(top_p * mass, best);
   }
   return floor;

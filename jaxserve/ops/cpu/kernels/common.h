@@ -5,6 +5,8 @@
 #include <cstring>
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+// Keeps a hot loop from sharing its registers with the code around it.
+#define NEVER_INLINE __attribute__((noinline))
 
 namespace jaxserve {
 
@@ -40,7 +42,8 @@ class Callback {
  public:
   template <class F>
   Callback(const F& f)
-      : target_(&f), call_([](const void* f, Args... args) { (*static_cast<const F*>(f))(args...); }) {}
+      : target_(&f),
+        call_([](const void* f, Args... args) { (*static_cast<const F*>(f))(args...); }) {}
 
   void operator()(Args... args) const { call_(target_, args...); }
 

@@ -1,6 +1,20 @@
 #include "kv_pool.h"
 
+#include <sys/mman.h>
+
 namespace jaxserve {
+
+void clear_kv(const ThreadPool& pool, Matrix<Bf16> pages) {
+#ifdef MADV_HUGEPAGE
+  // Attention jumps between blocks, and with small pages nearly every jump misses the TLB.
+  constexpr Index kHugePage = 2 << 20;
+  Index begin = round_up(reinterpret_cast<Index>(pages[0]), kHugePage);
+  Index end = round_down(reinterpret_cast<Index>(pages[pages.rows]), kHugePage);
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+  parallel_rows(pool, pages.rows, pages.columns,
+                [&](Index page) { std::memset(pages[page], 0, pages.columns * sizeof(Bf16)); });
+}
 
 void write_kv(const ThreadPool& pool, KvPool kv, Matrix<const Bf16> keys, Matrix<const Bf16> values,
               const int32_t* slots) {

@@ -25,6 +25,9 @@ struct KvPool {
   }
 };
 
+// Zeroes a new pool, on huge pages where the system grants them.
+void clear_kv(const ThreadPool&, Matrix<Bf16> pages);
+
 // A row of `keys` or `values` is all of a token's heads. Negative slots are skipped.
 void write_kv(const ThreadPool&, KvPool, Matrix<const Bf16> keys, Matrix<const Bf16> values,
               const int32_t* slots);

@@ -22,17 +22,16 @@ struct Prefetcher {
 };
 
 template <int Rows>
-void multiply_slice(const Left* x, Index x_stride, const Bf16* slice, Index inputs, bool is_first,
-                    float* sums, Prefetcher& prefetcher) {
+NEVER_INLINE void multiply_slice(const Left* x, Index x_stride, const Bf16* slice, Index inputs,
+                                 bool is_first, float* sums, Prefetcher& prefetcher) {
   auto [next, stride] = prefetcher;
   Tile<Rows> tile;
-  constexpr int kLines = ceil_div(2 * tile.kColumns, kLineElements);
   for (int first = 0; first < kPanelColumns; first += tile.kColumns) {
     is_first ? tile.clear() : tile.load_from(sums + first, kPanelColumns);
     for (Index input = 0; input < inputs; input += 2) {
       const Bf16* pairs = slice + input * kPanelColumns + 2 * first;
-      UNROLLED for (int line = 0; line < kLines; ++line) prefetch(next + line * stride);
-      next += kLines * stride;
+      UNROLLED for (int line = 0; line < tile.kLines; ++line) prefetch(next + line * stride);
+      next += tile.kLines * stride;
       tile.add_pair(x + input, x_stride, [&](int column) { return pairs + 2 * column; });
     }
     tile.store_to(sums + first, kPanelColumns);
@@ -45,13 +44,15 @@ void multiply_block(Matrix<const Bf16> x, PackedWeight weight, Block& block) {
   for (Index start = 0; start < weight.inputs; start += kSliceInputs) {
     Index inputs = std::min(kSliceInputs, weight.inputs - start);
     const Bf16* slice = weight.panel(block.panel) + start * kPanelColumns;
-    Prefetcher prefetcher{reinterpret_cast<const char*>(slice + kSliceInputs * kPanelColumns), stride};
+    Prefetcher prefetcher{reinterpret_cast<const char*>(slice + kSliceInputs * kPanelColumns),
+                          stride};
 
     for_row_tiles(block.rows, [&](int first, int rows) {
       const Bf16* source = x[block.first_row + first] + start;
       auto multiply = [&](const Left* left, Index left_stride) {
         with_constant_rows(rows, [&](auto rows) {
-          multiply_slice<rows>(left, left_stride, slice, inputs, start == 0, block.sums[first], prefetcher);
+          multiply_slice<rows>(left, left_stride, slice, inputs, start == 0, block.sums[first],
+                               prefetcher);
         });
       };
       if constexpr (std::is_same_v<Left, Bf16>) {
@@ -95,7 +96,9 @@ void write(const Block& block, Matrix<T> out, Index panel, Index width, Value va
 
 constexpr auto unchanged = [](const float* sums, auto*, int) { return load(sums); };
 
-Floats silu(Floats x) { return x / (1 + power_of_two(minimum(x * -kLog2E, splat(127)))); }
+ALWAYS_INLINE Floats silu(Floats x) {
+  return x / (1 + power_of_two(minimum(x * -kLog2E, splat(127))));
+}
 
 }  // namespace
 
@@ -111,7 +114,8 @@ void linear(const ThreadPool& pool, Matrix<const Bf16> x, PackedWeight weight,
   });
 }
 
-void gated_linear(const ThreadPool& pool, Matrix<const Bf16> x, PackedWeight weight, Matrix<Bf16> out) {
+void gated_linear(const ThreadPool& pool, Matrix<const Bf16> x, PackedWeight weight,
+                  Matrix<Bf16> out) {
   static constexpr int kHalf = kPanelColumns / 2;
   multiply(pool, x, weight, [&](const Block& block) {
     write(block, out, block.panel, kHalf,
@@ -119,7 +123,8 @@ void gated_linear(const ThreadPool& pool, Matrix<const Bf16> x, PackedWeight wei
   });
 }
 
-void add_linear(const ThreadPool& pool, Matrix<const Bf16> x, PackedWeight weight, Matrix<float> residual) {
+void add_linear(const ThreadPool& pool, Matrix<const Bf16> x, PackedWeight weight,
+                Matrix<float> residual) {
   multiply(pool, x, weight, [&](const Block& block) {
     write(block, residual, block.panel, kPanelColumns,
           [](const float* sums, float* old, int count) { return load(old, count) + load(sums); });

@@ -19,7 +19,8 @@ struct PackedWeight {
 };
 
 // All of these compute `x.rows` rows.
-void linear(const ThreadPool&, Matrix<const Bf16> x, PackedWeight, const std::vector<Matrix<Bf16>>& outs);
+void linear(const ThreadPool&, Matrix<const Bf16> x, PackedWeight,
+            const std::vector<Matrix<Bf16>>& outs);
 void gated_linear(const ThreadPool&, Matrix<const Bf16> x, PackedWeight, Matrix<Bf16> out);
 void add_linear(const ThreadPool&, Matrix<const Bf16> x, PackedWeight, Matrix<float> residual);
 void logits(const ThreadPool&, Matrix<const Bf16> x, PackedWeight, Matrix<float> out);

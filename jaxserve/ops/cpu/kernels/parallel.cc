@@ -55,7 +55,8 @@ class Crew {
   void run(const ThreadPool& pool, int threads, Index count, const Callback<Index>& body) {
     body_ = &body;
     threads_ = threads;
-    for (int i = 0; i < threads; ++i) shares_[i].assign(count * i / threads, count * (i + 1) / threads);
+    for (int i = 0; i < threads; ++i)
+      shares_[i].assign(count * i / threads, count * (i + 1) / threads);
     next_seat_.store(1, std::memory_order_relaxed);
     ++epoch_;
     for (int missing = threads - 1 - workers_; missing > 0; --missing) {

@@ -41,7 +41,9 @@ void rotate(const ThreadPool& pool, Matrix<const T> x, Matrix<const float> cos,
   });
 }
 
-template void rotate(const ThreadPool&, Matrix<const Bf16>, Matrix<const float>, Matrix<const float>, Matrix<Bf16>);
-template void rotate(const ThreadPool&, Matrix<const float>, Matrix<const float>, Matrix<const float>, Matrix<float>);
+template void rotate(const ThreadPool&, Matrix<const Bf16>, Matrix<const float>,
+                     Matrix<const float>, Matrix<Bf16>);
+template void rotate(const ThreadPool&, Matrix<const float>, Matrix<const float>,
+                     Matrix<const float>, Matrix<float>);
 
 }  // namespace jaxserve

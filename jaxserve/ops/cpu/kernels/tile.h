@@ -26,6 +26,7 @@ constexpr int tile_vectors(int rows) {
 template <int Rows, int Vectors = tile_vectors(Rows)>
 struct Tile {
   static constexpr int kVectors = Vectors, kColumns = Vectors * kLanes;
+  static constexpr int kLines = ceil_div(2 * kColumns, kLineElements);  // Read by `add_pair`.
 
   Floats sums[Rows][Vectors];
 
@@ -53,7 +54,9 @@ struct Tile {
   ALWAYS_INLINE void add_pair(const Left* left, Index stride, PairsAt pairs_at) {
     UNROLLED for (int step = 0; step < kPairSteps; ++step) {
       decltype(right_operand(nullptr, 0)) right[Vectors];
-      UNROLLED for (int v = 0; v < Vectors; ++v) right[v] = right_operand(pairs_at(v * kLanes), step);
+      UNROLLED for (int v = 0; v < Vectors; ++v) {
+        right[v] = right_operand(pairs_at(v * kLanes), step);
+      }
       UNROLLED for (int row = 0; row < Rows; ++row) {
         auto scalar = left_operand(left + row * stride, step);
         UNROLLED for (int v = 0; v < Vectors; ++v) {

@@ -45,17 +45,22 @@ ALWAYS_INLINE void for_vectors(Index size, Visit visit) {
 constexpr auto maximum = [](auto a, auto b) { return b > a ? b : a; };
 constexpr auto minimum = [](auto a, auto b) { return b < a ? b : a; };
 
+template <int Lanes>
+struct FloatVector {
+  typedef float Type __attribute__((vector_size(4 * Lanes)));
+};
+
 // Combines the two halves of a vector until one lane is left.
 template <class Vector, class Combine>
 ALWAYS_INLINE float fold(Vector x, Combine combine) {
   if constexpr (sizeof x == 16) {
     return combine(combine(x[0], x[2]), combine(x[1], x[3]));
   } else {
-    typedef float Half __attribute__((vector_size(sizeof(Vector) / 2)));
-    const char* bytes = reinterpret_cast<const char*>(&x);
-    Half low, high;
-    std::memcpy(&low, bytes, sizeof low);
-    std::memcpy(&high, bytes + sizeof low, sizeof high);
+    constexpr int kHalfLanes = sizeof x / sizeof(float) / 2;
+    typename FloatVector<kHalfLanes>::Type low = {}, high = {};
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kHalfLanes; ++lane)
+      low[lane] = x[lane], high[lane] = x[kHalfLanes + lane];
     return fold(combine(low, high), combine);
   }
 }
@@ -69,8 +74,8 @@ ALWAYS_INLINE float sum_of(Floats x) {
 // degree 6, and 6e-5 at degree 4, which is enough for a result that becomes bfloat16.
 template <int Degree = 6>
 ALWAYS_INLINE Floats power_of_two(Floats x) {
-  constexpr float kTaylor[] = {1, kLn2, 0.240226507f, 5.55041087e-2f, 9.61812911e-3f,
-                               1.33335581e-3f, 1.54035304e-4f};
+  constexpr float kTaylor[] = {
+      1, kLn2, 0.240226507f, 5.55041087e-2f, 9.61812911e-3f, 1.33335581e-3f, 1.54035304e-4f};
   // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
   constexpr float kRounder = 0x1.8p23f + 127;
   x = maximum(x, splat(-127));
