@@ -1,0 +1,52 @@
+"""The command line that `scripts/gpu_check.py` and `python -m benchmarks.gpu` share."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from benchmarks.gpu import attention, machine, model
+from benchmarks.gpu.harness import Check, Kernel, Setup, run_checks
+
+TIMINGS = [
+    Check("attention", attention.compare, seconds=120),
+    Check("model", model.measure, seconds=300),
+]
+_MACHINE = Check("machine", machine.describe, seconds=90, is_vital=True)
+_SWEEP = Check("sweep", attention.sweep, seconds=300)
+_SECONDS = 470
+
+
+def main(checks: Sequence[Check], description: str | None) -> int:
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--toy", action="store_true", help="run at toy size on the CPU, with interpreted kernels")
+    add("--sweep", action="store_true", help="also time other tile sizes, in up to 5 more minutes")
+    add("--only", nargs="+", choices=[c.name for c in (*checks, _SWEEP)], help="checks to run")
+    add("--kernels", nargs="+", choices=get_args(Kernel), help="default: all that suit the card")
+    add("--report", type=Path, default=Path("gpu-report.json"), help="default: %(default)s")
+    args = parser.parse_args()
+    if args.report.is_dir() or not args.report.parent.is_dir():
+        parser.error(f"--report must name a file in an existing folder, not {args.report}")
+
+    chosen = [check for check in checks if not args.only or check.name in args.only]
+    seconds: float = _SECONDS
+    if args.sweep or _SWEEP.name in (args.only or ()):
+        chosen.append(_SWEEP)
+        seconds += _SWEEP.seconds
+    _set_environment(args.toy)
+    setup = Setup(args.toy, tuple(args.kernels or ()))
+    passed = run_checks([_MACHINE, *chosen], setup, args.report, seconds)
+    print(f"{'Passed' if passed else 'FAILED'}. The report is {args.report}")
+    return 0 if passed else 1
+
+
+def _set_environment(toy: bool) -> None:
+    """For the child. This process never touches the card."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if toy:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    elif "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        # JAX's own 75% can't hold 256 users of the 8B model. The rest is left to torch.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.88")

@@ -1,0 +1,61 @@
+"""Each attention kernel against dense attention in float64."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from benchmarks.gpu import machine
+from benchmarks.gpu.accuracy import judge
+from benchmarks.gpu.harness import Kernel, Row, Setup
+from jaxserve.ops.attention_case import AttentionCase
+from jaxserve.ops.interface import PageShape
+from jaxserve.ops.pallas import PallasAttention
+
+_RUNS = 20  # A race may show in only some.
+
+
+class Case(NamedTuple):
+    name: str
+    query_lens: list[int]
+    kv_lens: list[int]
+    num_heads: int = 32
+    page: PageShape = PageShape(16, 8, 128)
+    window: int | None = None
+    causal: bool = True
+
+
+CASES = [
+    # The interpreter can't see a missing fence, a refill under a running matmul or a wild TMA load.
+    Case("NaN past the last key", [1, 1, 1, 70, 130], [1, 17, 65, 71, 257]),
+    Case("refills in prefill", [1500, 700], [1500, 2100]),
+    Case("refills in decode", [1] * 48, list(range(300, 1500, 25))),
+    Case("wild pages beside short rows", [1, 3, 40, 1], [2, 16, 49, 900]),
+    Case("one long decode, split", [1], [32768], 8, PageShape(16, 2, 128)),
+    Case("head size 64, group 3", [1, 5, 300], [2000, 600, 300], 9, PageShape(32, 3, 64)),
+    Case("group 1, window", [1, 200], [3000, 900], 4, PageShape(64, 4, 128), window=300),
+    Case("head size 256, not causal", [1, 90], [700, 200], 8, PageShape(16, 1, 256), causal=False),
+]
+TOY_CASES = [Case("toy", [1, 3], [20, 3], 2, PageShape(16, 1, 64))]
+
+
+def check(kernel: Kernel, setup: Setup) -> Iterator[Row]:
+    if kernel not in machine.kernels(setup):
+        yield {"name": "all cases", "skipped": "not among this run's kernels"}
+        return
+    backend = PallasAttention(kernel, interpret=setup.toy)
+    for case in TOY_CASES if setup.toy else CASES:
+        yield {"name": case.name} | run_case(backend, case, 2 if setup.toy else _RUNS)
+
+
+def run_case(backend: PallasAttention, case: Case, runs: int) -> Row:
+    data = AttentionCase.random(case.query_lens, case.kv_lens, case.num_heads, case.page)
+    attend = partial(backend.attend, scale=data.scale, window=case.window, causal=case.causal)
+    compiled = jax.jit(attend)
+    arguments = jax.device_put(data.queries), data.stored_by(backend), data.batch
+    first, *later = (np.asarray(compiled(*arguments))[: sum(case.query_lens)] for _ in range(runs))
+    if unequal := sum(result.tobytes() != first.tobytes() for result in later):
+        return {"fault": f"{unequal} of {runs} runs differ from the first"}
+    return judge(first, data.expected(case.window, case.causal))

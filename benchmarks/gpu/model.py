@@ -1,0 +1,115 @@
+"""Times the whole engine at Llama-3.1-8B's shape, on dummy weights."""
+
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+
+from benchmarks.gpu import machine
+from benchmarks.gpu.engine import PinnedLLM
+from benchmarks.gpu.harness import Row, Setup
+from tests.tiny_model import CONFIG
+
+TOKEN_TARGET = 6.0  # ms
+BUSY_TARGET = 0.95
+
+LLAMA_8B = CONFIG | {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "rope_scaling": CONFIG["rope_scaling"] | {"original_max_position_embeddings": 8192},
+}
+
+
+class Load(NamedTuple):
+    config: dict[str, Any]
+    users: int
+    tokens_in: int
+    tokens_out: int
+    budget: int
+    repeats: int
+
+
+_FULL = Load(LLAMA_8B, users=256, tokens_in=1024, tokens_out=256, budget=8192, repeats=3)
+_TOY = Load(
+    CONFIG | {"num_hidden_layers": 1}, users=2, tokens_in=1, tokens_out=2, budget=1, repeats=1
+)
+
+
+def measure(setup: Setup) -> Iterator[Row]:
+    load, backend = _TOY if setup.toy else _FULL, machine.kernels(setup)[0]
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(load.config))
+        sizes = {
+            "max_num_batched_tokens": load.budget,
+            "max_num_seqs": load.users,
+            "block_size": 16,
+            "num_gpu_blocks_override": load.users * ((load.tokens_in + load.tokens_out) // 16 + 1),
+            "max_model_len": load.tokens_in + load.tokens_out,
+        }
+        with PinnedLLM(Path(folder), backend, setup, load_format="dummy", **sizes) as llm:
+            _generate(llm, load, 1, 2)
+            yield {"name": "start", "backend": backend, "seconds": time.perf_counter() - start}
+            yield _one_user(llm, load)
+            yield _many_users(llm, load)
+
+
+def _one_user(llm: PinnedLLM, load: Load) -> Row:
+    """The time to the first token is taken off, so that only decoding counts."""
+    first, whole = (
+        statistics.median(_generate(llm, load, 1, count) for _ in range(load.repeats))
+        for count in (1, load.tokens_out)
+    )
+    each = (whole - first) / (load.tokens_out - 1) * 1e3
+    row = {"name": "one user", "first_token_ms": first * 1e3, "ms_per_token": each}
+    return row | machine.against_target(each, TOKEN_TARGET, lower_is_better=True)
+
+
+def _many_users(llm: PinnedLLM, load: Load) -> Row:
+    """The device's time is that of the same launches, replayed with no host work between them.
+
+    A profiler would disturb the host, whose delays are the very thing to be measured.
+    """
+    executor = llm.executor
+    with mock.patch.object(executor, "execute", wraps=executor.execute) as recorder:
+        seconds = _generate(llm, load, load.users, load.tokens_out)
+    jax.block_until_ready(executor.state)
+    start = time.perf_counter()
+    for call in recorder.call_args_list:
+        executor.execute(*call.args)
+    jax.block_until_ready(executor.state)
+    busy = (time.perf_counter() - start) / seconds
+    row = {
+        "name": f"{load.users} users",
+        "launches": recorder.call_count,
+        "output_tokens_per_s": load.users * load.tokens_out / seconds,
+        "device_busy": busy,
+    }
+    return row | machine.against_target(busy, BUSY_TARGET)
+
+
+def _generate(llm: PinnedLLM, load: Load, users: int, tokens_out: int) -> float:
+    """The seconds that it takes, from an empty prefix cache."""
+    shape = users, load.tokens_in
+    prompts = np.random.default_rng(0).integers(load.config["vocab_size"], size=shape).tolist()
+    llm.reset_prefix_cache()
+    start = time.perf_counter()
+    outputs = llm.greedy(prompts, tokens_out)
+    seconds = time.perf_counter() - start
+    if any(out.num_cached_tokens or len(out.outputs[0].token_ids) != tokens_out for out in outputs):
+        raise RuntimeError("a request hit the prefix cache or ended early")
+    return seconds
