@@ -48,7 +48,7 @@ class ServedModel:
         default_max_tokens: int | None,
     ) -> Job:
         """The request's own arguments beat the generation config, which beats neutral values."""
-        defaults = {"max_tokens": default_max_tokens} | self._sampling_defaults
+        defaults: dict[str, Any] = {"max_tokens": default_max_tokens} | self._sampling_defaults
         # A request is refused for a limit of its own that can't be met, but not for a default.
         if len(token_ids) + (defaults["max_tokens"] or 0) > self.limits.max_model_len:
             defaults["max_tokens"] = None

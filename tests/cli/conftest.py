@@ -1,12 +1,6 @@
 import pytest
 
 from jaxserve.cli import app, engine_flags
-from tests.tiny_model import write_tiny_model
-
-
-@pytest.fixture(scope="package")
-def folder(tmp_path_factory):
-    return str(write_tiny_model(tmp_path_factory.mktemp("tiny"), tokenizer=True))
 
 
 @pytest.fixture

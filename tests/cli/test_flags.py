@@ -59,8 +59,8 @@ def test_flags_are_read_as_vllm_reads_them(served, flags, settings):
         ("generate {} Hi --kv-cache-memory-bytes 999T --dtype float32", "too little memory"),
     ],
 )
-def test_mistake_gets_one_line(jaxserve, folder, arguments, cause):
-    status, output, errors = jaxserve(*arguments.format(folder).split())
+def test_mistake_gets_one_line(jaxserve, tiny_folder, arguments, cause):
+    status, output, errors = jaxserve(*arguments.format(tiny_folder).split())
     [line] = errors.splitlines()
     assert (status, output) == (1, "")
     assert line.startswith("Error: ") and cause in line

@@ -27,6 +27,6 @@ def tiny(tmp_path_factory):
     folder = write_tiny_model(tmp_path_factory.mktemp("tiny"), tokenizer=True)
     defaults = {"temperature": 0, "max_new_tokens": 100}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
-    sizes = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "num_gpu_blocks_override": 10}
+    sizes = {"max_num_batched_tokens": 4, "max_num_seqs": 4, "num_gpu_blocks_override": 10}
     with server_thread(folder, dtype="float32", max_model_len=128, **sizes) as (_, api, _):
         yield api

@@ -1,7 +1,7 @@
 import json
 import random
 import socket
-import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,7 +15,6 @@ from jaxserve.server import serve
 from jaxserve.server.histogram import Histogram
 from jaxserve.server.port import Port
 from tests.server.servers import CAT, FRANCE, HI, server_thread, wait_until
-from tests.tiny_model import write_tiny_model
 
 
 @contextmanager
@@ -105,21 +104,16 @@ def test_nothing_compiles_once_ready(api, log):
 
 
 @pytest.fixture
-def held(tmp_path):
-    """A server with an open stream, whose engine waits in its first step until the event is set."""
-    sizes = {"max_num_batched_tokens": 4, "max_num_seqs": 1, "dtype": "float32"}
-    folder = write_tiny_model(tmp_path, tokenizer=True, num_hidden_layers=1)
-    with server_thread(folder, **sizes) as (model, api, server):
-        release = threading.Event()
-        model.loop.call(lambda engine: release.wait(60))
-        yield model, api, server, api.complete([7], stream=True, max_tokens=400), release
-        release.set()
+def stuck(tiny_folder):
+    """A server with an open stream, on an engine whose steps get nowhere."""
+    with server_thread(tiny_folder, dtype="float32", max_num_seqs=1) as (model, api, server):
+        model.loop.call(lambda engine: setattr(engine, "step", lambda: time.sleep(0.01) or []))
+        yield model, api, server, api.complete([7], stream=True)
 
 
-def test_failed_step_loop_is_reported_to_everyone(held):
-    model, api, _, stream, release = held
+def test_failed_step_loop_is_reported_to_everyone(stuck):
+    model, api, _, stream = stuck
     model.loop.observer = lambda stats: 1 / 0
-    release.set()
     with pytest.raises(openai.APIError, match="the step loop failed"):
         list(stream)
     assert api.http.get("/health").status_code == 503
@@ -127,11 +121,9 @@ def test_failed_step_loop_is_reported_to_everyone(held):
         assert api.post("completions", {"prompt": FRANCE, "stream": streams}).status_code == 503
 
 
-def test_request_that_outlasts_shutdown_gets_an_error(held, monkeypatch):
-    model, _, server, stream, release = held
+def test_request_that_outlasts_shutdown_gets_an_error(stuck, monkeypatch):
+    _, _, server, stream = stuck
     monkeypatch.setattr(serve, "DRAIN_SECONDS", 0)
-    close = model.loop.close
-    monkeypatch.setattr(model.loop, "close", lambda: (release.set(), close()))
     server.should_exit = True
     with pytest.raises(openai.APIError, match="the engine is closed"):
         list(stream)
