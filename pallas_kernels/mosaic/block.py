@@ -79,8 +79,7 @@ class Shared(NamedTuple):
     @classmethod
     def of(cls, plan: Plan) -> Self:
         tiling, head_dim = plan.tiling, plan.problem.head_dim
-        # A copy to or from swizzled memory must start at a multiple of 8 rows. Pages do, and a
-        # request's queries need not.
+        # A copy must start at a tile. For these, Mosaic infers tiles that divide a token's rows.
         rows = plgpu.SMEM((tiling.consumers, ROWS, head_dim), jnp.bfloat16)
         keys = plgpu.SMEM(
             (tiling.stages, tiling.keys, head_dim),

@@ -38,7 +38,7 @@ def iota(shape: tuple[int, ...], axis: int) -> Array:
 
 
 def store(target: Ref, value: Array) -> None:
-    """Store to memory that isn't swizzled, which 0.12 refuses unless told to accept conflicts."""
+    """A store that may have bank conflicts, which 0.12 refuses unless told to accept them."""
     if _BEFORE_0_12:
         target[...] = value
     else:
@@ -68,4 +68,6 @@ def matmul_add(total: Array, a: Array, b: Ref, *, interpret: bool) -> Array:
 
 def _plain_matmul(a: Array, b: Ref) -> Array:
     """For the interpreter of 0.11.2, whose `wgmma` takes nothing from registers."""
-    return jnp.dot(a, b[...], preferred_element_type=jnp.float32)
+    product = jnp.dot(a, b[...], preferred_element_type=jnp.float32)
+    plgpu.commit_smem()  # Unlike `wgmma`'s, a plain read needs a fence before a copy refills `b`.
+    return product

@@ -1,0 +1,52 @@
+"""What the suite that all backends share (tests/ops/test_attention.py) doesn't reach."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from jaxserve.ops.attention_case import AttentionCase
+from jaxserve.ops.interface import PageShape
+from pallas_kernels import MosaicTuning, Tiling, mosaic_attention, triton_attention
+from tests.ops.backends import require_pallas
+
+# A wrong count of arrivals at a barrier hangs the interpreter where no signal reaches it.
+pytestmark = [pytest.mark.pallas, pytest.mark.timeout(200, method="thread")]
+
+# Each block gets several jobs and goes round its ring of stages, and the first request splits.
+CROWDED = MosaicTuning(
+    Tiling(2, 64, 2), Tiling(1, 64, 2), pieces_per_block=3, min_piece_keys=64, blocks=2
+)
+KERNELS = {"mosaic": partial(mosaic_attention, tuning=CROWDED), "triton": triton_attention}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_step_that_writes_donated_pages_and_attends_through_a_window(name, capfd):
+    require_pallas(name)
+    window, page = 100, PageShape(32, 1, 64)
+    case = AttentionCase.random([3, 18, 1], [299, 170, 9], 16, page)
+    table = np.array(case.batch.page_table)
+    keys, values = case.keys.copy(), case.values.copy()
+    for request, expired in ((0, 6), (1, 1)):
+        keys[table[request, :expired]] = values[table[request, :expired]] = np.nan
+        table[request, :expired] = 10**6
+    fresh = table[2, 0]
+    keys[fresh] = values[fresh] = np.nan
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(keys, values, queries):
+        keys, values = (
+            keys.at[fresh].set(case.keys[fresh]),
+            values.at[fresh].set(case.values[fresh]),
+        )
+        attend = partial(KERNELS[name], scale=case.scale, window=window, interpret=True)
+        return keys, values, 2 * attend(queries, keys, values, table, *case.batch[1:])
+
+    pool = jax.device_put((keys, values), may_alias=False)
+    *_, result = step(*pool, case.queries)
+
+    expected = case.expected(window=window)
+    np.testing.assert_allclose(np.asarray(result, float)[: len(expected)] / 2, expected, atol=0.02)
+    assert pool[0].is_deleted()
+    assert "RACE DETECTED" not in capfd.readouterr().out  # jax 0.11.2 only prints a race
