@@ -6,6 +6,7 @@ A command is plain data, so the stream could be replayed on another host.
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,10 +78,9 @@ class Executor:
             for name, program in self.programs.items()
             for size, payload in program.idle_payloads.items()
         ]
-        with (
-            progress_bar("Compiling", len(commands)) as advance,
-            ThreadPoolExecutor(os.cpu_count()) as pool,
-        ):
+        pool = ThreadPoolExecutor(os.cpu_count())
+        with progress_bar("Compiling", len(commands)) as advance, ExitStack() as on_exit:
+            on_exit.callback(pool.shutdown, cancel_futures=True)  # Ctrl-C needn't wait for them.
             # Lowering holds the interpreter's lock, and compiling doesn't.
             compiling = {pool.submit(self.lower(command).compile): command for command in commands}
             for done in as_completed(compiling):
