@@ -1,0 +1,1 @@
+"""Benchmarks on the CPU. docs/performance.md has their commands and results."""

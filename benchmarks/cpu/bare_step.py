@@ -1,0 +1,90 @@
+"""The model's step with no engine around it: recorded launches, replayed back to back."""
+
+import time
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve import SamplingParams
+from jaxserve.engine.startup import Started
+
+
+class BareStep:
+    """`users` requests decode from `context` tokens on. With no `steps`, they are prefilled."""
+
+    def __init__(
+        self, started: Started, users: int, context: int, steps: int, **sampling: Any
+    ) -> None:
+        engine, intake = started.engine, started.intake
+        self.executor, self.spec = engine.runner.executor, engine.runner.model.spec
+        self.itemsize = engine.runner.model.backend.dtype.itemsize
+        self.users, self.context, self.steps = users, context, steps
+        params = SamplingParams(max_tokens=None, ignore_eos=True, **{"temperature": 0} | sampling)
+        prompts = np.random.default_rng(0).integers(intake.vocab_size, size=(users, context))
+        jobs = [intake.job({"prompt_token_ids": ids}, params, "") for ids in prompts]
+        engine.scheduler.reset_prefix_cache()
+        for job in jobs:
+            engine.add(job)
+
+        def is_prefilling() -> bool:
+            lengths = [request.num_computed for request in engine.scheduler.running]
+            return len(lengths) < users or min(lengths) < context
+
+        while steps and is_prefilling():
+            engine.step()
+        self._start = _copy({name: self.executor.state[name] for name in ("rows", "settings")})
+        with mock.patch.object(self.executor, "execute", wraps=self.executor.execute) as recorder:
+            for _ in range(steps):
+                engine.step()
+            while is_prefilling():
+                engine.step()
+        self._commands = [call.args[0] for call in recorder.call_args_list]
+        for job in jobs:
+            engine.abort(job)
+        while engine.has_work:
+            engine.step()
+
+    def seconds(self) -> float:
+        """For one decode step, or the whole prefill."""
+        self.executor.state |= _copy(self._start)
+        jax.block_until_ready(self.executor.state)
+        start = time.perf_counter()
+        for command in self._commands:
+            self.executor.execute(command)
+        jax.block_until_ready(self.executor.state)
+        return (time.perf_counter() - start) / (self.steps or 1)
+
+    @property
+    def tokens(self) -> int:
+        return self.users * (1 if self.steps else self.context)
+
+    @property
+    def least_bytes(self) -> float:
+        """Each weight and each cached key and value is read once."""
+        kv_values = self.users * self.context * self.spec.kv_values_per_token
+        return (self._layer_weights + self._head_weights + kv_values) * self.itemsize
+
+    @property
+    def least_flops(self) -> float:
+        spec, keys_seen = self.spec, self.context if self.steps else self.context / 2
+        attention = 2 * spec.num_layers * spec.num_heads * spec.head_dim * keys_seen
+        return 2 * (
+            self.tokens * (self._layer_weights + attention) + self.users * self._head_weights
+        )
+
+    @property
+    def _head_weights(self) -> int:
+        return self.spec.vocab_size * self.spec.hidden_size
+
+    @property
+    def _layer_weights(self) -> int:
+        return self.spec.num_parameters - self._head_weights * (
+            1 if self.spec.tied_embeddings else 2
+        )
+
+
+def _copy(tree: Any) -> Any:
+    return jax.tree.map(jnp.copy, tree)
