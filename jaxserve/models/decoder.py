@@ -1,6 +1,7 @@
 """The transformer, over a flat batch of tokens. It doesn't know how KV is kept or matmuls run."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import jax
@@ -31,9 +32,14 @@ class _Step(NamedTuple):
     live: Array
 
 
+@partial(jax.jit, static_argnames=("ops", "gated"))  # Compiled once a shape, not once a matrix.
+def _pack(ops: DenseOps, matrices: Sequence[Array], gated: bool) -> PackedWeight:
+    return ops.pack(*matrices, gated=gated)
+
+
 class Projection(nnx.Module):
     def __init__(self, ops: DenseOps, *matrices: Array, gated: bool = False) -> None:
-        self.packed = nnx.Param(jax.jit(ops.pack, static_argnames="gated")(*matrices, gated=gated))
+        self.packed = nnx.Param(_pack(ops, matrices, gated))
 
     @property
     def weight(self) -> PackedWeight:
