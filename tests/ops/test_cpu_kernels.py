@@ -48,7 +48,7 @@ def test_a_dense_row_is_the_same_in_any_batch(kernels):
         assert_same_bits(result[live:], np.roll(x, -101, axis=0)[live:])
 
 
-@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("window", [None, 300])
 def test_attention_is_the_same_however_a_prompt_is_chunked(kernels, window):
     ops = CpuAttention(kernels)
     case = AttentionCase.random([600], [600], 2, PageShape(32, 2, 80), padding=0)

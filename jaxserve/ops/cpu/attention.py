@@ -40,9 +40,7 @@ class CpuAttention:
             )
         padded_dim = page.head_dim + -page.head_dim % _BLOCK
         shape = num_pages, page.kv_heads, page.tokens // _BLOCK, 2, _BLOCK * padded_dim
-        return CpuPages(
-            self.kernels.create("allocate_kv", ShapeDtypeStruct(shape, jnp.uint16)), page
-        )
+        return CpuPages(self.kernels.call("allocate_kv", ShapeDtypeStruct(shape, jnp.uint16)), page)
 
     def write_kv(self, kv: CpuPages, keys: Array, values: Array, slots: Array) -> CpuPages:
         check_shape("keys", keys, len(slots), kv.page.kv_heads, kv.page.head_dim)

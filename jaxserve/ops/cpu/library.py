@@ -34,10 +34,6 @@ class Kernels:
         kernel = jax.ffi.ffi_call(self.prefix + name, results, input_output_aliases=aliases)
         return kernel(*operands, **attributes)
 
-    def create(self, name: str, result: jax.ShapeDtypeStruct) -> Array:
-        """Calls a kernel that has no operands, which XLA must not merge with a call like it."""
-        return jax.ffi.ffi_call(self.prefix + name, result, has_side_effect=True)()
-
 
 def load_kernels(portable: bool = False) -> Kernels:
     """Builds them on first use. `portable` leaves out AVX-512, as on a CPU without it."""
