@@ -40,6 +40,15 @@ def test_generated_blocks_are_offered_while_their_request_runs():
     assert hit(simulation, running.token_ids) == 8
 
 
+def test_blocks_recomputed_after_preemption_are_cached_again():
+    simulation = Simulation(num_blocks=4)
+    simulation.add([7] * 4, 12)
+    victim = simulation.add([8] * 4, 6)
+    simulation.run()
+    assert simulation.scheduler.num_preemptions == 1
+    assert hit(simulation, victim.token_ids) == 8
+
+
 def test_the_last_sampled_token_has_no_kv_to_offer():
     simulation = Simulation()
     reply = simulation.complete([7, 8], 6)

@@ -129,3 +129,12 @@ def test_a_sample_never_copies_a_block_that_the_same_step_fills():
     assert simulation.step() == {twin: 5, resumed: 1}
     simulation.run()
     assert fresh.token_ids == undisturbed_tokens(fresh)
+
+
+def test_a_victims_share_of_the_budget_goes_to_those_after_it():
+    simulation = Simulation(budget=6, num_blocks=8, scheduling_policy="priority")
+    victim = simulation.add([7] * 3, 9, priority=1)
+    simulation.step()
+    growing, long = simulation.add([8] * 4, 9), simulation.add([9] * 20)
+    assert simulation.step() == {victim: 1, growing: 4, long: 1}
+    assert simulation.step() == {growing: 1, long: 5}
