@@ -33,7 +33,7 @@ def compare(setup: Setup) -> Iterator[Row]:
         return builders
 
     if not machine.has_torch():
-        yield {"name": "torch", "skipped": "it is not installed"}
+        yield {"name": "torch", "skipped": "because it is not installed"}
     yield from _race(field, TOY_WORKLOADS if setup.toy else WORKLOADS, setup.toy)
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
@@ -36,6 +38,8 @@ def main(checks: Sequence[Check], description: str | None) -> int:
         chosen.append(_SWEEP)
         seconds += _SWEEP.seconds
     _set_environment(args.toy)
+    # Unwinding ends the child, which might otherwise hang on to the card.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     setup = Setup(args.toy, tuple(args.kernels or ()))
     passed = run_checks([_MACHINE, *chosen], setup, args.report, seconds)
     print(f"{'Passed' if passed else 'FAILED'}. The report is {args.report}")
@@ -47,6 +51,7 @@ def _set_environment(toy: bool) -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"
     if toy:
         os.environ["JAX_PLATFORMS"] = "cpu"
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Compiling is nearly all of its time.
     elif "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         # JAX's own 75% can't hold 256 users of the 8B model. The rest is left to torch.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.88")

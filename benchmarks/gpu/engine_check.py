@@ -19,7 +19,8 @@ BOUNDS = {"float32": 1e-3, "bfloat16": 0.3}
 
 
 def check(setup: Setup) -> Iterator[Row]:
-    backends = [(kernel, "bfloat16") for kernel in machine.kernels(setup)] + [("xla", "float32")]
+    backends: list[tuple[str, str]] = [(kernel, "bfloat16") for kernel in machine.kernels(setup)]
+    backends += [("xla", dtype) for dtype in (["float32"] if setup.toy else BOUNDS)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         source, reference = ("live", _live) if machine.has_torch() else ("recorded", _recorded)

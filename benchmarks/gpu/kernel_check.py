@@ -11,7 +11,7 @@ from benchmarks.gpu import machine
 from benchmarks.gpu.accuracy import judge
 from benchmarks.gpu.harness import Kernel, Row, Setup
 from jaxserve.ops.attention_case import AttentionCase
-from jaxserve.ops.interface import PageShape
+from jaxserve.ops.interface import AttentionOps, PageShape
 from jaxserve.ops.pallas import PallasAttention
 
 _RUNS = 20  # A race may show in only some.
@@ -43,14 +43,14 @@ TOY_CASES = [Case("toy", [1, 3], [20, 3], 2, PageShape(16, 1, 64))]
 
 def check(kernel: Kernel, setup: Setup) -> Iterator[Row]:
     if kernel not in machine.kernels(setup):
-        yield {"name": "all cases", "skipped": "not among this run's kernels"}
+        yield {"name": "all cases", "skipped": "because this run leaves the kernel out"}
         return
     backend = PallasAttention(kernel, interpret=setup.toy)
     for case in TOY_CASES if setup.toy else CASES:
         yield {"name": case.name} | run_case(backend, case, 2 if setup.toy else _RUNS)
 
 
-def run_case(backend: PallasAttention, case: Case, runs: int) -> Row:
+def run_case(backend: AttentionOps, case: Case, runs: int) -> Row:
     data = AttentionCase.random(case.query_lens, case.kv_lens, case.num_heads, case.page)
     attend = partial(backend.attend, scale=data.scale, window=case.window, causal=case.causal)
     compiled = jax.jit(attend)

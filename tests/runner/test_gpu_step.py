@@ -1,0 +1,163 @@
+"""The engine's own programs at Llama-3.1-8B's shape, compiled for an H100 without one."""
+
+import dataclasses
+import math
+import re
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import topologies
+
+import pallas_kernels
+from benchmarks.gpu.model import LLAMA_8B
+from jaxserve.config import Limits
+from jaxserve.models import llama
+from jaxserve.models.decoder import Decoder
+from jaxserve.ops.backend import gpu_backend
+from jaxserve.ops.pallas import PallasAttention
+from jaxserve.runner import Runner
+from jaxserve.runner.executor import Command, Executor
+from jaxserve.runner.model import Model
+from jaxserve.runner.sizing import working_bytes
+from tests.deviceless import H100, _target_config, require_cuda_compiler
+
+pytestmark = pytest.mark.pallas
+
+KERNEL = "mosaic" if pallas_kernels.mosaic_available() else "triton"
+LIMITS = Limits(
+    max_model_len=131072,
+    max_num_batched_tokens=16384,
+    max_num_seqs=1024,
+    block_size=16,
+    num_blocks=25001,
+)
+POOL_VALUES = LIMITS.num_blocks * LIMITS.block_size * 8 * 128  # One layer's keys, or its values.
+GRAPH_COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+
+
+class AbstractExecutor(Executor):
+    """Its state has shapes and no memory."""
+
+    def allocate(self, create):
+        self.state |= jax.tree.map(
+            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding),
+            jax.eval_shape(create),
+        )
+
+
+class Step(NamedTuple):
+    runner: Runner
+    text: str
+    memory: object
+    launches: list[str]
+    """The kind of each thing that the host launches. A `kCommandBuffer` is a CUDA graph."""
+
+
+def h100_runner(layers):
+    require_cuda_compiler()
+    # XLA keeps custom calls and control flow out of graphs unless it knows CUDA is 12.3 or later.
+    versions = 'driver_version: "13.0.0" runtime_version: "13.0.0"'
+    target = _target_config(H100)
+    if "driver_version" not in target:
+        target = target.replace("gpu_device_info {", f"gpu_device_info {{ {versions}")
+    topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=target)
+    executor = AbstractExecutor(topology.devices[0])
+    spec = llama.read_spec(LLAMA_8B | {"num_hidden_layers": layers})
+    backend, shapes = gpu_backend(PallasAttention(KERNEL)), spec.parameter_shapes()
+
+    def read(name):
+        return jnp.zeros(shapes[name], backend.dtype)
+
+    executor.allocate(lambda: {"weights": Decoder(spec, backend.dense, read)})
+    executor.state["weights"], structure = jax.tree.flatten(executor.state["weights"])
+    return Runner(executor, Model(spec, backend, LIMITS, structure), max_logprobs=20)
+
+
+@pytest.fixture(scope="module")
+def compile_step(tmp_path_factory):
+    def compile_step(runner, name, size, **options):
+        dump = tmp_path_factory.mktemp("dump")
+        command = Command(name, size, runner.executor.programs[name].idle_payloads[size])
+        compiled = runner.executor.lower(command).compile({"xla_dump_to": str(dump), **options})
+        (thunks,) = dump.glob("*thunk_sequence_after_thunk_passes.txt")
+        launches = re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE)
+        return Step(runner, compiled.as_text(), compiled.memory_analysis(), launches)
+
+    return compile_step
+
+
+@pytest.fixture(scope="module")
+def decode(compile_step):
+    return compile_step(h100_runner(layers=32), "forward", 8)
+
+
+@pytest.fixture(scope="module")
+def prefill(compile_step):
+    return compile_step(h100_runner(layers=2), "forward", LIMITS.max_num_batched_tokens)
+
+
+@pytest.fixture(scope="module")
+def sample(compile_step):
+    runner, size = h100_runner(layers=1), LIMITS.max_num_seqs
+    return compile_step(runner, "sample", size, xla_gpu_enable_command_buffer=GRAPH_COMMANDS)
+
+
+def pool_copies(step):
+    shapes = re.findall(r"= \(?\w+\[([\d,]+)\]\S* (?:copy|transpose|convert)\(", step.text)
+    return sum(math.prod(map(int, shape.split(","))) == POOL_VALUES for shape in shapes)
+
+
+def size_of(tree):
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("name", ["decode", "prefill"])
+def test_kv_is_updated_in_place(name, request):
+    step = request.getfixturevalue(name)
+    assert f"{KERNEL}_attention" in step.text
+    assert step.memory.alias_size_in_bytes >= size_of(step.runner.executor.state["kv"])
+    assert pool_copies(step) == 0
+
+
+def test_kv_is_copied_unless_donated(compile_step):
+    runner = h100_runner(layers=1)
+    programs = runner.executor.programs
+    programs["forward"] = dataclasses.replace(
+        programs["forward"], reads=("weights", "kv"), updates=("rows", "trace")
+    )
+    step = compile_step(runner, "forward", 8)
+    assert step.memory.alias_size_in_bytes < size_of(runner.executor.state["kv"])
+    assert pool_copies(step) == 2
+
+
+def test_a_decode_has_no_room_for_a_hidden_copy_of_kv(decode):
+    assert decode.memory.temp_size_in_bytes < POOL_VALUES // 10
+
+
+@pytest.mark.parametrize("name", ["prefill", "sample"])
+def test_the_largest_buckets_fit_in_the_working_space(name, request):
+    step = request.getfixturevalue(name)
+    model, state = step.runner.model, step.runner.executor.state
+    resident = size_of([part for key, part in state.items() if key not in ("weights", "kv")])
+    sizes = LIMITS.max_num_batched_tokens, LIMITS.max_num_seqs
+    allowed = working_bytes(model.spec, model.backend.dtype, *sizes)
+    assert 0 < step.memory.temp_size_in_bytes <= allowed - resident
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(
+            "decode",
+            marks=pytest.mark.xfail(
+                strict=True, reason="XLA copies the picks into the trace outside the graph"
+            ),
+        ),
+        "prefill",
+        "sample",
+    ],
+)
+def test_a_program_is_one_cuda_graph(name, request):
+    assert request.getfixturevalue(name).launches == ["kCommandBuffer"]

@@ -1,0 +1,117 @@
+"""`scripts/gpu_check.py` at toy size, so that it works when a card turns up."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu.harness import Check, Setup, run_checks
+
+SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu_check.py"
+
+# The child process imports this anew, so it has the wrong kernel too.
+WRONG_KERNEL = f"""
+import runpy, sys
+script = runpy.run_path({str(SCRIPT)!r})
+import pallas_kernels
+
+def loses_a_key(q, k, v, table, kv_lens, *rest, right=pallas_kernels.triton_attention, **options):
+    return right(q, k, v, table, kv_lens - (kv_lens > 16), *rest, **options)
+
+pallas_kernels.triton_attention = loses_a_key
+if __name__ == "__main__":
+    sys.exit(script["main"](script["CHECKS"], None))
+"""
+
+
+def run(script, folder, *arguments):
+    """Triton alone, since interpreting Mosaic is several times slower."""
+    command = [sys.executable, script, "--kernels", "triton", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    return done.returncode, json.loads((folder / "gpu-report.json").read_text())
+
+
+def statuses(report):
+    return {name: entry["status"] for name, entry in report["checks"].items()}
+
+
+def rows(report, check):
+    return {row["name"]: row for row in report["checks"][check]["rows"]}
+
+
+@pytest.mark.pallas
+def test_the_toy_run_passes(tmp_path):
+    code, report = run(SCRIPT, tmp_path, "--toy", "--sweep")
+    assert code == 0 and report["passed"]
+    names = ["machine", "mosaic", "triton", "engine", "attention", "model", "sweep"]
+    assert statuses(report) == dict.fromkeys(names, "passed")
+    assert set(rows(report, "engine")) == {"triton in bfloat16", "xla in float32"}
+    assert rows(report, "attention")["decode 2 x 32, triton"]["share_of_copy"] > 0
+    assert rows(report, "attention")["prefill 1 x 16, triton"]["tflop_per_s"] > 0
+    assert "ms_per_token" in rows(report, "model")["one user"]
+    assert rows(report, "model")["2 users"]["launches"] > 0
+    assert any("TritonTuning" in name for name in rows(report, "sweep"))
+
+
+@pytest.mark.pallas
+def test_a_wrong_kernel_fails(tmp_path):
+    (script := tmp_path / "wrong.py").write_text(WRONG_KERNEL)
+    code, report = run(script, tmp_path, "--toy", "--only", "triton")
+    assert code == 1 and not report["passed"]
+    assert "differs from the reference" in rows(report, "triton")["toy"]["fault"]
+
+
+def test_no_card_is_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    code, report = run(SCRIPT, tmp_path, "--only", "model")
+    assert code == 1
+    assert statuses(report) == {"machine": "failed", "model": "not run"}
+    assert "no GPU" in rows(report, "machine")["cpu"]["fault"]
+
+
+def test_a_fallback_is_a_failure(tiny_folder, monkeypatch):
+    from benchmarks.gpu import machine
+    from benchmarks.gpu.engine import PinnedLLM
+
+    monkeypatch.setattr(machine, "backend_setting", lambda backend, setup: "auto")
+    with pytest.raises(RuntimeError, match="fell back from triton to xla"):
+        PinnedLLM(tiny_folder, "triton", Setup(True, ()), dtype="float32")
+
+
+def crashes(setup):
+    yield {"name": "before"}
+    os._exit(7)
+
+
+def raises(setup):
+    yield {"name": "before"}
+    raise ValueError("no such tile")
+
+
+def hangs(setup):
+    time.sleep(3600)
+    yield {"name": "never"}
+
+
+def reads_the_report(setup):
+    yield {"name": "so far"} | statuses(json.loads(Path("report.json").read_text()))
+
+
+def test_a_crash_or_a_hang_costs_only_its_own_check(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    limits = {crashes: 60, raises: 60, hangs: 0.1, reads_the_report: 60}
+    checks = [Check(function.__name__, function, seconds) for function, seconds in limits.items()]
+    assert not run_checks(checks, Setup(True, ()), Path("report.json"), seconds=300)
+    report = json.loads(Path("report.json").read_text())
+    assert list(statuses(report).values()) == ["failed", "failed", "failed", "passed"]
+    assert list(rows(report, "crashes")) == list(rows(report, "raises")) == ["before", "the rest"]
+    assert "exit code 7" in rows(report, "crashes")["the rest"]["fault"]
+    assert "no such tile" in rows(report, "raises")["the rest"]["fault"]
+    assert "not done after" in rows(report, "hangs")["the rest"]["fault"]
+    so_far = rows(report, "reads_the_report")["so far"]
+    assert (so_far["hangs"], so_far["reads_the_report"]) == ("failed", "running")
