@@ -49,7 +49,7 @@ class Split(NamedTuple):
 
 class WorkList(NamedTuple):
     table: Array  # int32[capacity, fields]
-    count: Array  # int32[1]: the rows in use
+    used: Array  # int32[1]: how many rows are in use
 
 
 def cut_queries(

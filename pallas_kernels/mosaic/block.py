@@ -109,7 +109,7 @@ class Job(NamedTuple):
 def for_each_job(plan: Plan, work: WorkList, run: Callable[[Job], None]) -> None:
     """Run this block's jobs. They are dealt heaviest first, to and fro, so that loads stay even."""
     block, blocks, heads = lax.axis_index("block"), lax.axis_size("block"), plan.problem.kv_heads
-    jobs = work.count[0] * heads
+    jobs = work.used[0] * heads
 
     def dealt(deal: Array) -> Array:
         return deal * blocks + jnp.where(deal & 1 == 0, block, blocks - 1 - block)

@@ -22,7 +22,7 @@ def merge_pieces(plan: Plan, splits: WorkList, partials: Partials, out: jax.Ref)
     q_heads = plan.problem.q_heads
 
     def body(splits: WorkList, partials: Partials) -> None:
-        @pl.loop(lax.axis_index("block"), splits.count[0] * q_heads, step=lax.axis_size("block"))
+        @pl.loop(lax.axis_index("block"), splits.used[0] * q_heads, step=lax.axis_size("block"))
         def _(job: Array) -> None:
             split = Split.read(splits.table, lax.div(job, q_heads))
             merge = partial(_merge_vector, plan, partials, out, split, lax.rem(job, q_heads))
