@@ -61,6 +61,8 @@ class EngineConfig:
                 object.__setattr__(self, setting.name, value := os.fspath(value))
             if expected := _unmet(value, setting.type, setting.metadata.get("minimum", 1)):
                 raise StartupError(f"{setting.name} must be {expected}, not {brief(value)}")
+            if is_integer(value):  # NumPy's would overflow in byte counts.
+                object.__setattr__(self, setting.name, int(value))
         if self.max_model_len == 0:
             raise StartupError("max_model_len must be positive, or -1 for the most that fit")
         if self.long_prefill_token_threshold and not self.enable_chunked_prefill:

@@ -69,7 +69,7 @@ class SamplingParams:
 
     def _copy_collections(self) -> None:
         """Checked copies, so that a caller who edits theirs can't change a running request."""
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        stop = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
         is_text = isinstance(stop, Collection) and all(s and isinstance(s, str) for s in stop)
         self._require("stop", is_text, "one or more non-empty strings")
         self.stop = list(stop)

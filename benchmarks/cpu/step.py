@@ -41,7 +41,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: int = 5) ->
             f"{seconds * 1e3:.1f}",
             f"{step.tokens / seconds:.0f}",
             f"{step.least_bytes / bytes_possible:.0%} of {bytes_possible / seconds / 1e9:.0f} GB/s",
-            f"{step.least_flops / flops_possible:.0%} of {flops_possible / seconds / 1e9:.0f} GFLOP/s",
+            f"{step.least_flops / flops_possible:.0%} of {flops_possible / seconds / 1e9:.0f} GF/s",
         )
     Console().print(table)
 

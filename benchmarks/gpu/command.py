@@ -51,6 +51,7 @@ def _set_environment(toy: bool) -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"
     if toy:
         os.environ["JAX_PLATFORMS"] = "cpu"
+        os.environ.setdefault("PJRT_NPROC", "8")  # With too few, Mosaic's interpreter deadlocks.
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Compiling is nearly all of its time.
     elif "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         # JAX's own 75% can't hold 256 users of the 8B model. The rest is left to torch.

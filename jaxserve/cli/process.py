@@ -39,6 +39,8 @@ def set_up_jax(config: EngineConfig) -> None:
     ):
         if name.upper() not in os.environ:
             jax.config.update(name, value)
+    if config.attention_backend == "mosaic":  # Its interpreter needs four of XLA's CPU threads.
+        os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 4)))
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # Its other name. JAX refuses to have both.
         share = config.gpu_memory_utilization
         share += min(_MEMORY_HEADROOM, (1 - share) / 2)

@@ -1,6 +1,7 @@
 """Chooses, once, which implementation of each op an engine uses."""
 
 import logging
+import os
 from dataclasses import dataclass
 
 import jax
@@ -57,6 +58,11 @@ def _choose_for_cpu(
     device: jax.Device, dtype: str, name: str, num_heads: int, page: PageShape
 ) -> Backend:
     if name in ("mosaic", "triton"):
+        # Its interpreted warpgroups wait for each other on XLA's threads, and would deadlock.
+        if name == "mosaic" and int(os.environ.get("PJRT_NPROC") or _usable_cores()) < 4:
+            raise StartupError(
+                "interpreting 'mosaic' on under 4 cores needs PJRT_NPROC=4 to be set"
+            )
         logger.warning("There is no GPU, so the %s kernel is interpreted, very slowly", name)
         kernel = PallasAttention("mosaic" if name == "mosaic" else "triton", interpret=True)
         attention = _first_sound([kernel], device, num_heads, page, may_fall_back=False)
@@ -77,6 +83,10 @@ def _choose_for_cpu(
     # XLA's own bfloat16 is slower on a CPU than its float32.
     chosen_dtype = _BFLOAT16 if dtype == "bfloat16" else _FLOAT32
     return Backend(XlaAttention(), XlaDense(), XlaChoice(), chosen_dtype)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _choose_for_gpu(

@@ -17,6 +17,13 @@ from jax.stages import Compiled, Lowered
 
 from jaxserve.progress import progress_bar
 
+# With conditionals and loops, which XLA leaves out by default, each program is one CUDA graph.
+_GPU_OPTIONS = {
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+    )
+}
+
 
 @dataclass(frozen=True)
 class Program:
@@ -68,7 +75,12 @@ class Executor:
 
         run.__name__ = f"{command.program}_{command.size}"
         reads, updates = ([self.state[n] for n in ns] for ns in (program.reads, program.updates))
-        jitted = jax.jit(run, donate_argnames="updates", out_shardings=self.sharding)
+        jitted = jax.jit(
+            run,
+            donate_argnames="updates",
+            out_shardings=self.sharding,
+            compiler_options=None if self.is_cpu else _GPU_OPTIONS,
+        )
         return jitted.lower(command.payload, reads, updates)
 
     def warm_up(self) -> None:

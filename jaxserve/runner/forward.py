@@ -91,4 +91,6 @@ def locate_tokens(batch: RaggedBatch, owners: Array, block_size: int) -> tuple[A
 
 
 def _overwrite_start(buffer: Array, values: Array) -> Array:
+    if buffer.ndim == 1:  # XLA would make this a plain copy, and leave it out of the CUDA graph.
+        return jnp.pad(values, (0, len(buffer) - len(values)))
     return lax.dynamic_update_slice(buffer, values, (0,) * buffer.ndim)

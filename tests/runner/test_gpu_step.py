@@ -33,8 +33,7 @@ LIMITS = Limits(
     block_size=16,
     num_blocks=25001,
 )
-POOL_VALUES = LIMITS.num_blocks * LIMITS.block_size * 8 * 128  # One layer's keys, or its values.
-GRAPH_COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+POOL_VALUES = LIMITS.num_blocks * LIMITS.block_size * 8 * 128
 
 
 class AbstractExecutor(Executor):
@@ -77,10 +76,10 @@ def h100_runner(layers):
 
 @pytest.fixture(scope="module")
 def compile_step(tmp_path_factory):
-    def compile_step(runner, name, size, **options):
+    def compile_step(runner, name, size):
         dump = tmp_path_factory.mktemp("dump")
         command = Command(name, size, runner.executor.programs[name].idle_payloads[size])
-        compiled = runner.executor.lower(command).compile({"xla_dump_to": str(dump), **options})
+        compiled = runner.executor.lower(command).compile({"xla_dump_to": str(dump)})
         (thunks,) = dump.glob("*thunk_sequence_after_thunk_passes.txt")
         launches = re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE)
         return Step(runner, compiled.as_text(), compiled.memory_analysis(), launches)
@@ -101,7 +100,7 @@ def prefill(compile_step):
 @pytest.fixture(scope="module")
 def sample(compile_step):
     runner, size = h100_runner(layers=1), LIMITS.max_num_seqs
-    return compile_step(runner, "sample", size, xla_gpu_enable_command_buffer=GRAPH_COMMANDS)
+    return compile_step(runner, "sample", size)
 
 
 def pool_copies(step):
@@ -146,18 +145,6 @@ def test_the_largest_buckets_fit_in_the_working_space(name, request):
     assert 0 < step.memory.temp_size_in_bytes <= allowed - resident
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(
-            "decode",
-            marks=pytest.mark.xfail(
-                strict=True, reason="XLA copies the picks into the trace outside the graph"
-            ),
-        ),
-        "prefill",
-        "sample",
-    ],
-)
+@pytest.mark.parametrize("name", ["decode", "prefill", "sample"])
 def test_a_program_is_one_cuda_graph(name, request):
     assert request.getfixturevalue(name).launches == ["kCommandBuffer"]
