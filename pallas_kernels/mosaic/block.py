@@ -126,10 +126,10 @@ def for_each_job(plan: Plan, work: WorkList, run: Callable[[Job], None]) -> None
     lax.fori_loop(0, deals, run_deal, jnp.int32(0))
 
 
-def token_rows(plan: Plan, token: Array) -> pl.Slice:
+def token_rows(plan: Plan, token: Array) -> pl.Slice | slice:
     """Which of a consumer's rows hold its nth token, one for each query head of the group."""
     return pl.ds(token * plan.problem.group, plan.problem.group)
 
 
-def query_heads(plan: Plan, job: Job) -> pl.Slice:
+def query_heads(plan: Plan, job: Job) -> pl.Slice | slice:
     return pl.ds(job.head * plan.problem.group, plan.problem.group)
