@@ -97,6 +97,7 @@ def _target_config(target):
     device_description_str: "{target.name}"
     gpu_device_info {{
       cuda_compute_capability {{ {target.compute_capability} }}
+      driver_version: "13.0.0"  runtime_version: "13.0.0"  # Else kernels stay out of CUDA graphs.
       core_count: {target.multiprocessors}
       fpus_per_core: {target.fpus_per_multiprocessor}
       clock_rate_ghz: {target.clock_ghz}

@@ -22,7 +22,8 @@ class BareStep:
         self.executor, self.spec = engine.runner.executor, engine.runner.model.spec
         self.itemsize = engine.runner.model.backend.dtype.itemsize
         self.users, self.context, self.steps = users, context, steps
-        params = SamplingParams(max_tokens=None, ignore_eos=True, **{"temperature": 0} | sampling)
+        sampling.setdefault("temperature", 0)
+        params = SamplingParams(max_tokens=None, ignore_eos=True, **sampling)
         prompts = np.random.default_rng(0).integers(intake.vocab_size, size=(users, context))
         jobs = [intake.job({"prompt_token_ids": ids}, params, "") for ids in prompts]
         engine.scheduler.reset_prefix_cache()

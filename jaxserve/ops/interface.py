@@ -41,7 +41,7 @@ class AttentionOps(Protocol):
     def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> LayerKV: ...
 
     def write_kv(self, kv: LayerKV, keys: Array, values: Array, slots: Array) -> LayerKV:
-        """Store `[T, kv_heads, D]` in place at `slots`: page * page size + offset, or -1 to skip."""
+        """Store `[T, kv_heads, D]` in place at `slots`: page * page size + offset; -1 skips."""
 
     def attend(
         self,

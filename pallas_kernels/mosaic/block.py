@@ -84,7 +84,7 @@ class Shared(NamedTuple):
         keys = plgpu.SMEM(
             (tiling.stages, tiling.keys, head_dim),
             jnp.bfloat16,
-            transforms=(plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)),
+            transforms=(plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)),  # type: ignore[abstract]
         )
         kv = Ring.of(keys, copies=plan.step_pages, readers=tiling.consumers)
         turns = plgpu.Barrier(num_barriers=tiling.consumers)

@@ -1,6 +1,5 @@
 """The whole engine against transformers in float32, however the work is batched or interrupted."""
 
-import multiprocessing
 from dataclasses import replace
 
 import numpy as np
@@ -136,16 +135,11 @@ def generate_interpreted(folder, backend, cases):
 
 
 @pytest.mark.parametrize("backend", PALLAS_BACKENDS)
-def test_through_a_pallas_kernel(backend, tmp_path, monkeypatch):
+def test_through_a_pallas_kernel(backend, tmp_path):
     """The second prompt exceeds the budget, so its last chunk shares a step with a decode."""
     require_pallas(backend)
     cases = [TINY_CASES["length_5"], TINY_CASES["length_90"]]
     cases = [replace(case, token_ids=case.token_ids[:4]) for case in cases]
-    # An interpreted warpgroup holds one of XLA's threads while it waits at a barrier, so with one
-    # thread a core a small machine deadlocks. Only a new process can be given more.
-    monkeypatch.setenv("PJRT_NPROC", "8")
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        arguments = write_tiny_model(tmp_path), backend, cases
-        outputs = pool.apply_async(generate_interpreted, arguments).get(timeout=400)
+    outputs = generate_interpreted(write_tiny_model(tmp_path), backend, cases)
     for output, case in zip(outputs, cases, strict=True):
         assert_near_reference(output, case, TINY_BOUND, same_tokens=True)

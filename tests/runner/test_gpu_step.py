@@ -33,7 +33,7 @@ LIMITS = Limits(
     block_size=16,
     num_blocks=25001,
 )
-POOL_VALUES = LIMITS.num_blocks * LIMITS.block_size * 8 * 128
+POOL_VALUES = LIMITS.num_blocks * LIMITS.block_size * 8 * 128  # One layer's keys, or its values.
 
 
 class AbstractExecutor(Executor):
@@ -56,11 +56,7 @@ class Step(NamedTuple):
 
 def h100_runner(layers):
     require_cuda_compiler()
-    # XLA keeps custom calls and control flow out of graphs unless it knows CUDA is 12.3 or later.
-    versions = 'driver_version: "13.0.0" runtime_version: "13.0.0"'
     target = _target_config(H100)
-    if "driver_version" not in target:
-        target = target.replace("gpu_device_info {", f"gpu_device_info {{ {versions}")
     topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=target)
     executor = AbstractExecutor(topology.devices[0])
     spec = llama.read_spec(LLAMA_8B | {"num_hidden_layers": layers})

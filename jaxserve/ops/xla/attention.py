@@ -139,7 +139,7 @@ class _Softmax(NamedTuple):
         return _Softmax(zeros + _MASKED, zeros, jnp.zeros(shape, jnp.float32))
 
     def merge(self, tokens: Array, scores: Array, visible: Array, values: Array) -> "_Softmax":
-        """Add some items' scores. Tokens may repeat across items; those out of range are dropped."""
+        """Add some items' scores. Tokens may repeat; those out of range are dropped."""
         scores = jnp.where(visible, scores, _MASKED)
         peak = self.peak.at[tokens].max(scores.max(-1))
         decay = jnp.exp(self.peak[tokens] - peak[tokens])
