@@ -17,5 +17,9 @@ class RequestError(ValueError):
         return f"{self.field} {self.problem}"
 
 
+class InputFileError(ValueError):
+    """A file that the user named can't be read, or doesn't hold what it should."""
+
+
 class EngineStoppedError(RuntimeError):
     """The engine was closed, or its step loop failed."""

@@ -6,10 +6,14 @@ from typing import NoReturn
 import jax
 import typer
 
+from jaxserve.bench.workload import BenchError
+from jaxserve.cli.bench import bench
+from jaxserve.cli.bench_serve import LIST_FLAGS
+from jaxserve.cli.flag_groups import repeat_list_flags
 from jaxserve.cli.process import exit_on_signals, set_up_logging
 from jaxserve.cli.serve import serve
 from jaxserve.cli.terminal import chat, generate
-from jaxserve.errors import EngineStoppedError, RequestError, StartupError
+from jaxserve.errors import EngineStoppedError, InputFileError, RequestError, StartupError
 
 app = typer.Typer(
     help="An LLM inference engine and OpenAI-compatible server on JAX.",
@@ -25,14 +29,15 @@ app = typer.Typer(
 )
 for command in (serve, generate, chat):
     app.command()(command)
+app.add_typer(bench, name="bench")
 
 
 def main() -> None:
     set_up_logging()
     exit_on_signals()
     try:
-        app(prog_name="jaxserve")
-    except (StartupError, RequestError, EngineStoppedError) as error:
+        app(repeat_list_flags(sys.argv[1:], LIST_FLAGS), prog_name="jaxserve")
+    except (StartupError, RequestError, EngineStoppedError, InputFileError, BenchError) as error:
         _fail(str(error))
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):

@@ -12,6 +12,7 @@ import typer
 
 from jaxserve.cli.process import set_up_jax
 from jaxserve.config import EngineConfig
+from jaxserve.errors import StartupError
 
 _SETTINGS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
 _SIZE = re.compile(r"(-?\d+(?:\.\d+)?)([kmgtKMGT]?)")
@@ -26,7 +27,9 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """The command's first parameter gets the `EngineConfig`, and JAX is set up for it."""
 
     @functools.wraps(command)
-    def run(model: str, **arguments: Any) -> None:
+    def run(model: str | None, model_flag: str | None = None, **arguments: Any) -> None:
+        if not (model := model or model_flag):
+            raise StartupError("give a MODEL: a Hub name, or the folder of a checkpoint")
         settings = {field.name: _parse(arguments.pop(field.name), field) for field in _SETTINGS}
         config = EngineConfig(model=model, **settings)
         set_up_jax(config)
@@ -35,7 +38,8 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     argument = typer.Argument(metavar="MODEL", help="Hub name, or folder of a checkpoint.")
     _, *own = inspect.signature(command).parameters.values()
     parameters = [
-        _parameter("model", Annotated[str, argument]),
+        _parameter("model", Annotated[str | None, argument], None),
+        _parameter("model_flag", Annotated[str | None, typer.Option("--model", hidden=True)], None),
         *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
         *map(_flag, _SETTINGS),
     ]

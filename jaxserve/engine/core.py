@@ -7,7 +7,9 @@ from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.job import Job, Update
 from jaxserve.engine.sample import Sample
 from jaxserve.engine.stats import Stats, StatsRecorder
+from jaxserve.profiling import host_phase
 from jaxserve.runner import LaunchedStep, Runner
+from jaxserve.runner.results import StepResult
 from jaxserve.sampling.logprobs import Scores
 from jaxserve.scheduler import Request, Scheduler
 from jaxserve.text.tokenizer import Tokenizer
@@ -57,21 +59,27 @@ class Engine:
 
     def step(self) -> list[Update]:
         """With overlap, this launches one step and then waits for the step before it."""
-        plan = self.scheduler.schedule()
+        with host_phase("schedule"):
+            plan = self.scheduler.schedule()
         for admission in plan.admissions:
             self._recorder.admitted(self._samples[admission.request])
-        step = self.runner.launch(plan) if plan.grants else None
+        with host_phase("launch"):
+            step = self.runner.launch(plan) if plan.grants else None
         if self._overlaps:
             step, self._in_flight = self._in_flight, step
-        return self._commit(step) if step else []
+        if step is None:
+            return []
+        with host_phase("wait"):
+            result = step.wait()
+        self._recorder.stepped(step.num_tokens)
+        with host_phase("commit"):
+            return self._commit(result)
 
     def take_stats(self) -> Stats:
         return self._recorder.take(self.scheduler)
 
-    def _commit(self, step: LaunchedStep) -> list[Update]:
-        result = step.wait()
+    def _commit(self, result: StepResult) -> list[Update]:
         now = time.monotonic()
-        self._recorder.stepped(step.num_tokens)
         for request, prompt_scores in result.prompt_scores:
             if (sample := self._samples.get(request)) and sample.prompt_scores is not None:
                 sample.prompt_scores += prompt_scores

@@ -13,6 +13,7 @@ from jaxserve.engine.core import Engine
 from jaxserve.engine.job import Job, Listener, Update
 from jaxserve.engine.stats import Stats
 from jaxserve.errors import EngineStoppedError
+from jaxserve.profiling import host_phase
 
 T = TypeVar("T")
 
@@ -68,7 +69,9 @@ class EngineLoop:
         error = EngineStoppedError("the engine is closed")
         try:
             while self._take_calls():
-                self._deliver(self._engine.step())
+                updates = self._engine.step()
+                with host_phase("deliver"):
+                    self._deliver(updates)
         except Exception as cause:
             logger.exception("The step loop failed")
             error = EngineStoppedError(f"the step loop failed: {cause!r}")

@@ -60,12 +60,15 @@ class Executor:
     def execute(self, command: Command) -> Any:
         """Launches the command, and returns its result without waiting for it."""
         program, state = self.programs[command.program], self.state
-        if (compiled := self._compiled.get(command[:2])) is None:
-            compiled = self._compiled[command[:2]] = self.lower(command).compile()
         reads, updates = [state[n] for n in program.reads], [state[n] for n in program.updates]
-        *updated, result = compiled(command.payload, reads, updates)
+        *updated, result = self.compiled(command)(command.payload, reads, updates)
         state.update(zip(program.updates, updated, strict=True))
         return result
+
+    def compiled(self, command: Command) -> Compiled:
+        if command[:2] not in self._compiled:
+            self._compiled[command[:2]] = self.lower(command).compile()
+        return self._compiled[command[:2]]
 
     def lower(self, command: Command) -> Lowered:
         program = self.programs[command.program]

@@ -1,5 +1,7 @@
 """The routes."""
 
+from pathlib import Path
+
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
@@ -9,15 +11,18 @@ from jaxserve.server.encoding import json_response
 from jaxserve.server.errors import handle_errors
 from jaxserve.server.generation import generate
 from jaxserve.server.metrics import Metrics
+from jaxserve.server.profiler import profiler_routes
 from jaxserve.server.schemas import ChatRequest, CompletionRequest
 from jaxserve.server.served_model import ServedModel
 
 
-def create_app(model: ServedModel) -> FastAPI:
+def create_app(model: ServedModel, profile_dir: Path | None = None) -> FastAPI:
     app = FastAPI(title="jaxserve")
     handle_errors(app)
     metrics = Metrics(model.name, model.limits)
     model.loop.observer = metrics.observe
+    if profile_dir:
+        app.include_router(profiler_routes(profile_dir))
 
     @app.post("/v1/completions")
     async def complete(request: CompletionRequest, http: Request) -> Response:

@@ -6,11 +6,13 @@ import logging
 import signal
 import socket
 from contextlib import closing
+from pathlib import Path
 
 import uvicorn
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import start_engine
+from jaxserve.profiling import make_profile_folder
 from jaxserve.server.app import create_app
 from jaxserve.server.port import Port
 from jaxserve.server.served_model import ServedModel
@@ -22,14 +24,16 @@ DRAIN_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 75
 
 
-def serve(config: EngineConfig, host: str, port_number: int) -> None:
+def serve(config: EngineConfig, host: str, port_number: int, profile_dir: Path | None) -> None:
     """Returns after SIGINT or SIGTERM. It handles those, so it needs the main thread."""
     port = Port(host, port_number)
+    if profile_dir:
+        make_profile_folder(profile_dir)
     started = start_engine(config, favours_latency=True)
     started.engine.runner.warm_up()
     model = ServedModel(config.model, started)
     with closing(model.loop):
-        server = Server(model)
+        server = Server(model, profile_dir)
         # uvicorn raises a signal again once it has shut down, for whatever handler came before.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
@@ -44,9 +48,9 @@ def serve(config: EngineConfig, host: str, port_number: int) -> None:
 class Server(uvicorn.Server):
     """At shutdown, a request that takes too long gets an error body, not a broken connection."""
 
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ServedModel, profile_dir: Path | None = None) -> None:
         config = uvicorn.Config(
-            create_app(model),
+            create_app(model, profile_dir),
             lifespan="off",
             log_config=None,
             access_log=False,

@@ -114,11 +114,11 @@ def server_process(log, *arguments, **environment):
 
 
 @contextmanager
-def server_thread(folder, **settings):
+def server_thread(folder, profile_dir=None, **settings):
     """Yields a server's model, its API and the server. It compiles on demand."""
     config = EngineConfig(model=str(folder), **settings)
     model = ServedModel(config.model, start_engine(config, favours_latency=True))
-    server, port = Server(model), Port("127.0.0.1", 0)
+    server, port = Server(model, profile_dir), Port("127.0.0.1", 0)
     port.listen()
     thread = threading.Thread(target=server.run, args=([port.socket],))
     thread.start()
