@@ -42,7 +42,7 @@ class BareStep:
                 engine.step()
             while is_prefilling():
                 engine.step()
-        self._commands = [call.args[0] for call in recorder.call_args_list]
+        self.commands = [call.args[0] for call in recorder.call_args_list]
         for job in jobs:
             engine.abort(job)
         while engine.has_work:
@@ -53,7 +53,7 @@ class BareStep:
         self.executor.state |= _copy(self._start)
         jax.block_until_ready(self.executor.state)
         start = time.perf_counter()
-        for command in self._commands:
+        for command in self.commands:
             self.executor.execute(command)
         jax.block_until_ready(self.executor.state)
         return (time.perf_counter() - start) / (self.steps or 1)

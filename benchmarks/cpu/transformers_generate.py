@@ -1,0 +1,17 @@
+"""Run by a Python that has torch. For each line "USERS IN OUT" it prints the seconds taken."""
+
+import sys
+import time
+
+import torch
+from transformers import AutoModelForCausalLM
+
+if __name__ == "__main__":
+    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16)
+    for line in sys.stdin:
+        users, tokens_in, tokens_out = map(int, line.split())
+        ids = torch.randint(model.config.vocab_size, (users, tokens_in))
+        lengths = {"min_new_tokens": tokens_out, "max_new_tokens": tokens_out}
+        start = time.perf_counter()
+        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
+        print(time.perf_counter() - start, flush=True)
