@@ -10,6 +10,8 @@ from jaxserve.checks import brief, is_integer, is_number
 from jaxserve.errors import RequestError
 
 MAX_SAMPLES = 1024
+# Stop strings are searched for between steps, where every request would wait for them.
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 
 
 class RequestOutputKind(enum.Enum):
@@ -72,7 +74,11 @@ class SamplingParams:
         stop = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
         is_text = isinstance(stop, Collection) and all(s and isinstance(s, str) for s in stop)
         self._require("stop", is_text, "one or more non-empty strings")
-        self.stop = list(stop)
+        is_modest = len(stop) <= MAX_STOPS and all(len(s) <= MAX_STOP_LENGTH for s in stop)
+        self._require(
+            "stop", is_modest, f"up to {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters"
+        )
+        self.stop = list(map(str, stop))
         self.stop_token_ids = self._token_ids("stop_token_ids") or []
         self.allowed_token_ids = self._token_ids("allowed_token_ids")
         self._require("allowed_token_ids", self.allowed_token_ids != [], "non-empty")
@@ -81,7 +87,9 @@ class SamplingParams:
                 is_integer(token) and _is_finite(amount) for token, amount in bias.items()
             )
             self._require("logit_bias", is_valid, "a map from token ids to finite numbers")
-            self.logit_bias = {int(token): min(max(bias[token], -100), 100) for token in bias}
+            self.logit_bias = {
+                int(token): float(min(max(bias[token], -100), 100)) for token in bias
+            }
 
     def _token_ids(self, name: str) -> list[int] | None:
         if (ids := getattr(self, name)) is None:
@@ -106,6 +114,7 @@ class SamplingParams:
         is_valid = _is_finite(value) and low <= value <= high and (low_allowed or value != low)
         opening, closing = "[" if low_allowed else "(", "]" if high < math.inf else ")"
         self._require(name, is_valid, f"a number in {opening}{low}, {high}{closing}")
+        setattr(self, name, float(value))
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -113,4 +122,7 @@ class SamplingParams:
 
 
 def _is_finite(value: Any) -> bool:
-    return is_number(value) and -math.inf < value < math.inf
+    try:
+        return is_number(value) and math.isfinite(value)
+    except OverflowError:  # An integer beyond any float.
+        return False

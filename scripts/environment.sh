@@ -6,7 +6,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 prepare() {
     venv=$root/.venv/$1
     shift
-    if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
+    if nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then
         set -- "$@" cuda
     fi
     local extras wanted

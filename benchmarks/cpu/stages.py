@@ -10,7 +10,8 @@ import jax
 from benchmarks.cpu.bare_step import BareStep
 from jaxserve.profiling import profile_into
 
-STAGES = [
+STAGES = (*("unpack", "embed", "qkv", "rope", "write_kv", "attention", "attention_output", "mlp"),
+ *("logits", "cutoff", "draw"),)
     "unpack",
     "embed",
     "qkv",

@@ -20,7 +20,7 @@ def main(
     tokens: int = 96,
     rounds: int = 5,
 ) -> None:
-    """Each user decodes TOKENS from a prompt of CONTEXT. llama.cpp's slots are sized to each row."""
+    """Each user decodes TOKENS from a prompt of CONTEXT. llama.cpp is sized to each row."""
     prompts, is_small = servers.prompt_maker(model), model == servers.SMALL_MODEL
     peer = partial(servers.llama_cpp, model, llama_server, gguf)
 

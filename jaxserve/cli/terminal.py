@@ -69,6 +69,8 @@ def _typed_lines() -> Iterator[str]:
             line = input("> " if sys.stdin.isatty() else "")
         except EOFError:
             return
+        except UnicodeDecodeError as error:
+            raise RequestError("the input", f"is not {error.encoding} text") from error
         if line.strip():
             yield line
 

@@ -25,7 +25,7 @@ class Engine:
         self._overlaps = config.async_scheduling
         self._seeds = random.Random(config.seed)
         self._samples: dict[Request, Sample] = {}
-        self._jobs: dict[Job, list[Request]] = {}
+        self._jobs: dict[Job, dict[Request, None]] = {}  # Its unfinished samples.
         self._in_flight: LaunchedStep | None = None
         self._recorder = StatsRecorder()
 
@@ -40,7 +40,7 @@ class Engine:
         seed = job.params.seed
         if seed is None or seed == -1:
             seed = self._seeds.getrandbits(64)
-        requests = self._jobs[job] = []
+        requests: list[Request] = []
         for index in range(job.params.n):
             sample = Sample(job, index, (seed + index) % 2**64, self._tokenizer)
             if job.params.n > 1:
@@ -48,13 +48,13 @@ class Engine:
             requests.append(sample.request)
             self._samples[sample.request] = sample
             self.scheduler.add(sample.request)
+        self._jobs[job] = dict.fromkeys(requests)
 
     def abort(self, job: Job) -> list[Update]:
         updates = []
-        for request in self._jobs.get(job, ()):
-            if request.finish_reason is None:
-                self.scheduler.finish(request, "abort")
-                updates.append(self._report(request, None, time.monotonic()))
+        for request in list(self._jobs.get(job, ())):
+            self.scheduler.finish(request, "abort")
+            updates.append(self._report(request, None, time.monotonic()))
         return updates
 
     def step(self) -> list[Update]:
@@ -97,7 +97,7 @@ class Engine:
         if update.finish_reason:
             if request.finish_reason is None:  # A stop string, which the scheduler can't see.
                 self.scheduler.finish(request, update.finish_reason)
-            del self._samples[request]
-            if all(sibling.finish_reason for sibling in request.siblings):
+            del self._samples[request], self._jobs[sample.job][request]
+            if not self._jobs[sample.job]:
                 del self._jobs[sample.job]
         return update

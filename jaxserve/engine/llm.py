@@ -3,7 +3,7 @@
 import itertools
 import os
 import queue
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from jaxserve.checks import brief
@@ -42,15 +42,15 @@ class LLM(EngineClient):
         priority: int | Sequence[int] = 0,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is invalid, none is run."""
-        if isinstance(prompts, str | Mapping):
-            prompts = [prompts]
+        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+        batch: list[Any] = [prompts] if is_one else list(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         requests = zip(
-            prompts,
-            _one_each("sampling_params", sampling_params, len(prompts)),
+            batch,
+            _one_each("sampling_params", sampling_params, len(batch)),
             self._request_ids,
-            _one_each("priority", priority, len(prompts)),
+            _one_each("priority", priority, len(batch)),
             strict=False,
         )
         return self._run(list(itertools.starmap(self._intake.job, requests)), use_tqdm)

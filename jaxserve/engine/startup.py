@@ -41,7 +41,7 @@ def start_engine(config: EngineConfig, *, favours_latency: bool) -> Started:
     spec = llama.read_spec(config_json)
     sampling_defaults = read_sampling_defaults(config.generation_config, folder)
 
-    device = jax.local_devices()[0]
+    device = _first_device()
     page = PageShape(config.block_size, spec.num_kv_heads, spec.head_dim)
     backend = choose_backend(device, config.dtype, config.attention_backend, spec.num_heads, page)
     limits = choose_limits(config, spec, backend.dtype, measure_device(device), favours_latency)
@@ -78,3 +78,11 @@ def start_engine(config: EngineConfig, *, favours_latency: bool) -> Started:
         f"{limits.max_num_seqs:,}",
     )
     return Started(Engine(config, limits, runner, tokenizer), intake, limits, sampling_defaults)
+
+
+def _first_device() -> jax.Device:
+    try:
+        return jax.local_devices()[0]
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error) or "check JAX_PLATFORMS, and that the cuda extra is installed"
+        raise StartupError(f"JAX found no device: {cause}") from error

@@ -33,11 +33,6 @@ def choose_limits(
     if not config.enable_chunked_prefill:
         default_budget = max(default_budget, window)
     budget = config.max_num_batched_tokens or default_budget
-    if not config.enable_chunked_prefill and budget < window:
-        raise StartupError(
-            f"without chunked prefill, max_num_batched_tokens ({budget}) "
-            f"must be at least max_model_len ({window})"
-        )
     num_seqs = min(config.max_num_seqs or default_seqs, budget)
 
     needed = spec.num_parameters * dtype.itemsize + working_bytes(spec, dtype, budget, num_seqs)
@@ -53,8 +48,14 @@ def choose_limits(
         logger.warning(
             "Lowering max_model_len from %d to the KV pool's %d tokens", window, capacity
         )
+        window = capacity
+    if not config.enable_chunked_prefill and budget < window:
+        raise StartupError(
+            f"without chunked prefill, max_num_batched_tokens ({budget}) "
+            f"must be at least max_model_len ({window})"
+        )
     return Limits(
-        max_model_len=min(window, capacity),
+        max_model_len=window,
         max_num_batched_tokens=budget,
         max_num_seqs=num_seqs,
         block_size=config.block_size,

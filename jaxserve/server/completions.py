@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxserve.errors import RequestError
 from jaxserve.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 from jaxserve.server.encoding import Json
 from jaxserve.server.exchange import Exchange
-from jaxserve.server.logprobs import LogprobWriter, prompt_logprobs
+from jaxserve.server.logprobs import LogprobWriter, TextOffsets, prompt_logprobs
 from jaxserve.server.schemas import CompletionRequest
 from jaxserve.server.served_model import ServedModel
 
 _DEFAULT_MAX_TOKENS = 16
+# The step loop takes in a request's samples at once, and each has its own copy of its prompt.
+MAX_SEQUENCES, MAX_PROMPT_TOKENS = 4096, 2**24
 
 
 class CompletionExchange(Exchange):
@@ -19,17 +22,22 @@ class CompletionExchange(Exchange):
     def __init__(self, model: ServedModel, request: CompletionRequest, request_id: str) -> None:
         super().__init__(model, request, f"cmpl-{request_id}", "text_completion")
         self._prompts = _each_prompt(request.prompt)
-        arguments = _sampling_arguments(request)
+        arguments, n = _sampling_arguments(request), request.n or 1
+        if len(self._prompts) * n > MAX_SEQUENCES:
+            field = "n" if n > 1 else "prompt"
+            raise RequestError(field, f"asks for over {MAX_SEQUENCES} samples, over all prompts")
         self.jobs = [
             model.job(request, request_id, self._encode(prompt), arguments, _DEFAULT_MAX_TOKENS)
             for prompt in self._prompts
         ]
+        if n * sum(len(job.prompt_token_ids) for job in self.jobs) > MAX_PROMPT_TOKENS:
+            raise RequestError("prompt", f"has over {MAX_PROMPT_TOKENS} tokens, over all samples")
         self._logprobs = LogprobWriter(
             model.intake.tokenizer, request.logprobs or 0, request.return_tokens_as_token_ids
         )
         # These come once for a prompt, and its samples may begin at different steps.
         self._prompt_logprobs: dict[int, list[TokenLogprobs | None]] = {}
-        self._text_offsets: dict[int, int] = {}  # For each choice that has begun.
+        self._text_offsets: dict[int, TextOffsets] = {}  # For each choice that has begun.
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
         choices = (self._choices(job_index, output) for job_index, output in enumerate(outputs))
@@ -53,7 +61,7 @@ class CompletionExchange(Exchange):
             }
             is_first = index not in self._text_offsets
             if is_first:
-                self._text_offsets[index] = 0
+                self._text_offsets[index] = TextOffsets(self.model.intake.tokenizer)
                 self._add_prompt(choice, job_index)
             if self.request.logprobs is not None:
                 self._add_logprobs(choice, job_index, sample, is_first and self.request.echo)
@@ -72,14 +80,15 @@ class CompletionExchange(Exchange):
     def _add_logprobs(
         self, choice: Json, job_index: int, sample: CompletionOutput, with_prompt: bool
     ) -> None:
-        token_ids = sample.token_ids
+        job, cursor = self.jobs[job_index], self._text_offsets[choice["index"]]
+        token_ids, offsets = sample.token_ids, []
         positions: Sequence[TokenLogprobs | None] = sample.logprobs or []
         if with_prompt:
-            token_ids = self.jobs[job_index].prompt_token_ids + token_ids
+            offsets = cursor.of_prompt(job.prompt_token_ids, self._decode(self._prompts[job_index]))
+            token_ids = job.prompt_token_ids + token_ids
             positions = [*self._prompt_logprobs[job_index], *positions]
-        offset = self._text_offsets[choice["index"]]
-        choice["logprobs"] = self._logprobs.for_completion(token_ids, positions, offset)
-        self._text_offsets[choice["index"]] += sum(map(len, choice["logprobs"]["tokens"]))
+        offsets += cursor.advance(sample.token_ids, job.params.skip_special_tokens)
+        choice["logprobs"] = self._logprobs.for_completion(token_ids, positions, offsets)
 
     def _encode(self, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str):

@@ -1,5 +1,6 @@
 """Logprobs in the three shapes that the API gives them."""
 
+import codecs
 from collections.abc import Sequence
 
 from jaxserve.outputs import Logprob, TokenLogprobs
@@ -9,27 +10,47 @@ from jaxserve.text.tokenizer import Tokenizer
 _LOWEST = -9999.0  # JSON has no infinity.
 
 
+class TextOffsets:
+    """Where each token starts in a choice's text. Parts of one character all start with it."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer, self._length = tokenizer, 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def of_prompt(self, token_ids: Sequence[int], echoed: str) -> list[int]:
+        """The tokenizer may have put tokens before the text, such as BOS. Those start at 0."""
+        offsets = self.advance(token_ids, skips_special=False)
+        added, self._length = max(self._length - len(echoed), 0), len(echoed)
+        self._decoder.reset()
+        return [max(offset - added, 0) for offset in offsets]
+
+    def advance(self, token_ids: Sequence[int], skips_special: bool) -> list[int]:
+        offsets, tokenizer = [], self._tokenizer
+        for token_id in token_ids:
+            offsets.append(self._length)
+            if tokenizer and not (skips_special and token_id in tokenizer.special_ids):
+                self._length += len(self._decoder.decode(tokenizer.token_bytes[token_id]))
+        return offsets
+
+
 class LogprobWriter:
     def __init__(self, tokenizer: Tokenizer | None, num_top: int, names_by_id: bool) -> None:
         self._tokenizer, self._num_top = tokenizer, num_top
         self._namer = None if names_by_id else tokenizer
 
     def for_completion(
-        self, token_ids: Sequence[int], positions: Sequence[TokenLogprobs | None], offset: int
+        self,
+        token_ids: Sequence[int],
+        positions: Sequence[TokenLogprobs | None],
+        offsets: list[int],
     ) -> Json:
-        """`offset` is the length of the tokens that came before these."""
-        names = list(map(self._name, token_ids))
-        offsets = []
-        for name in names:
-            offsets.append(offset)
-            offset += len(name)
         return {
             "text_offset": offsets,
             "token_logprobs": [
                 position and _finite(position[token_id])
                 for token_id, position in zip(token_ids, positions, strict=True)
             ],
-            "tokens": names,
+            "tokens": list(map(self._name, token_ids)),
             "top_logprobs": [position and self._by_name(position) for position in positions],
         }
 

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,8 @@ class Tokenizer:
         except Exception as error:  # Each file format's parser raises types of its own.
             reason = " ".join(str(error).split())
             raise StartupError(f"can't load the tokenizer in {folder}: {reason}") from error
-        self._backend = self.hugging_face.backend_tokenizer
+        # A copy: transformers leaves a caller's truncation and padding switched on in its own.
+        self._backend = copy.deepcopy(self.hugging_face.backend_tokenizer)
         self._backend.no_truncation()
         self._backend.no_padding()
         self.special_ids = frozenset(
@@ -71,6 +73,8 @@ class Tokenizer:
         if not isinstance(messages, Sequence) or not messages:
             raise RequestError("messages", "must be a non-empty list")
         conversation = [_with_plain_content(message) for message in messages]
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise RequestError("chat_template_kwargs", "must be a dict")
         variables = dict(chat_template_kwargs or {})
         if clash := _RESERVED_NAMES.intersection(variables):
             raise RequestError("chat_template_kwargs", f"can't set {min(clash)}")

@@ -25,7 +25,7 @@ def served(jaxserve, monkeypatch):
 
 
 def test_defaults_are_the_engines_on_loopback(served):
-    assert served("") == (EngineConfig(model="name"), "127.0.0.1", 8000)
+    assert served("") == (EngineConfig(model="name"), "127.0.0.1", 8000, None)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import jax
 import numpy as np
@@ -47,6 +48,24 @@ def test_params_edited_after_they_were_made_are_checked_again(tiny_llm):
     params.temperature = float("nan")
     with pytest.raises(ValueError, match=r"^temperature"):
         generate(tiny_llm, "a", params)
+
+
+def test_any_kind_of_number_will_do(tiny_llm):
+    params = SamplingParams(
+        logit_bias={5: Fraction(199, 2)}, top_p=Fraction(1, 2), min_p=np.float16(0)
+    )
+    assert completion(tiny_llm, "a", params).token_ids == [5] * 16
+
+
+def test_using_the_tokenizer_leaves_prompts_alone(tiny_llm):
+    tiny_llm.get_tokenizer()("a b c", truncation=True, max_length=2)
+    assert len(generate(tiny_llm, "zzzzz", greedy())[0].prompt_token_ids) == 6
+
+
+@pytest.mark.parametrize("prompts", [None, 5, b"", [[1, 2]]])
+def test_what_is_no_prompt_is_refused_by_name(tiny_llm, prompts):
+    with pytest.raises(ValueError, match=r"^prompt "):
+        generate(tiny_llm, prompts, greedy())
 
 
 def test_the_window_can_be_filled_to_its_last_token(tiny_llm):

@@ -24,7 +24,7 @@ def padded(x):
 
 
 def assert_close(result, expected, bound=0.01):
-    result = np.asarray(result, float)[: len(expected)]
+    result = np.asarray(result)[: len(expected)].astype(float)
     np.testing.assert_allclose(result, expected, atol=bound, rtol=bound)
 
 

@@ -199,3 +199,10 @@ def test_large_body_is_served_and_checked_like_a_small_one(tiny):
         post("Hi").json()["choices"][0]["text"] == tiny.complete("Hi", max_tokens=2).choices[0].text
     )
     assert post("Hi" * 999).json()["error"]["param"] == "prompt"
+
+
+def test_text_offsets_index_the_text(tiny):
+    """The tokenizer adds a BOS, and spells the flamingo in four tokens."""
+    options = {"echo": True, "logprobs": 0, "max_tokens": 1, "return_tokens_as_token_ids": True}
+    [choice] = tiny.complete("z🦩z", **options).choices
+    assert choice.logprobs.text_offset == [0, 0, 1, 1, 1, 1, 2, 3]
