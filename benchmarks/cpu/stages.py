@@ -10,20 +10,10 @@ import jax
 from benchmarks.cpu.bare_step import BareStep
 from jaxserve.profiling import profile_into
 
-STAGES = (*("unpack", "embed", "qkv", "rope", "write_kv", "attention", "attention_output", "mlp"),
- *("logits", "cutoff", "draw"),)
-    "unpack",
-    "embed",
-    "qkv",
-    "rope",
-    "write_kv",
-    "attention",
-    "attention_output",
-    "mlp",
-    "logits",
-    "cutoff",
-    "draw",
-]
+STAGES = (
+    *("unpack", "embed", "qkv", "rope", "write_kv", "attention", "attention_output", "mlp"),
+    *("logits", "cutoff", "draw"),
+)
 _INSTRUCTION = re.compile(r'%?([\w.-]+) = .*op_name="([^"]*)"')
 
 
