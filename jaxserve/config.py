@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from jaxserve.checks import brief, is_integer, is_number
 from jaxserve.errors import StartupError
+from jaxserve.speculative_config import SpeculativeConfig
 
 AttentionBackend = Literal["auto", "mosaic", "triton", "cpu", "xla"]
 SchedulingPolicy = Literal["fcfs", "priority"]
@@ -53,8 +54,14 @@ class EngineConfig:
     attention_backend: AttentionBackend = _setting(
         "auto", "auto takes the fastest that passes its start-up check."
     )
+    speculative_config: SpeculativeConfig | None = _setting(
+        None, "Speculative decoding, as vLLM's JSON."
+    )
 
     def __post_init__(self) -> None:
+        if not isinstance(self.speculative_config, SpeculativeConfig | None):
+            parsed = SpeculativeConfig.parse(self.speculative_config)
+            object.__setattr__(self, "speculative_config", parsed)
         for setting in fields(self):
             value = getattr(self, setting.name)
             if isinstance(value, os.PathLike):
@@ -67,6 +74,9 @@ class EngineConfig:
             raise StartupError("max_model_len must be positive, or -1 for the most that fit")
         if self.long_prefill_token_threshold and not self.enable_chunked_prefill:
             raise StartupError("long_prefill_token_threshold needs enable_chunked_prefill")
+        for name in ("long_prefill_token_threshold", "max_num_batched_tokens"):
+            if self.speculative_config and getattr(self, name) == 1:
+                raise StartupError(f"speculative_config has no room for a draft if {name} is 1")
 
 
 def _unmet(value: Any, kind: Any, minimum: int) -> str | None:
@@ -92,6 +102,16 @@ class Limits:
     max_num_seqs: int
     block_size: int
     num_blocks: int
+    max_drafts: int = 0
+    """For one request in one step."""
+    max_step_drafts: int = 0
+    """For all requests together. Each needs a row of logits."""
+    kv_lookahead: int = 0
+    """How many later tokens the KV at a position depends on, as an EAGLE head's does."""
+
+    @property
+    def max_picks(self) -> int:
+        return min(self.max_num_seqs + self.max_step_drafts, self.max_num_batched_tokens)
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)

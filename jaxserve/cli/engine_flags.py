@@ -13,6 +13,7 @@ import typer
 from jaxserve.cli.process import set_up_jax
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
+from jaxserve.speculative_config import SpeculativeConfig
 
 _SETTINGS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
 _SIZE = re.compile(r"(-?\d+(?:\.\d+)?)([kmgtKMGT]?)")
@@ -69,7 +70,7 @@ def _parameter(
 def _metavar(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return "|".join(get_args(kind))
-    return {int: "N", float: "X"}.get(_plain_type(kind), "TEXT")
+    return {int: "N", float: "X", SpeculativeConfig: "JSON"}.get(_plain_type(kind), "TEXT")
 
 
 def _plain_type(kind: Any) -> Any:

@@ -11,16 +11,23 @@ from jaxserve.profiling import host_phase
 from jaxserve.runner import LaunchedStep, Runner
 from jaxserve.runner.results import StepResult
 from jaxserve.sampling.logprobs import Scores
-from jaxserve.scheduler import Request, Scheduler
+from jaxserve.scheduler import Offers, Request, Scheduler, StepPlan
+from jaxserve.speculation.speculator import Speculator
 from jaxserve.text.tokenizer import Tokenizer
 
 
 class Engine:
     def __init__(
-        self, config: EngineConfig, limits: Limits, runner: Runner, tokenizer: Tokenizer | None
+        self,
+        config: EngineConfig,
+        limits: Limits,
+        runner: Runner,
+        tokenizer: Tokenizer | None,
+        speculator: Speculator | None = None,
     ) -> None:
         self.scheduler = Scheduler(config, limits)
         self.runner = runner
+        self.speculator = speculator
         self._tokenizer = tokenizer
         self._overlaps = config.async_scheduling
         self._seeds = random.Random(config.seed)
@@ -59,24 +66,43 @@ class Engine:
 
     def step(self) -> list[Update]:
         """With overlap, this launches one step and then waits for the step before it."""
+        updates, offers = self._draft(self.speculator) if self.speculator else ([], None)
         with host_phase("schedule"):
-            plan = self.scheduler.schedule()
-        for admission in plan.admissions:
-            self._recorder.admitted(self._samples[admission.request])
+            plan = self.scheduler.schedule(offers)
         with host_phase("launch"):
-            step = self.runner.launch(plan) if plan.grants else None
+            step = self._launch(plan) if plan.grants else None
         if self._overlaps:
             step, self._in_flight = self._in_flight, step
+        return updates + self._collect(step)
+
+    def take_stats(self) -> Stats:
+        return self._recorder.take(self.scheduler)
+
+    def _draft(self, speculator: Speculator) -> tuple[list[Update], Offers]:
+        updates = []
+        with host_phase("draft"):
+            wanted = speculator.wanted(self.scheduler.running)
+            if wanted and speculator.drafter.needs_last_token:
+                updates, self._in_flight = self._collect(self._in_flight), None
+            return updates, speculator.offers(wanted)
+
+    def _launch(self, plan: StepPlan) -> LaunchedStep:
+        for admission in plan.admissions:
+            self._recorder.admitted(self._samples[admission.request])
+        if self.speculator is None:
+            return self.runner.launch(plan)
+        return self.speculator.launch(plan)
+
+    def _collect(self, step: LaunchedStep | None) -> list[Update]:
         if step is None:
             return []
         with host_phase("wait"):
             result = step.wait()
-        self._recorder.stepped(step.num_tokens)
         with host_phase("commit"):
+            self._recorder.stepped(step.num_tokens, result.draft_outcomes)
+            if self.speculator:
+                self.speculator.finished(step, result)
             return self._commit(result)
-
-    def take_stats(self) -> Stats:
-        return self._recorder.take(self.scheduler)
 
     def _commit(self, result: StepResult) -> list[Update]:
         now = time.monotonic()
@@ -84,10 +110,10 @@ class Engine:
             if (sample := self._samples.get(request)) and sample.prompt_scores is not None:
                 sample.prompt_scores += prompt_scores
         updates = []
-        for request, token_ids, scores in result.samples:
-            if request.finish_reason is None:  # It may have ended since the launch.
-                self.scheduler.commit(request, token_ids)
-                updates.append(self._report(request, scores, now))
+        for grant, token_ids, scores in result.samples:
+            if grant.request.finish_reason is None:  # It may have ended since the launch.
+                self.scheduler.commit(grant, token_ids)
+                updates.append(self._report(grant.request, scores, now))
         return updates
 
     def _report(self, request: Request, scores: list[Scores] | None, now: float) -> Update:

@@ -14,13 +14,17 @@ from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
 from jaxserve.models.generation_config import read_eos_token_ids, read_sampling_defaults
 from jaxserve.models.loading import load_decoder
-from jaxserve.ops.backend import choose_backend
+from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.backend import Backend, choose_backend
 from jaxserve.ops.interface import PageShape
 from jaxserve.runner import Runner
 from jaxserve.runner.executor import Executor
 from jaxserve.runner.memory import measure_device
 from jaxserve.runner.model import Model
-from jaxserve.runner.sizing import choose_limits
+from jaxserve.runner.sizing import Companion, choose_limits
+from jaxserve.speculation.drafter import Target
+from jaxserve.speculation.methods import open_drafter
+from jaxserve.speculation.speculator import Speculator
 from jaxserve.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -42,9 +46,23 @@ def start_engine(config: EngineConfig, *, favours_latency: bool) -> Started:
     sampling_defaults = read_sampling_defaults(config.generation_config, folder)
 
     device = _first_device()
-    page = PageShape(config.block_size, spec.num_kv_heads, spec.head_dim)
-    backend = choose_backend(device, config.dtype, config.attention_backend, spec.num_heads, page)
-    limits = choose_limits(config, spec, backend.dtype, measure_device(device), favours_latency)
+
+    def backend_for(spec: ModelSpec) -> Backend:
+        page = PageShape(config.block_size, spec.num_kv_heads, spec.head_dim)
+        return choose_backend(device, config.dtype, config.attention_backend, spec.num_heads, page)
+
+    backend, recipe = backend_for(spec), None
+    if speculation := config.speculative_config:
+        target = Target(
+            config=config,
+            speculation=speculation,
+            spec=spec,
+            folder=folder,
+            backend_for=backend_for,
+        )
+        recipe = open_drafter(target)
+    companion, memory = recipe.companion if recipe else Companion(), measure_device(device)
+    limits = choose_limits(config, spec, backend.dtype, memory, favours_latency, companion)
 
     tokenizer_folder = locate(config.tokenizer, SMALL_FILES) if config.tokenizer else folder
     has_tokenizer = Tokenizer.exists_in(tokenizer_folder)
@@ -69,7 +87,11 @@ def start_engine(config: EngineConfig, *, favours_latency: bool) -> Started:
         spec, checkpoint, backend.dense, backend.dtype, executor.sharding, config.seed
     )
     executor.state["weights"], structure = jax.tree.flatten(decoder)
-    runner = Runner(executor, Model(spec, backend, limits, structure), intake.max_logprobs)
+    model = Model(spec, backend, limits, structure, companion.taps)
+    runner = Runner(executor, model, intake.max_logprobs)
+    speculator = (
+        Speculator(speculation, recipe.build(runner), runner) if speculation and recipe else None
+    )
     logger.info(
         "KV pool: %s tokens. Up to %s tokens a request, %s tokens a step, %s requests at once",
         f"{limits.num_blocks * limits.block_size:,}",
@@ -77,7 +99,8 @@ def start_engine(config: EngineConfig, *, favours_latency: bool) -> Started:
         f"{limits.max_num_batched_tokens:,}",
         f"{limits.max_num_seqs:,}",
     )
-    return Started(Engine(config, limits, runner, tokenizer), intake, limits, sampling_defaults)
+    engine = Engine(config, limits, runner, tokenizer, speculator)
+    return Started(engine, intake, limits, sampling_defaults)
 
 
 def _first_device() -> jax.Device:

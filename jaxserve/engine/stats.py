@@ -36,6 +36,8 @@ class Stats:
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     generated_tokens: int = 0
+    draft_outcomes: list[tuple[int, int]] = field(default_factory=list)
+    """For each time that a request had drafts: how many, and how many were accepted."""
     first_token_latencies: list[float] = field(default_factory=list)
     inter_token_latencies: list[float] = field(default_factory=list)
     finished: list[FinishedSample] = field(default_factory=list)
@@ -56,7 +58,8 @@ class StatsRecorder:
     def admitted(self, sample: Sample) -> None:
         self._times.setdefault(sample, _Times(time.monotonic()))
 
-    def stepped(self, num_tokens: int) -> None:
+    def stepped(self, num_tokens: int, draft_outcomes: list[tuple[int, int]]) -> None:
+        self._stats.draft_outcomes += draft_outcomes
         self._stats.step_tokens += num_tokens
 
     def updated(self, sample: Sample, update: Update, now: float) -> None:

@@ -23,6 +23,14 @@ class Attend(Protocol):
     ) -> tuple[Array, LayerKV]: ...
 
 
+class Decoded(NamedTuple):
+    hidden: Array
+    """The last layer's `[T, hidden]`, which the head takes."""
+    kv: list[LayerKV]
+    layer_inputs: list[Array]
+    """The residual stream as it enters each layer, and last as it leaves them all."""
+
+
 class _Step(NamedTuple):
     """What every layer shares."""
 
@@ -106,16 +114,16 @@ class Decoder(nnx.Module):
 
     def __call__(
         self, token_ids: Array, positions: Array, live: Array, kv: Sequence[LayerKV], attend: Attend
-    ) -> tuple[Array, list[LayerKV]]:
-        """The last layer's hidden states `[T, hidden]`, which `head` takes, and the new KV."""
+    ) -> Decoded:
         with jax.named_scope("embed"):
             x = self.ops.embed(token_ids, (self.embedding or self.head.projection).weight)
             step = _Step(attend, *self.spec.rope.cos_sin(positions, self.spec.head_dim), live)
-        new_kv = []
+        new_kv, stream = [], [x]
         for layer, layer_kv in zip(self.layers, kv, strict=True):
             x, layer_kv = layer(x, layer_kv, step)
             new_kv.append(layer_kv)
-        return x, new_kv
+            stream.append(x)
+        return Decoded(x, new_kv, stream)
 
 
 def _within(prefix: str, read: ParameterSource) -> ParameterSource:

@@ -125,3 +125,18 @@ class ChoiceOps(Protocol):
 
     def log_normalizer(self, logits: Array, live: Array) -> Array:
         """`logsumexp` of each row."""
+
+    def verify(
+        self,
+        logits: Array,
+        temperature: Array,
+        cutoff: Array,
+        keys: Array,
+        drafts: Array,
+        live: Array,
+    ) -> tuple[Array, Array]:
+        """`draw`'s tokens, and for each row how many in a row equal their `drafts` from it on.
+
+        A request's rows are consecutive, and its last has the draft -1, as padding rows do. So its
+        first row holds its accepted length. Plain sampling is the case with no drafts.
+        """

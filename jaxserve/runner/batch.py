@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxserve.runner.rows import NO_ROW
+from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW
 from jaxserve.scheduler import Grant
+from jaxserve.speculative_config import MOST_DRAFTS
 
-LAST_TOKEN = -1
-"""Stands for the token in the request's row, which the host may not have seen yet."""
+# An id of -c stands for column c of the tokens in the request's row, which the host hasn't seen.
+LAST_TOKEN = 1 - FIRST_DRAFT
+DEVICE_DRAFTS = range(-FIRST_DRAFT, -FIRST_DRAFT - MOST_DRAFTS, -1)
 
 
 class Batch(NamedTuple):
@@ -23,6 +25,8 @@ class Batch(NamedTuple):
     """For each token, its request's index in this batch."""
     picks: Any
     """The tokens whose logits are sampled."""
+    depths: Any
+    """For each pick, 0 if it is its request's last known token, and n if it is the n-th draft."""
     query_starts: Any
     rows: Any
     new_blocks: Any
@@ -33,7 +37,7 @@ class Batch(NamedTuple):
 class BatchLayout:
     def __init__(self, num_tokens: int, max_num_seqs: int) -> None:
         requests = min(num_tokens, max_num_seqs)
-        lengths = Batch(2, num_tokens, num_tokens, num_tokens, requests + 1, *[requests] * 3)
+        lengths = (2, *[num_tokens] * 4, requests + 1, *[requests] * 3)
         ends = list(accumulate(lengths))
         self._slices = list(map(slice, [0, *ends], ends))
         self._idle = np.zeros(ends[-1], np.int32)
@@ -48,12 +52,16 @@ class BatchLayout:
         batch = self.view(packed)
         token_ids: list[int] = []
         rows, starts, picks = [], [0], []
-        for index, (request, start, length, samples, grew) in enumerate(grants):
-            token_ids += request.token_ids[start : start + length] or (LAST_TOKEN,)
-            rows.append(request.row)
-            starts.append(len(token_ids))
+        for index, (request, start, length, samples, grew, drafts) in enumerate(grants):
+            token_ids += request.token_ids[start : start + length - len(drafts)] or (LAST_TOKEN,)
             if samples:
                 picks.append(len(token_ids) - 1)
+            for depth, draft in enumerate(drafts, 1):
+                batch.depths[len(picks)] = depth
+                picks.append(len(token_ids))
+                token_ids.append(draft)
+            rows.append(request.row)
+            starts.append(len(token_ids))
             if grew:
                 batch.new_blocks[index] = request.blocks[-1]
                 batch.new_block_columns[index] = len(request.blocks) - 1

@@ -54,6 +54,10 @@ class Executor:
         self.state: dict[str, Any] = {}
         self._compiled: dict[tuple[str, int], Compiled] = {}
 
+    @property
+    def num_compiled(self) -> int:
+        return len(self._compiled)
+
     def allocate(self, create: Callable[[], dict[str, Any]]) -> None:
         self.state |= jax.jit(create, out_shardings=self.sharding)()
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.ops.interface import AttentionOps, LayerKV, RaggedBatch
-from jaxserve.runner.batch import LAST_TOKEN, BatchLayout
+from jaxserve.runner.batch import BatchLayout
 from jaxserve.runner.model import Model
 from jaxserve.runner.rows import Rows
 
@@ -36,16 +36,20 @@ class Trace(NamedTuple):
     """
 
     hidden: Array
+    tapped: Array
+    """The inputs of the model's `taps`, side by side."""
+    token_ids: Array
     rows: Array
     positions: Array
     picks: Array
+    depths: Array
     num_picks: Array
 
     @staticmethod
     def blank(model: Model) -> "Trace":
-        size = model.limits.max_num_batched_tokens
-        hidden = jnp.zeros((size, model.spec.hidden_size), jnp.float32)
-        return Trace._make([hidden, *(jnp.zeros(s, jnp.int32) for s in (size, size, size, ()))])
+        size, width = model.limits.max_num_batched_tokens, model.spec.hidden_size
+        states = [jnp.zeros((size, count * width), jnp.float32) for count in (1, len(model.taps))]
+        return Trace._make([*states, *(jnp.zeros(shape, jnp.int32) for shape in (*[size] * 5, ()))])
 
 
 def forward(
@@ -68,16 +72,19 @@ def forward(
         ragged = RaggedBatch(page_table[batch.rows], kv_lens, batch.query_starts)
 
         token_rows = batch.rows[batch.owners]
-        is_last_token = batch.token_ids == LAST_TOKEN
-        token_ids = jnp.where(is_last_token, rows.last_token[token_rows], batch.token_ids)
+        in_row = rows.tokens[token_rows, jnp.maximum(-batch.token_ids, 0)]
+        token_ids = jnp.where(batch.token_ids < 0, in_row, batch.token_ids)
         positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
 
     attend = PagedAttend(model.backend.attention, ragged, slots)
-    hidden, kv = model.decoder(weights)(token_ids, positions, live, kv, attend)
+    hidden, kv, layer_inputs = model.decoder(weights)(token_ids, positions, live, kv, attend)
 
     num_computed = rows.num_computed.at[batch.rows].set(kv_lens, mode="drop")
     rows = rows._replace(page_table=page_table, num_computed=num_computed)
-    latest = Trace(hidden, token_rows, positions, batch.picks, num_picks)
+    tapped = jnp.hstack([hidden[:, :0], *(layer_inputs[layer] for layer in model.taps)])
+    latest = Trace(
+        hidden, tapped, token_ids, token_rows, positions, batch.picks, batch.depths, num_picks
+    )
     return kv, rows, jax.tree.map(_overwrite_start, trace, latest), None
 
 

@@ -21,6 +21,8 @@ class Model:
     backend: Backend
     limits: Limits
     structure: Any
+    taps: tuple[int, ...] = ()
+    """The layers whose inputs a drafter reads."""
 
     def decoder(self, weights: list[Array]) -> Decoder:
         return jax.tree.unflatten(self.structure, weights)

@@ -1,23 +1,32 @@
 """A launched step's results, which reach the host when they are asked for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
+from jaxserve.runner.sample import REJECTED
 from jaxserve.sampling.logprobs import Scores, unpack_scores
-from jaxserve.scheduler import Request
+from jaxserve.scheduler import Grant, Request
+
+Sampled = tuple[Grant, list[int], list[Scores] | None]
 
 
 class StepResult(NamedTuple):
-    samples: Iterable[tuple[Request, list[int], list[Scores] | None]]
-    prompt_scores: Iterable[tuple[Request, list[Scores]]]
+    samples: list[Sampled]
+    prompt_scores: list[tuple[Request, list[Scores]]]
+
+    @property
+    def draft_outcomes(self) -> list[tuple[int, int]]:
+        """How many were drafted and how many accepted, for each request that had drafts."""
+        return [(len(grant.drafts), len(ids) - 1) for grant, ids, _ in self.samples if grant.drafts]
 
 
 class LaunchedStep(NamedTuple):
+    start_time: float
     num_tokens: int
-    sampled: list[Request]
+    sampled: list[Grant]
     samples: Array | None
     scorings: list[tuple[Request, int, Array]]
     """A request, how many of the rows are live, and the rows."""
@@ -27,13 +36,16 @@ class LaunchedStep(NamedTuple):
             (request, unpack_scores(np.asarray(rows)[:count], request.params.prompt_logprobs or 0))
             for request, count, rows in self.scorings
         ]
-        if self.samples is None:
-            return StepResult((), prompt_scores)
-        return StepResult(self._split(np.asarray(self.samples)), prompt_scores)
+        samples = [] if self.samples is None else list(self._split(np.asarray(self.samples)))
+        return StepResult(samples, prompt_scores)
 
-    def _split(self, rows: np.ndarray) -> Iterator[tuple[Request, list[int], list[Scores] | None]]:
-        token_ids = rows[:, 0].tolist()
-        for index, request in enumerate(self.sampled):
-            own, num_top = slice(index, index + 1), request.params.logprobs
-            scores = None if num_top is None else unpack_scores(rows[own], num_top)
-            yield request, token_ids[own], scores
+    def _split(self, rows: np.ndarray) -> Iterator[Sampled]:
+        all_ids, start = rows[:, 0].tolist(), 0
+        for grant in self.sampled:
+            end = start + 1 + len(grant.drafts)
+            token_ids, num_top = all_ids[start:end], grant.request.params.logprobs
+            while token_ids[-1] == REJECTED:
+                token_ids.pop()
+            kept = slice(start, start + len(token_ids))
+            yield grant, token_ids, None if num_top is None else unpack_scores(rows[kept], num_top)
+            start = end

@@ -19,17 +19,21 @@ from jaxserve.scheduler import Admission
 
 NO_ROW = 2**30
 """Out of range, so a write to it is dropped."""
+FIRST_DRAFT = 2
+"""Its column in `Rows.tokens`."""
 
 
 class Rows(NamedTuple):
     page_table: Any
     num_computed: Any
-    last_token: Any
+    tokens: Any
+    """The last two tokens, then the drafts that a drafter on the device has made."""
 
     @staticmethod
     def blank(count: int, limits: Limits, zeros: Any = np.zeros) -> "Rows":
         max_pages = limits.blocks_for(limits.max_model_len)
-        return Rows._make(zeros(shape, np.int32) for shape in ((count, max_pages), count, count))
+        shapes = (count, max_pages), count, (count, FIRST_DRAFT + limits.max_drafts)
+        return Rows._make(zeros(shape, np.int32) for shape in shapes)
 
 
 def pack_admissions(

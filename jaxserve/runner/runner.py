@@ -1,5 +1,6 @@
 """Says which programs there are, and which of them a plan launches."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -28,27 +29,28 @@ class Runner:
         self.executor, self.model = executor, model
         limits, is_cpu = model.limits, executor.is_cpu
         device = is_cpu, model.backend.skips_padding
-        self._token_buckets = token_buckets(limits.max_num_batched_tokens, *device)
-        self._row_buckets = row_buckets(limits.max_num_seqs, *device)
+        self.token_buckets = token_buckets(limits.max_num_batched_tokens, *device)
+        self._pick_buckets = row_buckets(limits.max_picks, *device)
+        self.request_buckets = row_buckets(limits.max_num_seqs, *device)
         # Prompt logprobs go a few rows at a time, so that their memory is bounded.
         self._score_size = 32 if is_cpu else 256
-        self._layouts = {n: BatchLayout(n, limits.max_num_seqs) for n in self._token_buckets.sizes}
+        self.layouts = {n: BatchLayout(n, limits.max_num_seqs) for n in self.token_buckets.sizes}
         executor.programs |= self._programs(max_logprobs)
         executor.allocate(self._blank_state)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        execute = self.executor.execute
+        execute, start_time = self.executor.execute, time.monotonic()
         for command in self._admission_commands(plan.admissions):
             execute(command)
         num_tokens = sum([grant.length for grant in plan.grants])
-        size = self._token_buckets.fit(num_tokens)
-        execute(Command("forward", size, self._layouts[size].pack(plan.grants)))
-        samples = None
-        if plan.sampled:
-            samples = execute(Command("sample", self._row_buckets.fit(len(plan.sampled)), None))
+        size = self.token_buckets.fit(num_tokens)
+        execute(Command("forward", size, self.layouts[size].pack(plan.grants)))
+        samples, sampled = None, [grant for grant in plan.grants if grant.samples]
+        if num_picks := sum([1 + len(grant.drafts) for grant in sampled]):
+            samples = execute(Command("sample", self._pick_buckets.fit(num_picks), None))
             samples.copy_to_host_async()
         scorings = [chunk for scoring in plan.scorings for chunk in self._score(scoring)]
-        return LaunchedStep(num_tokens, plan.sampled, samples, scorings)
+        return LaunchedStep(start_time, num_tokens, sampled, samples, scorings)
 
     def warm_up(self) -> None:
         self.executor.warm_up()
@@ -97,13 +99,13 @@ class Runner:
                 partial(forward, model),
                 reads=("weights",),
                 updates=("kv", "rows", "trace"),
-                idle_payloads={size: layout.pack([]) for size, layout in self._layouts.items()},
+                idle_payloads={size: layout.pack([]) for size, layout in self.layouts.items()},
             ),
             "sample": Program(
                 partial(sample, model, max_logprobs),
                 reads=("weights", "trace", "settings"),
                 updates=("rows", "tables"),
-                idle_payloads=dict.fromkeys(self._row_buckets.sizes),
+                idle_payloads=dict.fromkeys(self._pick_buckets.sizes),
             ),
             "score": Program(
                 partial(score, model, max_logprobs),

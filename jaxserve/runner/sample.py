@@ -4,13 +4,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxserve.ops.acceptance import NO_DRAFT
 from jaxserve.runner.forward import Trace
 from jaxserve.runner.model import Model
-from jaxserve.runner.rows import NO_ROW, Rows
-from jaxserve.sampling.adjustments import TokenTables, adjust
+from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW, Rows
+from jaxserve.sampling.adjustments import TokenTables, adjust, count_drafts
 from jaxserve.sampling.choice import choose
 from jaxserve.sampling.logprobs import pack_scores, pack_without_scores
 from jaxserve.sampling.settings import Settings
+
+REJECTED = -1
+"""The token id of a pick that comes after a wrong draft."""
 
 
 def sample(
@@ -24,29 +28,43 @@ def sample(
     rows: Rows,
     tables: TokenTables,
 ) -> tuple:
-    """The result has a row for each pick, laid out as `sampling.logprobs` says."""
+    """Draws at every pick, and keeps each request's draws for as long as they equal its drafts.
+
+    The result has a row for each pick, laid out as `sampling.logprobs` says.
+    """
     ops, picks, live = model.backend.choice, trace.picks[:size], trace.num_picks
-    is_live = jnp.arange(size) < live
+    index, inputs, depths = jnp.arange(size), trace.token_ids[picks], trace.depths[:size]
+    is_live = index < live
     row, positions = jnp.where(is_live, trace.rows[picks], NO_ROW), trace.positions[picks] + 1
+    drafts = jnp.roll(jnp.where(depths > 0, inputs, NO_DRAFT), -1)
     settings = jax.tree.map(lambda column: column[row], all_settings)
     logits = model.decoder(weights).head(trace.hidden[picks], live)
 
     @jax.named_scope("adjust")
     def adjusted() -> Array:
-        return adjust(logits, jax.tree.map(lambda table: table[row], tables), settings, positions)
+        own = jax.tree.map(lambda table: table[row], tables)
+        own = count_drafts(own, inputs, depths, model.limits.max_drafts)
+        return adjust(logits, own, settings, positions)
 
     # Options cost nothing in a step where no request uses them.
     final_logits = lax.cond((is_live & settings.is_adjusted).any(), adjusted, lambda: logits)
-    token_ids = choose(ops, final_logits, settings, positions, live)
+    token_ids, accepted = choose(ops, final_logits, settings, positions, drafts, live)
     result = lax.cond(
         (is_live & settings.wants_logprobs).any(),
         lambda: pack_scores(ops, logits, token_ids, max_logprobs, live),
         lambda: pack_without_scores(token_ids, max_logprobs),
     )
 
-    rows = rows._replace(last_token=rows.last_token.at[row].set(token_ids, mode="drop"))
-    output_counts = tables.output_counts.at[row, token_ids].add(1, mode="drop")
-    return rows, tables._replace(output_counts=output_counts), result
+    accepted = accepted[index - depths]
+    is_kept, last = depths <= accepted, jnp.where(depths == accepted, row, NO_ROW)
+    last_two = jnp.stack([inputs, token_ids], axis=1)
+    rows = rows._replace(
+        num_computed=rows.num_computed.at[last].set(positions, mode="drop"),
+        tokens=rows.tokens.at[last, :FIRST_DRAFT].set(last_two, mode="drop"),
+    )
+    counts = tables.output_counts.at[row, token_ids].add(is_kept.astype(jnp.int32), mode="drop")
+    result = result.at[:, 0].set(jnp.where(is_kept, token_ids, REJECTED))
+    return rows, tables._replace(output_counts=counts), result
 
 
 def score(

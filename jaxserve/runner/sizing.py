@@ -1,6 +1,7 @@
 """Settles the sizes that settings leave open, from the model's shape and the device's memory."""
 
 import logging
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,16 @@ logger = logging.getLogger(__name__)
 _GIB = 2**30
 _CPU_POOL_SHARE = 0.1
 _GPU_RESERVE = _GIB  # For cuBLAS, CUDA graphs and the allocator's gaps.
+_LEAST_STEP_DRAFTS = 384
+
+
+class Companion(NamedTuple):
+    """What a drafter adds to the target's needs."""
+
+    num_parameters: int = 0
+    kv_values_per_token: int = 0
+    taps: tuple[int, ...] = ()
+    kv_lookahead: int = 0
 
 
 def choose_limits(
@@ -22,6 +33,7 @@ def choose_limits(
     dtype: np.dtype,
     memory: DeviceMemory,
     favours_latency: bool,
+    companion: Companion = Companion(),  # noqa: B008  It is immutable.
 ) -> Limits:
     is_window_fixed = config.max_model_len not in (None, -1)
     window = (config.max_model_len if is_window_fixed else None) or spec.max_positions
@@ -35,8 +47,16 @@ def choose_limits(
     budget = config.max_num_batched_tokens or default_budget
     num_seqs = min(config.max_num_seqs or default_seqs, budget)
 
-    needed = spec.num_parameters * dtype.itemsize + working_bytes(spec, dtype, budget, num_seqs)
-    block_bytes = config.block_size * spec.kv_values_per_token * dtype.itemsize
+    max_drafts = (
+        config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    )
+    step_drafts = min(num_seqs * max_drafts, max(num_seqs, _LEAST_STEP_DRAFTS))
+
+    needed = (spec.num_parameters + companion.num_parameters) * dtype.itemsize
+    needed += working_bytes(spec, dtype, budget, min(num_seqs + step_drafts, budget))
+    needed += 8 * budget * len(companion.taps) * spec.hidden_size
+    kv_values = spec.kv_values_per_token + companion.kv_values_per_token
+    block_bytes = config.block_size * kv_values * dtype.itemsize
     blocks_per_window = -(-window // config.block_size)
     num_blocks = _num_blocks(config, memory, needed, block_bytes, blocks_per_window, num_seqs)
     if (capacity := num_blocks * config.block_size) < window:
@@ -60,15 +80,18 @@ def choose_limits(
         max_num_seqs=num_seqs,
         block_size=config.block_size,
         num_blocks=num_blocks,
+        max_drafts=max_drafts,
+        max_step_drafts=step_drafts,
+        kv_lookahead=companion.kv_lookahead,
     )
 
 
-def working_bytes(spec: ModelSpec, dtype: np.dtype, budget: int, num_seqs: int) -> int:
+def working_bytes(spec: ModelSpec, dtype: np.dtype, budget: int, num_picks: int) -> int:
     """An upper bound on what the programs and the requests' rows take, beside weights and KV."""
     attention_width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
     per_token = 16 * spec.hidden_size + 4 * dtype.itemsize * (spec.mlp_size + attention_width)
-    per_request = (10 + 24) * spec.vocab_size  # Token tables, and copies of the logits.
-    return budget * per_token + num_seqs * per_request
+    per_pick = (10 + 24) * spec.vocab_size  # Token tables, and copies of the logits.
+    return budget * per_token + num_picks * per_pick
 
 
 def _device_defaults(memory: DeviceMemory, favours_latency: bool) -> tuple[int, int]:

@@ -37,6 +37,16 @@ class TokenTables(NamedTuple):
         return tables
 
 
+def count_drafts(tables: TokenTables, inputs: Array, depths: Array, most: int) -> TokenTables:
+    """A row's token follows the drafts before it, so its penalties count those as output."""
+    if most == 0:
+        return tables
+    index, back = jnp.arange(len(inputs))[:, None], jnp.arange(most)[None]
+    is_draft = (back < depths[:, None]).astype(jnp.int32)
+    counts = tables.output_counts.at[index, inputs[jnp.maximum(index - back, 0)]].add(is_draft)
+    return tables._replace(output_counts=counts)
+
+
 def adjust(logits: Array, tables: TokenTables, settings: Settings, positions: Array) -> Array:
     """`positions` are those of the tokens to be drawn. Other rows' tables may be stale."""
     adjusted = logits + tables.bias

@@ -9,12 +9,12 @@ from jaxserve.sampling.settings import Settings
 
 
 def choose(
-    ops: ChoiceOps, logits: Array, settings: Settings, positions: Array, live: Array
-) -> Array:
-    """A token for each row: a pure function of its logits, seed and position."""
+    ops: ChoiceOps, logits: Array, settings: Settings, positions: Array, drafts: Array, live: Array
+) -> tuple[Array, Array]:
+    """Each row's token, a pure function of its logits, seed and position; see `ChoiceOps.verify`."""
     with jax.named_scope("cutoff"):
         limits = Truncation(settings.min_p, settings.top_k, settings.top_p)
         cutoff = ops.cutoff(logits, settings.temperature, limits, live)
     with jax.named_scope("draw"):
         keys = noise_keys(settings.seed, positions)
-        return ops.draw(logits, settings.temperature, cutoff, keys, live)
+        return ops.verify(logits, settings.temperature, cutoff, keys, drafts, live)

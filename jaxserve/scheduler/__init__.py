@@ -1,7 +1,17 @@
 """Decides what each step computes. Plain Python: it never sees an array."""
 
+from jaxserve.scheduler.drafts import Offers
 from jaxserve.scheduler.plan import Admission, Grant, Scoring, StepPlan
 from jaxserve.scheduler.request import FinishReason, Request
 from jaxserve.scheduler.scheduler import Scheduler
 
-__all__ = ["Admission", "FinishReason", "Grant", "Request", "Scheduler", "Scoring", "StepPlan"]
+__all__ = [
+    "Admission",
+    "FinishReason",
+    "Grant",
+    "Offers",
+    "Request",
+    "Scheduler",
+    "Scoring",
+    "StepPlan",
+]

@@ -1,5 +1,6 @@
 """What the scheduler tells the runner about one step."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxserve.scheduler.request import Request
@@ -24,6 +25,8 @@ class Grant(NamedTuple):
     """Whether it reaches the last known token, and so yields a new one."""
     grew: bool
     """Whether the request's last block is new to the device."""
+    drafts: Sequence[int] = ()
+    """The last of its tokens. While earlier drafts are in flight, `start` assumes they all pass."""
 
 
 class Scoring(NamedTuple):
@@ -39,5 +42,3 @@ class StepPlan(NamedTuple):
     admissions: list[Admission]
     grants: list[Grant]
     scorings: list[Scoring]
-    sampled: list[Request]
-    """The requests that yield tokens, in the order of the step's results."""

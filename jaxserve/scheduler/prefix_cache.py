@@ -7,14 +7,16 @@ whole prefix. The chain is rooted in whatever else the KV depends on or is kept 
 import hashlib
 from array import array
 
+from jaxserve.config import Limits
 from jaxserve.scheduler.block_pool import BlockPool
 from jaxserve.scheduler.request import Request
 
 
 class PrefixCache:
-    def __init__(self, pool: BlockPool, block_size: int, enabled: bool) -> None:
+    def __init__(self, pool: BlockPool, limits: Limits, enabled: bool) -> None:
         self._pool = pool
-        self._block_size = block_size
+        self._block_size = limits.block_size
+        self._lookahead = limits.kv_lookahead
         self._enabled = enabled
         self.queried_tokens = 0
         self.hit_tokens = 0
@@ -38,7 +40,8 @@ class PrefixCache:
 
         Their step need only be planned, not run: each layer writes all its KV before it reads any.
         """
-        num_full = min(request.num_computed, len(request.token_ids)) // self._block_size
+        num_final = min(request.num_computed, len(request.token_ids) - self._lookahead)
+        num_full = num_final // self._block_size
         if self._enabled and num_full > request.num_published_blocks:
             for index in range(request.num_published_blocks, num_full):
                 self._pool.publish(request.blocks[index], self._hash(request, index))
@@ -48,7 +51,8 @@ class PrefixCache:
         hashes, size = request.block_hashes, self._block_size
         while len(hashes) <= index:
             parent = hashes[-1] if hashes else _root(request)
-            tokens = array("i", request.token_ids[len(hashes) * size : (len(hashes) + 1) * size])
+            start = len(hashes) * size
+            tokens = array("i", request.token_ids[start : start + size + self._lookahead])
             hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return hashes[index]
 

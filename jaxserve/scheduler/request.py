@@ -39,7 +39,9 @@ class Request:
     num_published_blocks: int = 0
     num_computed: int = 0
     num_pending: int = 0
-    """Tokens that launched steps will sample. The device knows them before the host does."""
+    """Tokens that launched steps will sample, at most. The device knows them before the host."""
+    is_decoding: bool = False
+    """Whether a step has sampled for it since it was last admitted."""
     num_cached_tokens: int | None = None
     """Prompt tokens that it didn't have to compute, once first admitted."""
     finish_reason: FinishReason | None = None

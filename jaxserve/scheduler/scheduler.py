@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.scheduler.block_pool import BlockPool
+from jaxserve.scheduler.drafts import Offers, add_drafts
 from jaxserve.scheduler.plan import Admission, Grant, Scoring, StepPlan
 from jaxserve.scheduler.prefix_cache import PrefixCache
 from jaxserve.scheduler.request import FinishReason, Request
@@ -25,7 +26,7 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self.pool = BlockPool(limits.num_blocks)
-        self.cache = PrefixCache(self.pool, limits.block_size, config.enable_prefix_caching)
+        self.cache = PrefixCache(self.pool, limits, config.enable_prefix_caching)
         self.waiting = WaitingQueue()
         self.running: dict[Request, None] = {}  # An ordered set.
         self.num_preemptions = 0
@@ -35,9 +36,11 @@ class Scheduler:
         request.rank = (priority, next(self._arrivals))
         self.waiting.push(request)
 
-    def schedule(self) -> StepPlan:
+    def schedule(self, offers: Offers | None = None) -> StepPlan:
         preemptions_before = self.num_preemptions
         grants = self._continue_running()
+        if offers:
+            add_drafts(grants, offers, self._max_grant, self._limits, self.pool)
         budget = self._limits.max_num_batched_tokens
         for grant in grants:
             budget -= grant.length
@@ -46,12 +49,14 @@ class Scheduler:
         admissions = []
         if self.num_preemptions == preemptions_before:
             admissions = self._admit_waiting(budget, grants)
-        sampled = [grant.request for grant in grants if grant.samples]
-        return StepPlan(admissions, grants, _take_scorings(grants), sampled)
+        return StepPlan(admissions, grants, _take_scorings(grants))
 
-    def commit(self, request: Request, token_ids: Sequence[int]) -> None:
+    def commit(self, grant: Grant, token_ids: Sequence[int]) -> None:
         """Take the tokens that a step sampled for a request that hasn't finished."""
-        request.num_pending -= 1
+        request, most = grant.request, 1 + len(grant.drafts)
+        request.num_pending -= most
+        if request.row is not None:  # The slots of rejected drafts will be written again.
+            request.num_computed -= most - len(token_ids)
         for token_id in token_ids:
             if reason := request.append(token_id):
                 return self.finish(request, reason)
@@ -159,7 +164,8 @@ class Scheduler:
     def _advance(self, grant: Grant) -> None:
         request = grant.request
         request.num_computed = grant.start + grant.length
-        request.num_pending += grant.samples
+        request.num_pending += grant.samples + len(grant.drafts)
+        request.is_decoding = grant.samples
         if grant.length > 1:  # A decode's token may be unknown here; `commit` publishes it.
             self.cache.publish(request)
 
@@ -176,7 +182,7 @@ class Scheduler:
         self.pool.release(request.blocks)
         self._free_rows.append(request.row)
         del self.running[request]
-        request.row, request.blocks = None, []
+        request.row, request.blocks, request.is_decoding = None, [], False
         request.num_computed = request.num_published_blocks = 0
 
 
@@ -189,7 +195,7 @@ def _running_sibling(request: Request) -> Request | None:
 
 def _take_scorings(grants: list[Grant]) -> list[Scoring]:
     scorings, offset = [], 0
-    for request, start, length, _, _ in grants:
+    for request, start, length, *_ in grants:
         if request.num_unscored:
             first = request.first_unscored
             count = min(start + length - first, request.num_unscored)

@@ -57,6 +57,8 @@ class Metrics(Collector):
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._endings = dict.fromkeys(get_args(FinishReason), 0)
         self._histograms = _histograms(limits)
+        self._max_drafts = limits.max_drafts
+        self._draft_outcomes: Counter[tuple[int, int]] = Counter()
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -65,6 +67,7 @@ class Metrics(Collector):
         self._prompt_tokens += stats.prompt_tokens
         self._cached_tokens += stats.cached_prompt_tokens
         self._generated_tokens += stats.generated_tokens
+        self._draft_outcomes.update(stats.draft_outcomes)
         if stats.step_tokens:
             self._histograms["iteration_tokens_total"].observe(stats.step_tokens)
         for latency in stats.first_token_latencies:
@@ -105,10 +108,35 @@ class Metrics(Collector):
             endings.add_metric((*self._labels, reason), count)
         yield endings
 
+        if self._max_drafts:
+            yield from self._speculation()
+
         for name, histogram in self._histograms.items():
             spread = HistogramMetricFamily(f"vllm:{name}", histogram.description, labels=_LABELS)
             spread.add_metric(self._labels, histogram.buckets(), histogram.sum)
             yield spread
+
+    def _speculation(self) -> Iterator[Metric]:
+        outcomes = list(self._draft_outcomes.items())
+        for name, description, value in (
+            ("drafts", "Times a request had drafts.", sum(n for _, n in outcomes)),
+            ("draft_tokens", "Tokens drafted.", sum(n * drafted for (drafted, _), n in outcomes)),
+            ("accepted_tokens", "Drafts kept.", sum(n * kept for (_, kept), n in outcomes)),
+        ):
+            family = CounterMetricFamily(
+                f"vllm:spec_decode_num_{name}", description, labels=_LABELS
+            )
+            family.add_metric(self._labels, value)
+            yield family
+        family = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Drafts kept, by their place.",
+            labels=(*_LABELS, "position"),
+        )
+        for position in range(self._max_drafts):
+            value = sum(n for (_, kept), n in outcomes if kept > position)
+            family.add_metric((*self._labels, str(position)), value)
+        yield family
 
 
 def _measures(sample: FinishedSample) -> dict[str, float]:

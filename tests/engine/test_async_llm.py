@@ -43,9 +43,9 @@ def held_at_two_tokens(llm, monkeypatch):
     scheduler = llm._engine.scheduler
     schedule = scheduler.schedule
 
-    def stall():
+    def stall(offers):
         is_held = any(len(r.token_ids) >= r.prompt_len + 2 for r in scheduler.running)
-        return StepPlan([], [], [], []) if is_held else schedule()
+        return StepPlan([], [], []) if is_held else schedule(offers)
 
     monkeypatch.setattr(scheduler, "schedule", stall)
 
@@ -75,7 +75,7 @@ def test_leaving_a_stream_frees_its_blocks(llm, held_at_two_tokens):
 def test_closing_fails_open_streams(tiny_folder, monkeypatch):
     async def run():
         async with AsyncLLM(tiny_folder) as llm:
-            monkeypatch.setattr(llm._engine.scheduler, "schedule", lambda: StepPlan([], [], [], []))
+            monkeypatch.setattr(llm._engine.scheduler, "schedule", lambda _: StepPlan([], [], []))
             reading = asyncio.create_task(collect(llm.generate("a", ENDLESS)))
             await asyncio.sleep(0)
         await reading

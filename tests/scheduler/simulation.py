@@ -56,8 +56,7 @@ class Device:
             positions = range(start, start + length)
             assert batch[offset : offset + length] == [(request, p - 1) for p in positions]
             self.scored[request] += positions
-        assert plan.sampled == [grant.request for grant in plan.grants if grant.samples]
-        return [(request, self._sample(self.rows[request.row])) for request in plan.sampled]
+        return [(g, self._sample(self.rows[g.request.row])) for g in plan.grants if g.samples]
 
     def _admit(self, admissions):
         copies = [admission.copy_block for admission in admissions if admission.copy_block]
@@ -145,9 +144,9 @@ class Simulation:
         sampled = self.device.run(plan)
         if self.config.async_scheduling:
             sampled, self._in_flight = self._in_flight, sampled
-        for request, token_id in sampled:
-            if request.finish_reason is None:
-                self.scheduler.commit(request, [token_id])
+        for grant, token_id in sampled:
+            if grant.request.finish_reason is None:
+                self.scheduler.commit(grant, [token_id])
         self.scheduler.check()
         return granted
 

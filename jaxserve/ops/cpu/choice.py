@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from jaxserve.ops.acceptance import accepted_lengths
 from jaxserve.ops.cpu.library import Kernels, check_shape
 from jaxserve.ops.interface import Truncation
 
@@ -28,6 +29,18 @@ class CpuChoice:
         check_shape("keys", keys, len(logits), 2)
         tokens = ShapeDtypeStruct((len(logits),), jnp.int32)
         return self.kernels.call("draw", tokens, logits, temperature, cutoff, keys, live)
+
+    def verify(
+        self,
+        logits: Array,
+        temperature: Array,
+        cutoff: Array,
+        keys: Array,
+        drafts: Array,
+        live: Array,
+    ) -> tuple[Array, Array]:
+        token_ids = self.draw(logits, temperature, cutoff, keys, live)
+        return token_ids, accepted_lengths(token_ids, drafts)
 
     def log_normalizer(self, logits: Array, live: Array) -> Array:
         normalizers = ShapeDtypeStruct((len(logits),), jnp.float32)

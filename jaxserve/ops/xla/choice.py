@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxserve.ops.acceptance import accepted_lengths
 from jaxserve.ops.interface import Truncation
 from jaxserve.ops.noise import gumbel
 
@@ -48,6 +49,18 @@ class XlaChoice:
 
         is_sampled = (jnp.arange(len(logits)) < live) & (temperature > 0)
         return lax.cond(is_sampled.any(), perturbed, lambda: _first_argmax(logits))
+
+    def verify(
+        self,
+        logits: Array,
+        temperature: Array,
+        cutoff: Array,
+        keys: Array,
+        drafts: Array,
+        live: Array,
+    ) -> tuple[Array, Array]:
+        token_ids = self.draw(logits, temperature, cutoff, keys, live)
+        return token_ids, accepted_lengths(token_ids, drafts)
 
     def log_normalizer(self, logits: Array, live: Array) -> Array:
         return jax.nn.logsumexp(logits, axis=1)

@@ -1,0 +1,1 @@
+"""Drafters, and the choice of how much to draft. The manual is docs/speculation.md."""

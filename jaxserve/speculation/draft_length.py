@@ -1,0 +1,83 @@
+"""Picks each step's draft length: the one that promises the most tokens a second."""
+
+import itertools
+from collections.abc import Sequence
+
+from jaxserve.scheduler import Request
+from jaxserve.speculation.drafter import Drafter
+from jaxserve.speculation.estimates import Acceptance, StepCosts
+
+_LEAST_GAIN = 1.03  # Below this, a promised gain is within the estimates' noise.
+_STEPS_BETWEEN_PROBES = 24
+_STEPS_BETWEEN_IDLE_PROBES = 8
+_PROBING_SHARE = 0.01
+_HORIZON = 256  # The most tokens that a request is expected to go on for.
+
+
+class AdaptiveLength:
+    def __init__(self, drafter: Drafter, max_drafts: int) -> None:
+        self._drafter = drafter
+        self._acceptance, self._costs = Acceptance(max_drafts), StepCosts()
+        self._steps_since_probe = 0
+        self._probes = itertools.cycle((1, -max_drafts, -1))
+        self._probing_credit = 0.0
+
+    def choose(self, requests: Sequence[Request], num_tokens: int, most: int) -> dict[Request, int]:
+        """Drafts for some of `requests`, in a step that has `num_tokens` without them."""
+        gains, count = self._acceptance.expected(), len(requests)
+        catching_up = sum(self._catch_up_seconds(r) / _tokens_left(r) for r in requests)
+
+        def rate(drafts: int) -> float:
+            seconds = self._seconds(num_tokens, count, drafts) + catching_up * (1 + gains[drafts])
+            return (num_tokens + count * gains[drafts]) / seconds
+
+        best = max(range(1, most + 1), key=rate)
+        self._steps_since_probe += 1
+        if rate(best) < _LEAST_GAIN * num_tokens / self._costs.seconds(num_tokens):
+            return self._idle_probe(requests, num_tokens)
+        if self._steps_since_probe >= _STEPS_BETWEEN_PROBES:
+            self._steps_since_probe = 0
+            best = min(best + next(self._probes), most)  # One more, none, or one fewer.
+        return dict.fromkeys(requests, best) if best > 0 else {}
+
+    def record(self, outcomes: Sequence[tuple[int, int]]) -> None:
+        if outcomes:
+            self._acceptance.record(outcomes)
+
+    def time(self, num_tokens: int, draft_counts: Sequence[int], seconds: float) -> None:
+        """The drafter's part is an estimate. What that misses lands in the target's part."""
+        drafting = self._drafting_seconds(len(draft_counts), max(draft_counts, default=0))
+        self._costs.record(num_tokens, max(seconds - drafting, seconds / 4))
+        self._probing_credit += _PROBING_SHARE * seconds
+
+    def _idle_probe(self, requests: Sequence[Request], num_tokens: int) -> dict[Request, int]:
+        """One draft each, for as many requests as a small share of the time spent pays for."""
+        if self._steps_since_probe < _STEPS_BETWEEN_IDLE_PROBES:
+            return {}
+        chosen: dict[Request, int] = {}
+        plain, catching_up, cost = self._costs.seconds(num_tokens), 0.0, 0.0
+        for request in sorted(requests, key=self._drafter.backlog)[:8]:
+            catching_up += self._catch_up_seconds(request)
+            with_it = self._seconds(num_tokens, len(chosen) + 1, 1) - plain + catching_up
+            if with_it > self._probing_credit:
+                break
+            chosen[request], cost = 1, with_it
+        if chosen:
+            self._steps_since_probe = 0
+            self._probing_credit -= cost
+        return chosen
+
+    def _seconds(self, num_tokens: int, count: int, drafts: int) -> float:
+        verifying = self._costs.seconds(num_tokens + count * drafts)
+        return verifying + self._drafting_seconds(count, drafts)
+
+    def _drafting_seconds(self, count: int, drafts: int) -> float:
+        return self._drafter.cost(drafts) * self._costs.seconds(count) if drafts else 0
+
+    def _catch_up_seconds(self, request: Request) -> float:
+        backlog = self._drafter.backlog(request)
+        return backlog and backlog * self._drafter.cost(1) * self._costs.seconds_per_token
+
+
+def _tokens_left(request: Request) -> int:
+    return min(max(request.max_len - len(request.token_ids), 1), _HORIZON)

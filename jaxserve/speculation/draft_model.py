@@ -1,0 +1,196 @@
+"""A smaller model of the same vocabulary.
+
+Its KV pool has the target's blocks and page tables, but it keeps its own computed lengths. It runs
+only when drafts are wanted, and first catches up on what it has missed.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxserve.errors import StartupError
+from jaxserve.models import llama
+from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
+from jaxserve.models.loading import load_decoder
+from jaxserve.ops.interface import LayerKV, RaggedBatch
+from jaxserve.runner import Runner
+from jaxserve.runner.batch import BatchLayout
+from jaxserve.runner.executor import Command, Program
+from jaxserve.runner.forward import PagedAttend, locate_tokens
+from jaxserve.runner.model import Model
+from jaxserve.runner.rows import FIRST_DRAFT, Rows
+from jaxserve.runner.sizing import Companion
+from jaxserve.sampling.settings import Settings
+from jaxserve.scheduler import Grant, Offers, Request, StepPlan
+from jaxserve.speculation.drafter import Drafter, Recipe, Target
+from jaxserve.speculation.passes import Pass, draw_drafts, pass_commands
+from jaxserve.text.tokenizer import Tokenizer
+
+
+def open_draft_model(target: Target) -> Recipe:
+    name = str(target.speculation.model)
+    folder = locate(name, SMALL_FILES)
+    spec = llama.read_spec(read_json(folder / "config.json"))
+    if spec.vocab_size != target.spec.vocab_size:
+        raise StartupError(
+            f"the draft model's vocabulary has {spec.vocab_size} tokens, "
+            f"and the target's {target.spec.vocab_size}"
+        )
+    _check_spellings(folder, target.folder)
+    backend = target.backend_for(spec)
+    is_dummy = target.config.load_format == "dummy"
+    checkpoint = None if is_dummy else Checkpoint(locate(name, WEIGHT_FILES), spec)
+
+    def build(runner: Runner) -> Drafter:
+        executor, seed = runner.executor, target.config.seed
+        decoder = load_decoder(
+            spec, checkpoint, backend.dense, backend.dtype, executor.sharding, seed
+        )
+        executor.state["draft_weights"], structure = jax.tree.flatten(decoder)
+        return DraftModel(runner, Model(spec, backend, runner.model.limits, structure))
+
+    companion = Companion(
+        num_parameters=spec.num_parameters, kv_values_per_token=spec.kv_values_per_token
+    )
+    return Recipe(build=build, companion=companion)
+
+
+def _check_spellings(*folders: Path) -> None:
+    if all(map(Tokenizer.exists_in, folders)):
+        ours, theirs = (Tokenizer(folder).hugging_face.get_vocab() for folder in folders)
+        # A base model and its tuned form may each have named a few spare ids.
+        if len(ours.items() ^ theirs.items()) > 2 * max(len(theirs) // 100, 1):
+            raise StartupError("the draft model's vocabulary has other tokens than the target's")
+
+
+class DraftModel(Drafter):
+    def __init__(self, runner: Runner, model: Model) -> None:
+        self._runner, self._model = runner, model
+        self._share = model.spec.num_parameters / runner.model.spec.num_parameters
+        self._num_computed: dict[int | None, int] = {}  # By row.
+        self._drafting: set[Request] = set()
+        """Those whose last step had drafts, and so lack at most the tokens in their row."""
+        self._filled_blocks: set[int] = set()
+
+        runner.executor.allocate(lambda: {"draft_kv": model.allocate_kv()})
+        runner.executor.programs |= {
+            "draft_catch_up": Program(
+                partial(catch_up, model),
+                reads=("draft_weights", "rows"),
+                updates=("draft_kv",),
+                idle_payloads={size: self._pack([], size) for size in runner.token_buckets.sizes},
+            ),
+            "draft": Program(
+                partial(draft, model),
+                reads=("draft_weights", "settings"),
+                updates=("draft_kv", "rows"),
+                idle_payloads={size: Pass.pack([], size) for size in runner.request_buckets.sizes},
+            ),
+        }
+
+    def has_guess(self, request: Request) -> bool:
+        return len(request.token_ids) < self._model.spec.max_positions
+
+    def cost(self, num_drafts: int) -> float:
+        return num_drafts * self._share
+
+    def backlog(self, request: Request) -> int:
+        if request in self._drafting:
+            return 0
+        # A first pass computes the two tokens in the row, and one of those may be in flight.
+        needed = len(request.token_ids) + bool(request.num_pending) - 2
+        return max(needed - self._num_computed[request.row], 0)
+
+    def offer(self, wanted: Mapping[Request, int]) -> Offers:
+        """Catches up by at most one token budget. A request that is still behind waits."""
+        budget, grants = self._model.limits.max_num_batched_tokens, []
+        for request in wanted:
+            self._skip_filled_blocks(request)
+            if length := min(self.backlog(request), budget):
+                start = self._num_computed[request.row]
+                grants.append(Grant(request, start, length, samples=False, grew=False))
+                self._advance(request, start + length)
+                budget -= length
+        if grants:
+            size = self._runner.token_buckets.fit(sum(grant.length for grant in grants))
+            self._runner.executor.execute(Command("draft_catch_up", size, self._pack(grants, size)))
+        return super().offer({r: count for r, count in wanted.items() if not self.backlog(r)})
+
+    def propose(self, plan: StepPlan) -> None:
+        block_size = self._model.limits.block_size
+        for request, num_reused, _ in plan.admissions:
+            self._filled_blocks.difference_update(request.blocks[num_reused // block_size :])
+            self._num_computed[request.row] = 0
+        drafting = []
+        for grant in plan.grants:
+            if grant.grew:
+                self._filled_blocks.discard(grant.request.blocks[-1])
+            if grant.drafts:
+                drafting.append(grant)
+                self._advance(grant.request, len(grant.request.token_ids))
+        self._drafting = {grant.request for grant in drafting}
+        for command in pass_commands("draft", drafting, self._runner.request_buckets):
+            self._runner.executor.execute(command)
+
+    def _skip_filled_blocks(self, request: Request) -> None:
+        """A prefix that it computed for another request needn't be computed again."""
+        if self._num_computed[request.row] == 0:
+            filled = list(takewhile(self._filled_blocks.__contains__, request.blocks))
+            self._num_computed[request.row] = len(filled) * self._model.limits.block_size
+
+    def _advance(self, request: Request, num_computed: int) -> None:
+        size, before = self._model.limits.block_size, self._num_computed[request.row]
+        self._filled_blocks.update(request.blocks[before // size : num_computed // size])
+        self._num_computed[request.row] = num_computed
+
+    def _pack(self, grants: list[Grant], size: int) -> tuple[np.ndarray, np.ndarray]:
+        kv_lens = np.zeros(min(size, self._model.limits.max_num_seqs), np.int32)
+        kv_lens[: len(grants)] = [grant.start + grant.length for grant in grants]
+        return self._runner.layouts[size].pack(grants), kv_lens
+
+
+def catch_up(
+    model: Model, size: int, payload: tuple, weights: list[Array], rows: Rows, kv: list[LayerKV]
+) -> tuple:
+    packed, kv_lens = payload
+    batch = BatchLayout(size, model.limits.max_num_seqs).view(packed)
+    ragged = RaggedBatch(rows.page_table[batch.rows], kv_lens, batch.query_starts)
+    positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
+    attend = PagedAttend(model.backend.attention, ragged, slots)
+    return model.decoder(weights)(batch.token_ids, positions, batch.counts[0], kv, attend).kv, None
+
+
+def draft(
+    model: Model,
+    size: int,
+    payload: Array,
+    weights: list[Array],
+    settings: Settings,
+    kv: list[LayerKV],
+    rows: Rows,
+) -> tuple:
+    """A first pass takes two tokens, since the last draft of a step is accepted but never fed."""
+    step = Pass(*payload)
+    rows, width = step.with_new_blocks(rows), jnp.where(step.depth[0] == 0, 2, 1)
+    num_computed = rows.num_computed[step.rows]
+    attend, positions, owners = step.attend_last(
+        model, rows, num_computed + 1 + step.depth, width, 2
+    )
+    columns = jnp.maximum(FIRST_DRAFT - 1 + positions - num_computed[owners], 0)
+    decoder = model.decoder(weights)
+    result = decoder(
+        rows.tokens[step.rows[owners], columns], positions, step.live * width, kv, attend
+    )
+    logits = decoder.head(result.hidden[(jnp.arange(size) + 1) * width - 1], step.live)
+    return (
+        result.kv,
+        draw_drafts(model, logits, step.rows, step.depth, step.live, settings, rows),
+        None,
+    )

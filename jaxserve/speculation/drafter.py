@@ -1,0 +1,64 @@
+"""What the engine asks of a drafter."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxserve.config import EngineConfig
+from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.backend import Backend
+from jaxserve.runner import Runner
+from jaxserve.runner.batch import DEVICE_DRAFTS
+from jaxserve.runner.sizing import Companion
+from jaxserve.scheduler import Offers, Request, StepPlan
+from jaxserve.speculative_config import SpeculativeConfig
+
+
+class Drafter:
+    """A step calls `offer`, then the scheduler, `propose`, the target's launches, and `observe`.
+
+    The defaults suit a drafter that writes its drafts into the requests' rows on the device.
+    """
+
+    needs_last_token = False
+    """Whether the step in flight must come back before `offer`."""
+
+    def has_guess(self, request: Request) -> bool:
+        return True
+
+    def cost(self, num_drafts: int) -> float:
+        """Its work for that many drafts, as a share of the target's for one token."""
+        return 0
+
+    def backlog(self, request: Request) -> int:
+        """Tokens that it must compute before it can draft for a request."""
+        return 0
+
+    def offer(self, wanted: Mapping[Request, int]) -> Offers:
+        return {request: DEVICE_DRAFTS[:count] for request, count in wanted.items()}
+
+    def propose(self, plan: StepPlan) -> None:
+        """Make the drafts that were granted."""
+
+    def observe(self, plan: StepPlan) -> None:
+        """Take in what the target's launches have left on the device."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What is known of the engine before any weights are read."""
+
+    config: EngineConfig
+    speculation: SpeculativeConfig
+    spec: ModelSpec
+    folder: Path
+    backend_for: Callable[[ModelSpec], Backend]
+    """Chooses and checks kernels for a drafter's own heads."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A drafter that suits its target, and what it needs. `build` loads it."""
+
+    build: Callable[[Runner], Drafter]
+    companion: Companion

@@ -1,0 +1,26 @@
+"""Finds the drafter that a `speculative_config` asks for."""
+
+from collections.abc import Callable
+
+from jaxserve.models.files import SMALL_FILES, locate, read_json
+from jaxserve.speculation.draft_model import open_draft_model
+from jaxserve.speculation.drafter import Recipe, Target
+from jaxserve.speculation.ngram import open_ngram
+
+_OPENERS: dict[str, Callable[[Target], Recipe]] = {
+    "ngram": open_ngram,
+    "draft_model": open_draft_model,
+}
+
+
+def open_drafter(target: Target) -> Recipe:
+    method = target.speculation.method or _method_of(str(target.speculation.model))
+    return _OPENERS[method](target)
+
+
+def _method_of(model: str) -> str:
+    config = read_json(locate(model, SMALL_FILES) / "config.json")
+    kind = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    if "dflash" in kind or "dflash_config" in config:
+        return "dflash"
+    return "eagle3" if "eagle3" in kind or "draft_vocab_size" in config else "draft_model"

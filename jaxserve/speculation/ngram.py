@@ -1,0 +1,61 @@
+"""Prompt lookup: drafts what followed the last few tokens when they occurred before."""
+
+from collections.abc import Mapping
+from itertools import count, cycle, islice
+
+from jaxserve.runner.sizing import Companion
+from jaxserve.scheduler import Offers, Request, StepPlan
+from jaxserve.speculation.drafter import Drafter, Recipe, Target
+
+
+def open_ngram(target: Target) -> Recipe:
+    bounds = target.speculation.prompt_lookup_min, target.speculation.prompt_lookup_max
+    return Recipe(build=lambda runner: NgramDrafter(*bounds), companion=Companion())
+
+
+class NgramIndex:
+    """Where each n-gram last ended. A token is indexed once, so a lookup's cost doesn't grow."""
+
+    def __init__(self, shortest: int, longest: int) -> None:
+        self._sizes = range(longest, shortest - 1, -1)
+        self._ends: dict[int, int] = {}  # By hash: a collision costs only a bad draft.
+        self._next_end = 0
+
+    def find(self, token_ids: list[int]) -> int | None:
+        """What follows the latest earlier occurrence of the longest suffix starts here."""
+        for size in self._sizes:
+            first_end = max(self._next_end, size)
+            fresh = token_ids[first_end - size : -1]
+            ngrams = zip(*[fresh[shift:] for shift in range(size)], strict=False)
+            self._ends.update(zip(map(hash, ngrams), count(first_end)))
+        self._next_end = len(token_ids)
+        for size in self._sizes:
+            if end := self._ends.get(hash(tuple(token_ids[-size:]))):
+                return end
+        return None
+
+
+class NgramDrafter(Drafter):
+    needs_last_token = True
+
+    def __init__(self, shortest: int, longest: int) -> None:
+        self._bounds = shortest, longest
+        self._indexes: dict[int | None, NgramIndex] = {}  # By row.
+
+    def has_guess(self, request: Request) -> bool:
+        return self._find(request) is not None
+
+    def offer(self, wanted: Mapping[Request, int]) -> Offers:
+        # A match near the end is a repeating pattern, so it is continued round and round.
+        return {
+            request: list(islice(cycle(request.token_ids[start : start + most]), most))
+            for request, most in wanted.items()
+            if (start := self._find(request))
+        }
+
+    def observe(self, plan: StepPlan) -> None:
+        for admission in plan.admissions:
+            self._indexes[admission.request.row] = NgramIndex(*self._bounds)
+
+    def _find(self, request: Request) -> int | None:
+        return self._indexes[request.row].find(request.token_ids)

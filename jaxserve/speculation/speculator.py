@@ -1,0 +1,65 @@
+"""Stands between the step loop and a drafter: says who gets how many drafts, and learns."""
+
+import time
+from collections.abc import Iterable
+
+from jaxserve.runner import LaunchedStep, Runner
+from jaxserve.runner.results import StepResult
+from jaxserve.scheduler import Offers, Request, StepPlan
+from jaxserve.speculation.draft_length import AdaptiveLength
+from jaxserve.speculation.drafter import Drafter
+from jaxserve.speculative_config import SpeculativeConfig
+
+
+class Speculator:
+    def __init__(self, config: SpeculativeConfig, drafter: Drafter, runner: Runner) -> None:
+        self.drafter = drafter
+        self._config, self._runner, self._executor = config, runner, runner.executor
+        self._length = AdaptiveLength(drafter, config.num_speculative_tokens)
+        self._prefill_tokens = 0
+        self._last_finish = 0.0
+        self._num_compiled = 0
+        self._steps_to_ignore = 0
+
+    def wanted(self, running: Iterable[Request]) -> dict[Request, int]:
+        """Host tokens may be a step behind here. For a lookup, that is a fair guide."""
+        decoding = [request for request in running if request.is_decoding]
+        config, most = self._config, self._config.most_drafts(len(decoding))
+        # A fixed length must not depend on that guide.
+        asks = config.adaptive or not self.drafter.needs_last_token
+        requests = [
+            request
+            for request in decoding
+            if len(request.token_ids) + 1 < min(request.max_len, config.max_model_len or 2**31)
+            and (not asks or self.drafter.has_guess(request))
+        ]
+        if not (requests and most):
+            return {}
+        if not config.adaptive:
+            return dict.fromkeys(requests, most)
+        return self._length.choose(requests, len(decoding) + self._prefill_tokens, most)
+
+    def offers(self, wanted: dict[Request, int]) -> Offers:
+        wanted = {request: count for request, count in wanted.items() if request.is_decoding}
+        if any(self.drafter.backlog(request) > 2 for request in wanted):
+            self._steps_to_ignore = 2  # Catching up would pass for the step's own cost.
+        return self.drafter.offer(wanted)
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        self._prefill_tokens = sum([grant.length for grant in plan.grants if not grant.samples])
+        start_time = time.monotonic()
+        self.drafter.propose(plan)
+        step = self._runner.launch(plan)
+        self.drafter.observe(plan)
+        return step._replace(start_time=start_time)
+
+    def finished(self, step: LaunchedStep, result: StepResult) -> None:
+        now = time.monotonic()
+        seconds, self._last_finish = now - max(self._last_finish, step.start_time), now
+        self._length.record(outcomes := result.draft_outcomes)
+        if self._num_compiled != self._executor.num_compiled:
+            self._num_compiled, self._steps_to_ignore = self._executor.num_compiled, 2
+        if self._steps_to_ignore:
+            self._steps_to_ignore -= 1
+        else:
+            self._length.time(step.num_tokens, [drafted for drafted, _ in outcomes], seconds)
