@@ -11,7 +11,7 @@ from jaxserve.sampling.settings import Settings
 def choose(
     ops: ChoiceOps, logits: Array, settings: Settings, positions: Array, drafts: Array, live: Array
 ) -> tuple[Array, Array]:
-    """Each row's token, a pure function of its logits, seed and position; see `ChoiceOps.verify`."""
+    """Each row's token, from its logits, seed and position, and how far drafts agree."""
     with jax.named_scope("cutoff"):
         limits = Truncation(settings.min_p, settings.top_k, settings.top_p)
         cutoff = ops.cutoff(logits, settings.temperature, limits, live)

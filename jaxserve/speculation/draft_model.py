@@ -64,9 +64,10 @@ def open_draft_model(target: Target) -> Recipe:
 
 def _check_spellings(*folders: Path) -> None:
     if all(map(Tokenizer.exists_in, folders)):
-        ours, theirs = (Tokenizer(folder).hugging_face.get_vocab() for folder in folders)
-        # A base model and its tuned form may each have named a few spare ids.
-        if len(ours.items() ^ theirs.items()) > 2 * max(len(theirs) // 100, 1):
+        # Added tokens are left out: a tuned model may have renamed a spare id.
+        backends = (Tokenizer(folder).hugging_face.backend_tokenizer for folder in folders)
+        ours, theirs = (backend.get_vocab(with_added_tokens=False) for backend in backends)
+        if ours != theirs:
             raise StartupError("the draft model's vocabulary has other tokens than the target's")
 
 

@@ -32,7 +32,7 @@ def load(checkpoint, seed=0):
 def logprobs(decoder):
     token_ids = jnp.array(CASE.prompt_token_ids)
     live, no_kv = jnp.int32(len(token_ids)), [None] * SPEC.num_layers
-    hidden, _ = decoder(token_ids, jnp.arange(len(token_ids)), live, no_kv, DenseAttention())
+    hidden, *_ = decoder(token_ids, jnp.arange(len(token_ids)), live, no_kv, DenseAttention())
     return jax.nn.log_softmax(decoder.head(hidden, live))
 
 
