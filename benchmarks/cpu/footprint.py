@@ -7,7 +7,7 @@ import psutil
 import typer
 
 from benchmarks.cpu import servers
-from jaxserve.models import llama
+from jaxserve.models import families
 from jaxserve.models.files import SMALL_FILES, locate, read_json
 
 POOL_BYTES = 2**28
@@ -16,7 +16,7 @@ MIB = 2**20
 
 def main(model: str = servers.SMALL_MODEL, requests: int = 10_000) -> None:
     weights = (
-        2 * llama.read_spec(read_json(locate(model, SMALL_FILES) / "config.json")).num_parameters
+        2 * families.read_spec(read_json(locate(model, SMALL_FILES) / "config.json")).num_parameters
     )
     prompts = servers.prompt_maker(model)
     with tempfile.TemporaryDirectory() as os.environ["JAXSERVE_CACHE_DIR"]:

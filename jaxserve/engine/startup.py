@@ -9,7 +9,7 @@ from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.core import Engine
 from jaxserve.engine.intake import Intake
 from jaxserve.errors import StartupError
-from jaxserve.models import llama
+from jaxserve.models import families
 from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
 from jaxserve.models.generation_config import read_eos_token_ids, read_sampling_defaults
@@ -42,7 +42,7 @@ class Started(NamedTuple):
 def start_engine(config: EngineConfig, *, favours_latency: bool) -> Started:
     folder = locate(config.model, SMALL_FILES)
     config_json = read_json(folder / "config.json")
-    spec = llama.read_spec(config_json)
+    spec = families.read_spec(config_json)
     sampling_defaults = read_sampling_defaults(config.generation_config, folder)
 
     device = _first_device()

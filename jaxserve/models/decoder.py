@@ -31,13 +31,18 @@ class Decoded(NamedTuple):
     """The residual stream as it enters each layer, and last as it leaves them all."""
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """What every layer shares."""
 
     attend: Attend
     cos: Array
     sin: Array
+    positions: Array
     live: Array
+
+    @staticmethod
+    def at(spec: ModelSpec, positions: Array, live: Array, attend: Attend) -> "Step":
+        return Step(attend, *spec.rope.cos_sin(positions, spec.head_dim), positions, live)
 
 
 @partial(jax.jit, static_argnames=("ops", "gated"))  # Compiled once a shape, not once a matrix.
@@ -68,20 +73,40 @@ class Layer(nnx.Module):
         self.ops, self.head_dim = ops, spec.head_dim
         self.attention_norm = Norm(spec, ops, read("attention_norm"))
         self.query_key_value = Projection(ops, read("query"), read("key"), read("value"))
+        biases = ("query_bias", "key_bias", "value_bias") if spec.has_qkv_bias else ()
+        self.biases = nnx.List(nnx.Param(read(name)) for name in biases)
+        norms = ("query_norm", "key_norm") if spec.has_qk_norm else ()
+        self.head_norms = nnx.List(Norm(spec, ops, read(name)) for name in norms)
         self.output = Projection(ops, read("output"))
         self.mlp_norm = Norm(spec, ops, read("mlp_norm"))
         self.gate_up = Projection(ops, read("gate"), read("up"), gated=True)
         self.down = Projection(ops, read("down"))
 
     @jax.jit  # Traced once for all the layers.
-    def __call__(self, x: Array, kv: LayerKV, step: _Step) -> tuple[Array, LayerKV]:
-        ops, live = self.ops, step.live
+    def __call__(self, x: Array, kv: LayerKV, step: Step) -> tuple[Array, LayerKV]:
         with jax.named_scope("qkv"):
-            parts = ops.linear(self.attention_norm(x, live), self.query_key_value.weight, live)
-            queries, keys, values = (part.reshape(len(x), -1, self.head_dim) for part in parts)
+            normed = self.attention_norm(x, step.live)
+        return self.transform(x, normed, kv, step)
+
+    def heads(self, inputs: Array, step: Step) -> tuple[Array, Array, Array]:
+        """Queries, keys and values, each `[T, heads, D]`."""
+        ops, live, size = self.ops, step.live, self.head_dim
+        with jax.named_scope("qkv"):
+            parts = list(ops.linear(inputs, self.query_key_value.weight, live))
+            for index, bias in enumerate(self.biases):
+                parts[index] += bias[...][None]
+            for index, norm in enumerate(self.head_norms):
+                num_heads = parts[index].shape[1] // size
+                parts[index] = norm(parts[index].reshape(-1, size), live * num_heads)
+            queries, keys, values = (part.reshape(len(inputs), -1, size) for part in parts)
         with jax.named_scope("rope"):
             queries, keys = (ops.rotate(h, step.cos, step.sin, live) for h in (queries, keys))
-        attended, kv = step.attend(kv, queries, keys, values)
+        return queries, keys, values
+
+    def transform(self, x: Array, inputs: Array, kv: LayerKV, step: Step) -> tuple[Array, LayerKV]:
+        """Adds attention over `inputs` to the stream `x`, and then the MLP."""
+        ops, live = self.ops, step.live
+        attended, kv = step.attend(kv, *self.heads(inputs, step))
         with jax.named_scope("attention_output"):
             x = ops.add_linear(x, attended.reshape(len(x), -1), self.output.weight, live)
         with jax.named_scope("mlp"):
@@ -117,7 +142,7 @@ class Decoder(nnx.Module):
     ) -> Decoded:
         with jax.named_scope("embed"):
             x = self.ops.embed(token_ids, (self.embedding or self.head.projection).weight)
-            step = _Step(attend, *self.spec.rope.cos_sin(positions, self.spec.head_dim), live)
+            step = Step.at(self.spec, positions, live, attend)
         new_kv, stream = [], [x]
         for layer, layer_kv in zip(self.layers, kv, strict=True):
             x, layer_kv = layer(x, layer_kv, step)

@@ -2,7 +2,9 @@
 
 import math
 import zlib
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +12,14 @@ import numpy as np
 from jax import Array
 from jax.sharding import Sharding
 
-from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.decoder import Decoder
-from jaxserve.models.spec import ModelSpec
+from jaxserve.models.checkpoint import Checkpoint, Reader
+from jaxserve.models.decoder import Decoder, ParameterSource
+from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.interface import DenseOps
 from jaxserve.ops.noise import uniform_bits
 from jaxserve.progress import progress_bar
+
+T = TypeVar("T")
 
 
 def load_decoder(
@@ -26,13 +30,24 @@ def load_decoder(
     sharding: Sharding,
     seed: int,
 ) -> Decoder:
-    """Without a checkpoint, the weights are random."""
-    shapes = spec.parameter_shapes()
-    with progress_bar("Loading weights", spec.num_parameters) as advance:
+    create, reader = partial(Decoder, spec, ops), checkpoint.read if checkpoint else None
+    return load_module(create, spec.parameter_shapes(), reader, dtype, sharding, seed)
+
+
+def load_module(
+    create: Callable[[ParameterSource], T],
+    shapes: Shapes,
+    reader: Reader | None,
+    dtype: np.dtype,
+    sharding: Sharding,
+    seed: int,
+) -> T:
+    """Without a reader, the weights are random."""
+    with progress_bar("Loading weights", sum(map(math.prod, shapes.values()))) as advance:
 
         def read(name: str) -> Array:
-            if checkpoint:
-                array = jax.device_put(checkpoint.read(name).astype(dtype, copy=False), sharding)
+            if reader:
+                array = jax.device_put(reader(name).astype(dtype, copy=False), sharding)
             else:
                 key = np.array([[zlib.crc32(name.encode()), seed % 2**32]], np.uint32)
                 array = _random(jax.device_put(key, sharding), shapes[name], dtype)
@@ -40,7 +55,7 @@ def load_decoder(
             # Waiting keeps the reading from running ahead of the packing, and piling up.
             return array.block_until_ready()
 
-        return Decoder(spec, ops, read)
+        return create(read)
 
 
 @partial(jax.jit, static_argnums=(1, 2))

@@ -21,9 +21,10 @@ class ModelSpec:
     rope: Rope
     max_positions: int
     tied_embeddings: bool
+    has_qkv_bias: bool = False
+    has_qk_norm: bool = False
 
-    def parameter_shapes(self) -> Shapes:
-        """The canonical parameters: unfused, with matrices as `[outputs, inputs]`."""
+    def layer_shapes(self) -> Shapes:
         hidden, mlp = self.hidden_size, self.mlp_size
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         layer: Shapes = {
@@ -37,6 +38,15 @@ class ModelSpec:
             "up": (mlp, hidden),
             "down": (hidden, mlp),
         }
+        if self.has_qkv_bias:
+            layer |= {"query_bias": (queries,), "key_bias": (keys,), "value_bias": (keys,)}
+        if self.has_qk_norm:
+            layer |= {"query_norm": (self.head_dim,), "key_norm": (self.head_dim,)}
+        return layer
+
+    def parameter_shapes(self) -> Shapes:
+        """The canonical parameters: unfused, with matrices as `[outputs, inputs]`."""
+        hidden, layer = self.hidden_size, self.layer_shapes()
         shapes: Shapes = {"embedding": (self.vocab_size, hidden), "final_norm": (hidden,)}
         if not self.tied_embeddings:
             shapes["head"] = (self.vocab_size, hidden)

@@ -19,6 +19,7 @@ class PagedAttend:
     ops: AttentionOps = field(metadata={"static": True})
     batch: RaggedBatch
     slots: Array
+    causal: bool = field(default=True, metadata={"static": True})
 
     def __call__(
         self, kv: LayerKV, queries: Array, keys: Array, values: Array
@@ -26,7 +27,8 @@ class PagedAttend:
         with jax.named_scope("write_kv"):
             kv = self.ops.write_kv(kv, keys, values, self.slots)
         with jax.named_scope("attention"):
-            return self.ops.attend(queries, kv, self.batch, scale=queries.shape[-1] ** -0.5), kv
+            scale = queries.shape[-1] ** -0.5
+            return self.ops.attend(queries, kv, self.batch, scale=scale, causal=self.causal), kv
 
 
 class Trace(NamedTuple):
@@ -64,12 +66,10 @@ def forward(
     with jax.named_scope("unpack"):
         batch = BatchLayout(size, model.limits.max_num_seqs).view(packed)
         live, num_picks = batch.counts
-        page_table = rows.page_table.at[batch.rows, batch.new_block_columns].set(
-            batch.new_blocks, mode="drop"
-        )
+        rows = rows.with_new_blocks(batch.rows, batch.new_block_columns, batch.new_blocks)
         lengths = jnp.diff(batch.query_starts)
         kv_lens = jnp.where(lengths > 0, rows.num_computed[batch.rows] + lengths, 0)
-        ragged = RaggedBatch(page_table[batch.rows], kv_lens, batch.query_starts)
+        ragged = RaggedBatch(rows.page_table[batch.rows], kv_lens, batch.query_starts)
 
         token_rows = batch.rows[batch.owners]
         in_row = rows.tokens[token_rows, jnp.maximum(-batch.token_ids, 0)]
@@ -80,7 +80,7 @@ def forward(
     hidden, kv, layer_inputs = model.decoder(weights)(token_ids, positions, live, kv, attend)
 
     num_computed = rows.num_computed.at[batch.rows].set(kv_lens, mode="drop")
-    rows = rows._replace(page_table=page_table, num_computed=num_computed)
+    rows = rows._replace(num_computed=num_computed)
     tapped = jnp.hstack([hidden[:, :0], *(layer_inputs[layer] for layer in model.taps)])
     latest = Trace(
         hidden, tapped, token_ids, token_rows, positions, batch.picks, batch.depths, num_picks

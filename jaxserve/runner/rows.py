@@ -35,6 +35,9 @@ class Rows(NamedTuple):
         shapes = (count, max_pages), count, (count, FIRST_DRAFT + limits.max_drafts)
         return Rows._make(zeros(shape, np.int32) for shape in shapes)
 
+    def with_new_blocks(self, rows: jax.Array, columns: jax.Array, blocks: jax.Array) -> "Rows":
+        return self._replace(page_table=self.page_table.at[rows, columns].set(blocks, mode="drop"))
+
 
 def pack_admissions(
     admissions: Sequence[Admission], size: int, limits: Limits

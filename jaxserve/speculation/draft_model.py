@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxserve.errors import StartupError
-from jaxserve.models import llama
+from jaxserve.models import families
 from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
 from jaxserve.models.loading import load_decoder
@@ -37,7 +37,7 @@ from jaxserve.text.tokenizer import Tokenizer
 def open_draft_model(target: Target) -> Recipe:
     name = str(target.speculation.model)
     folder = locate(name, SMALL_FILES)
-    spec = llama.read_spec(read_json(folder / "config.json"))
+    spec = families.read_spec(read_json(folder / "config.json"))
     if spec.vocab_size != target.spec.vocab_size:
         raise StartupError(
             f"the draft model's vocabulary has {spec.vocab_size} tokens, "
@@ -179,7 +179,8 @@ def draft(
 ) -> tuple:
     """A first pass takes two tokens, since the last draft of a step is accepted but never fed."""
     step = Pass(*payload)
-    rows, width = step.with_new_blocks(rows), jnp.where(step.depth[0] == 0, 2, 1)
+    rows = rows.with_new_blocks(step.rows, step.new_block_columns, step.new_blocks)
+    width = jnp.where(step.depth[0] == 0, 2, 1)
     num_computed = rows.num_computed[step.rows]
     attend, positions, owners = step.attend_last(
         model, rows, num_computed + 1 + step.depth, width, 2

@@ -21,14 +21,14 @@ from jaxserve.scheduler import Grant
 
 
 class Pass(NamedTuple):
-    """Views of one int32 array `[5, size]`, on the host or the device."""
+    """Views of one int32 array `[4, size]`, on the host or the device."""
 
     depth: Any
     """How many drafts each request has already."""
-    num_drafts: Any
     rows: Any
     new_blocks: Any
     new_block_columns: Any
+    """Drafting comes before the target's launch, and may reach into the step's new block."""
 
     @staticmethod
     def pack(grants: Sequence[Grant], size: int, depth: int = 0) -> np.ndarray:
@@ -37,7 +37,7 @@ class Pass(NamedTuple):
         view.rows[:] = view.new_block_columns[:] = NO_ROW
         view.depth[:] = depth
         for index, grant in enumerate(grants):
-            view.rows[index], view.num_drafts[index] = grant.request.row, len(grant.drafts)
+            view.rows[index] = grant.request.row
             if grant.grew:
                 view.new_blocks[index] = grant.request.blocks[-1]
                 view.new_block_columns[index] = len(grant.request.blocks) - 1
@@ -46,11 +46,6 @@ class Pass(NamedTuple):
     @property
     def live(self) -> Array:
         return (self.rows != NO_ROW).sum(dtype=jnp.int32)
-
-    def with_new_blocks(self, rows: Rows) -> Rows:
-        """Drafting comes before the target's launch, and may reach into the step's new block."""
-        where = rows.page_table.at[self.rows, self.new_block_columns]
-        return rows._replace(page_table=where.set(self.new_blocks, mode="drop"))
 
     def attend_last(
         self, model: Model, rows: Rows, kv_lens: Array, width: Array | int, most: int

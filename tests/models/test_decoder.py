@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.llama import read_spec
+from jaxserve.models.families import read_spec
 from jaxserve.models.loading import load_decoder
 from jaxserve.ops.xla import XlaDense
 from tests.reference import TINY_CASES

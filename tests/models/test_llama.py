@@ -4,7 +4,7 @@ import math
 import pytest
 
 from jaxserve.errors import StartupError
-from jaxserve.models.llama import read_spec
+from jaxserve.models.families import read_spec
 from jaxserve.models.rope import Llama3Scaling, Rope
 
 SCALING = {

@@ -13,7 +13,7 @@ from jax.experimental import topologies
 import pallas_kernels
 from benchmarks.gpu.model import LLAMA_8B
 from jaxserve.config import Limits
-from jaxserve.models import llama
+from jaxserve.models import families
 from jaxserve.models.decoder import Decoder
 from jaxserve.ops.backend import gpu_backend
 from jaxserve.ops.pallas import PallasAttention
@@ -59,7 +59,7 @@ def h100_runner(layers):
     target = _target_config(H100)
     topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=target)
     executor = AbstractExecutor(topology.devices[0])
-    spec = llama.read_spec(LLAMA_8B | {"num_hidden_layers": layers})
+    spec = families.read_spec(LLAMA_8B | {"num_hidden_layers": layers})
     backend, shapes = gpu_backend(PallasAttention(KERNEL)), spec.parameter_shapes()
 
     def read(name):

@@ -1,8 +1,8 @@
-"""The Llama family: what its config means, and what its tensors are called."""
+"""The families of model that the decoder runs, and what their configs mean."""
 
 import copy
 import math
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from jaxserve.checks import brief, is_integer, is_number
@@ -10,32 +10,35 @@ from jaxserve.errors import StartupError
 from jaxserve.models.rope import Llama3Scaling, Rope
 from jaxserve.models.spec import ModelSpec
 
-ARCHITECTURE = "LlamaForCausalLM"
 
-_TENSOR_NAMES = {
-    "embedding": "model.embed_tokens",
-    "final_norm": "model.norm",
-    "head": "lm_head",
-    "attention_norm": "input_layernorm",
-    "query": "self_attn.q_proj",
-    "key": "self_attn.k_proj",
-    "value": "self_attn.v_proj",
-    "output": "self_attn.o_proj",
-    "mlp_norm": "post_attention_layernorm",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    config_class: str
+    """transformers' class that knows the defaults."""
+    has_qkv_bias: bool = False
+    has_qk_norm: bool = False
+
+
+LLAMA = Family(config_class="LlamaConfig")
+QWEN2 = Family(config_class="Qwen2Config", has_qkv_bias=True)
+QWEN3 = Family(config_class="Qwen3Config", has_qk_norm=True)  # Drafters' layers only.
+
+# By `model_type`, with the architecture. MiMo is Qwen2 with an MTP head beside it.
+_SERVED = {
+    "llama": ("LlamaForCausalLM", LLAMA),
+    "qwen2": ("Qwen2ForCausalLM", QWEN2),
+    "mimo": ("MiMoForCausalLM", QWEN2),
 }
 
 # Options that would change the output, with the one value that is implemented.
 _FIXED_OPTIONS = {
     "hidden_act": "silu",
-    "attention_bias": False,
     "mlp_bias": False,
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
     "is_causal": True,
-    "sliding_window": None,
+    "use_mrope": False,
+    "dual_chunk_attention_config": None,
     "per_layer_config": {},
     "quantization_config": None,
 }
@@ -52,25 +55,36 @@ _SIZES = {
 }
 
 
-def tensor_name(parameter: str) -> str:
-    layer, _, name = parameter.rpartition(".")
-    return (f"model.{layer}." if layer else "") + _TENSOR_NAMES[name] + ".weight"
-
-
 def read_spec(config_json: dict[str, Any]) -> ModelSpec:
     """Refuses, by name, whatever the decoder would run wrongly."""
-    architectures = config_json.get("architectures") or [ARCHITECTURE]
-    if architectures != [ARCHITECTURE] or config_json.get("model_type") != "llama":
+    architectures, model_type = config_json.get("architectures"), config_json.get("model_type")
+    architecture, family = _SERVED.get(str(model_type), (None, None))
+    if family is None or (architectures and architectures != [architecture]):
         raise StartupError(
-            f"architectures={config_json.get('architectures')!r} with "
-            f"model_type={config_json.get('model_type')!r} is not implemented; "
-            f"{ARCHITECTURE} is"
+            f"architectures={architectures!r} with model_type={model_type!r} is not implemented; "
+            f"these are: {', '.join(name for name, _ in _SERVED.values())}"
         )
+    return read_sizes(config_json, family)
+
+
+def read_sizes(config_json: dict[str, Any], family: Family) -> ModelSpec:
     _refuse_unimplemented(config_json)
+    if config_json.get("attention_bias") and not family.has_qkv_bias:
+        raise StartupError("config.json: attention_bias=True is not implemented")
     for key in _SIZES.values():
         if (size := config_json.get(key)) is not None and not (is_integer(size) and size > 0):
             raise StartupError(f"config.json: {key} must be a positive integer, not {brief(size)}")
-    config = _with_defaults(config_json)
+    config = _with_defaults(config_json, family)
+    config["head_dim"] = (
+        config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    )
+    # Qwen's configs name a window even if no layer uses it.
+    if config.get("sliding_window") and "sliding_attention" in config.get(
+        "layer_types", ["sliding_attention"]
+    ):
+        raise StartupError(
+            f"config.json: sliding_window={brief(config['sliding_window'])} is not implemented"
+        )
     _refuse_unimplemented(config["rope_parameters"])
     if config["num_attention_heads"] % config["num_key_value_heads"] or config["head_dim"] % 2:
         raise StartupError(
@@ -82,6 +96,8 @@ def read_spec(config_json: dict[str, Any]) -> ModelSpec:
         norm_epsilon=_positive(config, "rms_norm_eps"),
         rope=_read_rope(config["rope_parameters"]),
         tied_embeddings=config["tie_word_embeddings"],
+        has_qkv_bias=family.has_qkv_bias,
+        has_qk_norm=family.has_qk_norm,
     )
 
 
@@ -91,12 +107,16 @@ def _refuse_unimplemented(options: dict[str, Any]) -> None:
             raise StartupError(f"config.json: {key}={brief(options[key])} is not implemented")
 
 
-def _with_defaults(config_json: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(config_json: dict[str, Any], family: Family) -> dict[str, Any]:
     """transformers knows the defaults, and each way its versions have spelled RoPE's options."""
-    from transformers import LlamaConfig
+    import transformers
 
     try:
-        return LlamaConfig.from_dict(copy.deepcopy(config_json)).to_dict()
+        return (
+            getattr(transformers, family.config_class)
+            .from_dict(copy.deepcopy(config_json))
+            .to_dict()
+        )
     except Exception as error:  # Its validators raise types of their own.
         raise StartupError(f"config.json: {' '.join(str(error).split())}") from error
 

@@ -1,0 +1,82 @@
+"""A folder of safetensors, read one tensor at a time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, bfloat16.
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxserve.errors import StartupError
+from jaxserve.models.files import read_json
+
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+
+
+class _Stored(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class TensorFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._stored: dict[str, _Stored] = {}
+        for path in _weight_files(folder):
+            try:
+                self._index(path)
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"{path} is missing or damaged: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def read(self, name: str) -> np.ndarray:
+        # Opened anew each time: the pages of a file that stayed mapped would be a second copy.
+        with safe_open(self._stored[name].path, "np") as file:
+            return file.get_tensor(name)
+
+    def check(self, expected: Mapping[str, tuple[int, ...]], ignored: tuple[str, ...] = ()) -> None:
+        """These float tensors must be all there is, but for names that start as `ignored` do."""
+        for name, (path, shape, dtype) in self._stored.items():
+            if name not in expected:
+                if name.startswith(ignored):
+                    continue
+                raise StartupError(f"{path} holds {name}, which config.json has no place for")
+            if dtype not in _FLOAT_TYPES:
+                raise StartupError(f"{name} has type {dtype}, which is not implemented")
+            if shape != expected[name]:
+                raise StartupError(
+                    f"{name} has shape {shape}, where config.json implies {expected[name]}"
+                )
+        if missing := [name for name in expected if name not in self]:
+            raise StartupError(
+                f"{self.folder} lacks {len(missing)} tensors, among them {missing[0]}"
+            )
+
+    def _index(self, path: Path) -> None:
+        with safe_open(path, "np") as file:
+            for name in file.keys():  # noqa: SIM118  It is not a dict.
+                if name in self._stored:
+                    raise StartupError(f"{name} is in both {self._stored[name].path} and {path}")
+                if not name.endswith("rotary_emb.inv_freq"):  # Old checkpoints store this constant.
+                    tensor = file.get_slice(name)
+                    self._stored[name] = _Stored(
+                        path, tuple(tensor.get_shape()), tensor.get_dtype()
+                    )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Where a folder holds several sets of weights, this is the one that transformers loads."""
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if (index := folder / "model.safetensors.index.json").exists():
+        names = read_json(index).get("weight_map")
+        if not (isinstance(names, dict) and all(isinstance(n, str) for n in names.values())):
+            raise StartupError(f"{index} needs a weight_map from tensor names to file names")
+        return sorted({folder / name for name in names.values()})
+    if files := sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors")):
+        return files
+    raise StartupError(f"{folder} has no safetensors files; load_format 'dummy' needs none")

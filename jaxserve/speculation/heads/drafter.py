@@ -1,0 +1,148 @@
+"""Keeps a head's KV abreast of the target's.
+
+After each step, every token that the target computed gets its keys and values, in the same slot of
+the head's own pool. That takes projections only, so it is cheap enough to do while no drafts are
+wanted, and prefix hits serve both pools.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxserve.models.decoder import Step
+from jaxserve.models.loading import load_module
+from jaxserve.ops.backend import Backend
+from jaxserve.ops.interface import LayerKV, RaggedBatch
+from jaxserve.runner import Runner
+from jaxserve.runner.batch import LAST_TOKEN, BatchLayout
+from jaxserve.runner.executor import Command, Program
+from jaxserve.runner.forward import PagedAttend, Trace, locate_tokens
+from jaxserve.runner.model import Model
+from jaxserve.runner.rows import FIRST_DRAFT, Rows, copy_block
+from jaxserve.runner.sizing import Companion
+from jaxserve.scheduler import Grant, StepPlan
+from jaxserve.speculation.drafter import Drafter, Recipe, Target
+from jaxserve.speculation.heads.head import HeadLayout
+
+
+class HeadDrafter(Drafter, ABC):
+    kv_lookahead = 0
+
+    @classmethod
+    def recipe(cls, target: Target, layout: HeadLayout) -> Recipe:
+        companion = Companion(
+            num_parameters=sum(map(math.prod, layout.shapes.values())),
+            kv_values_per_token=layout.spec.kv_values_per_token,
+            taps=layout.taps,
+            kv_lookahead=cls.kv_lookahead,
+        )
+        build = partial(cls, layout, target.backend_for(layout.spec), target.config.seed)
+        return Recipe(build=build, companion=companion)
+
+    def __init__(self, layout: HeadLayout, backend: Backend, seed: int, runner: Runner) -> None:
+        executor, limits, target = runner.executor, runner.model.limits, runner.model.spec
+        create, read = (
+            partial(layout.create, backend.dense),
+            layout.files.read if layout.files else None,
+        )
+        module = load_module(create, layout.shapes, read, backend.dtype, executor.sharding, seed)
+        leaves, structure = jax.tree.flatten(module)
+        self._runner, self._model = runner, Model(layout.spec, backend, limits, structure)
+        self._share = layout.parameters_per_pass(target) / target.num_parameters
+
+        executor.state["draft_weights"] = leaves, jax.device_put(layout.columns, executor.sharding)
+        states = limits.max_num_seqs, layout.spec.hidden_size
+        executor.allocate(
+            lambda: {
+                "draft_kv": self._model.allocate_kv(),
+                "draft_states": jnp.zeros(states, jnp.float32),
+            }
+        )
+        executor.programs |= {
+            "draft": self._drafting_program(),
+            "draft_context": Program(
+                self._write_context,
+                reads=("weights", "draft_weights", "trace", "rows"),
+                updates=("draft_kv", "draft_states"),
+                idle_payloads={size: self._pack([], size) for size in runner.token_buckets.sizes},
+            ),
+            "draft_copy_block": Program(
+                copy_block, updates=("draft_kv",), idle_payloads={1: np.zeros(2, np.int32)}
+            ),
+        }
+
+    @abstractmethod
+    def _drafting_program(self) -> Program: ...
+
+    @abstractmethod
+    def _drafting_commands(self, grants: Sequence[Grant]) -> Iterable[Command]: ...
+
+    def propose(self, plan: StepPlan) -> None:
+        execute = self._runner.executor.execute
+        for admission in plan.admissions:
+            if admission.copy_block:
+                execute(Command("draft_copy_block", 1, np.array(admission.copy_block, np.int32)))
+        if drafting := [grant for grant in plan.grants if grant.drafts]:
+            for command in self._drafting_commands(drafting):
+                execute(command)
+
+    def observe(self, plan: StepPlan) -> None:
+        size = self._runner.token_buckets.fit(sum([grant.length for grant in plan.grants]))
+        self._runner.executor.execute(Command("draft_context", size, self._pack(plan.grants, size)))
+
+    def _pack(self, grants: Sequence[Grant], size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The step's batch, and the token that follows each request's share of it."""
+        following = np.zeros(min(size, self._model.limits.max_num_seqs), np.int32)
+        following[: len(grants)] = [
+            LAST_TOKEN if grant.samples else grant.request.token_ids[grant.start + grant.length]
+            for grant in grants
+        ]
+        return self._runner.layouts[size].pack(grants), following
+
+    def _unflatten(self, weights: tuple) -> tuple[Any, Array | None]:
+        leaves, columns = weights
+        return jax.tree.unflatten(self._model.structure, leaves), columns
+
+    def _write_context(
+        self,
+        size: int,
+        payload: tuple,
+        target_weights: list[Array],
+        weights: tuple,
+        trace: Trace,
+        rows: Rows,
+        kv: list[LayerKV],
+        states: Array,
+    ) -> tuple:
+        """Position i pairs the target's states there with token i + 1."""
+        model, (module, _), (packed, following) = self._model, self._unflatten(weights), payload
+        batch = BatchLayout(size, model.limits.max_num_seqs).view(packed)
+        live, last = batch.counts[0], batch.query_starts[1:] - 1
+        is_live = jnp.diff(batch.query_starts) > 0
+        kv_lens = jnp.where(is_live, trace.positions[last] + 1, 0)
+        ragged = RaggedBatch(rows.page_table[batch.rows], kv_lens, batch.query_starts)
+        positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
+
+        # The slots of rejected drafts, which follow the last kept, will be written again.
+        last_kept = jnp.where(is_live, last - (kv_lens - rows.num_computed[batch.rows]), size)
+        following = jnp.where(following < 0, rows.tokens[batch.rows, FIRST_DRAFT - 1], following)
+        next_ids = jnp.roll(trace.token_ids[:size], -1).at[last_kept].set(following, mode="drop")
+        embedded = module.vocabulary.embed(next_ids, self._runner.model.decoder(target_weights))
+        state = module.start(trace.tapped[:size], live)
+
+        ops = model.backend.attention
+        step = Step.at(model.spec, positions, live, PagedAttend(ops, ragged, slots))
+        layers = zip(kv, module.context(embedded, state, step), strict=True)
+        kv = [ops.write_kv(layer_kv, keys, values, slots) for layer_kv, (keys, values) in layers]
+        return (
+            kv,
+            states.at[batch.rows].set(state[last_kept].astype(jnp.float32), mode="drop"),
+            None,
+        )

@@ -1,0 +1,71 @@
+"""Multi-token prediction as in MiMo-7B: one more layer, inside the target's own checkpoint."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxserve.errors import StartupError
+from jaxserve.models.checkpoint import MTP_PREFIX
+from jaxserve.models.decoder import Layer, Norm, ParameterSource, Projection, Step
+from jaxserve.models.files import WEIGHT_FILES, locate, read_json
+from jaxserve.models.spec import ModelSpec
+from jaxserve.models.tensor_files import TensorFiles
+from jaxserve.ops.interface import DenseOps, LayerKV
+from jaxserve.speculation.drafter import Recipe, Target
+from jaxserve.speculation.heads import head
+from jaxserve.speculation.heads.chained import ChainedDrafter
+
+_PREFIX = f"{MTP_PREFIX}0."
+_NORMS = [f"{_PREFIX}{name}_layernorm.weight" for name in ("hidden", "token", "final")]
+_MIX = f"{_PREFIX}input_proj.weight"
+
+
+class MtpHead(nnx.Module):
+    def __init__(self, spec: ModelSpec, ops: DenseOps, read: ParameterSource) -> None:
+        self.ops = ops
+        self.vocabulary = head.Vocabulary(ops, {}, read)
+        self.state_norm, self.token_norm, self.final_norm = (
+            Norm(spec, ops, read(n)) for n in _NORMS
+        )
+        self.mix = Projection(ops, read(_MIX))
+        self.layer = Layer(spec, ops, head.layer_source(read, _PREFIX))
+
+    def start(self, tapped: Array, live: Array) -> Array:
+        """The last layer's output, from before the target's final norm."""
+        return tapped
+
+    def context(self, embedded: Array, state: Array, step: Step) -> list[tuple[Array, Array]]:
+        normed = self.layer.attention_norm(self._stream(embedded, state, step), step.live)
+        return [self.layer.heads(normed, step)[1:]]
+
+    def __call__(
+        self, embedded: Array, state: Array, kv: list[LayerKV], step: Step
+    ) -> tuple[Array, Array, list[LayerKV]]:
+        x, layer_kv = self.layer(self._stream(embedded, state, step), kv[0], step)
+        normed = self.final_norm(x, step.live)
+        return normed, normed, [layer_kv]
+
+    def _stream(self, embedded: Array, state: Array, step: Step) -> Array:
+        embedded = jnp.where(step.positions[:, None] == 0, 0, embedded)
+        both = jnp.hstack([self.state_norm(state, step.live), self.token_norm(embedded, step.live)])
+        return self.ops.logits(both, self.mix.weight, step.live)
+
+
+def open_mtp(target: Target) -> Recipe:
+    if target.speculation.model not in (None, target.config.model):
+        raise StartupError("mtp takes no model: its head is in the target's checkpoint")
+    if not read_json(target.folder / "config.json").get("num_nextn_predict_layers"):
+        raise StartupError("mtp needs a model with num_nextn_predict_layers, such as MiMo-7B")
+    spec, width = replace(target.spec, num_layers=1), target.spec.hidden_size
+    shapes = head.layer_shapes(spec, _PREFIX) | dict.fromkeys(_NORMS, (width,))
+    shapes[_MIX] = width, 2 * width
+    files = None
+    if target.config.load_format != "dummy":
+        files = TensorFiles(locate(target.config.model, WEIGHT_FILES))
+        files.check(shapes, ignored=("",))  # The rest is the target's.
+    taps, create = (target.spec.num_layers,), partial(MtpHead, spec)
+    layout = head.HeadLayout(spec=spec, taps=taps, shapes=shapes, create=create, files=files)
+    return ChainedDrafter.recipe(target, layout)
