@@ -9,20 +9,29 @@ from typing import Any
 from jaxserve.checks import brief
 from jaxserve.errors import InputFileError
 
+Records = Iterator[tuple[str, dict[str, Any]]]
+"""Each object, after where it stands, for use in messages."""
 
-def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object, after where it stands, for use in messages."""
+
+def read_records(path: Path) -> Records:
+    return parse_records(read_text(path), path)
+
+
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise InputFileError(f"can't read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputFileError(f"{path} is not UTF-8, at byte {error.start}") from error
+
+
+def parse_records(text: str, path: Path) -> Records:
     if text.lstrip().startswith("["):
         records = [(f"{path} item {n}", item) for n, item in enumerate(_parse(text, str(path)), 1)]
     else:
-        lines = enumerate(io.StringIO(text, newline=None), 1)
+        lines = enumerate(text.split("\n"), 1)
         placed = ((f"{path} line {number}", line) for number, line in lines if line.strip())
         records = [(place, _parse(line, place)) for place, line in placed]
     for place, record in records:

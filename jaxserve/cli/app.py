@@ -13,6 +13,7 @@ from jaxserve.cli.flag_groups import repeat_list_flags
 from jaxserve.cli.process import exit_on_signals, set_up_logging
 from jaxserve.cli.serve import serve
 from jaxserve.cli.terminal import chat, generate
+from jaxserve.cli.train_drafter import train_drafter
 from jaxserve.errors import EngineStoppedError, InputFileError, RequestError, StartupError
 
 app = typer.Typer(
@@ -27,7 +28,7 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
-for command in (serve, generate, chat):
+for command in (serve, generate, chat, train_drafter):
     app.command()(command)
 app.add_typer(bench, name="bench")
 

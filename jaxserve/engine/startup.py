@@ -39,7 +39,10 @@ class Started(NamedTuple):
     """Arguments of `SamplingParams` that the model's authors recommend."""
 
 
-def start_engine(config: EngineConfig, *, favours_latency: bool) -> Started:
+def start_engine(
+    config: EngineConfig, *, favours_latency: bool, taps: tuple[int, ...] = ()
+) -> Started:
+    """`taps` are layers whose inputs each step keeps, where no drafter decides that."""
     folder = locate(config.model, SMALL_FILES)
     config_json = read_json(folder / "config.json")
     spec = families.read_spec(config_json)
@@ -61,7 +64,7 @@ def start_engine(config: EngineConfig, *, favours_latency: bool) -> Started:
             backend_for=backend_for,
         )
         recipe = open_drafter(target)
-    companion, memory = recipe.companion if recipe else Companion(), measure_device(device)
+    companion, memory = recipe.companion if recipe else Companion(taps=taps), measure_device(device)
     limits = choose_limits(config, spec, backend.dtype, memory, favours_latency, companion)
 
     tokenizer_folder = locate(config.tokenizer, SMALL_FILES) if config.tokenizer else folder

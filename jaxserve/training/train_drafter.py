@@ -1,0 +1,147 @@
+"""From a file of prompts to a head, and its acceptance on prompts that it never saw."""
+
+import logging
+import random
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from jaxserve.config import EngineConfig
+from jaxserve.engine.startup import start_engine
+from jaxserve.errors import InputFileError, StartupError
+from jaxserve.models import families
+from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
+from jaxserve.models.spec import ModelSpec
+from jaxserve.sampling_params import SamplingParams
+from jaxserve.speculation.heads.eagle3 import default_taps
+from jaxserve.speculative_config import SpeculativeConfig
+from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.training.corpus import Corpus, record_replies
+from jaxserve.training.distil import Teacher, distil
+from jaxserve.training.export import write_head
+from jaxserve.training.prompts import read_prompts
+
+logger = logging.getLogger(__name__)
+
+_WRITING_SHARE = 0.35
+_TEMPERATURE = 0.7  # Greedy replies repeat themselves, and teach less.
+_MOST_HELD_OUT = 32
+_DRAFTS_MEASURED = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    prompts: Path
+    output: Path
+    minutes: float
+    epochs: float
+    max_tokens: int
+    draft_vocab_size: int
+
+
+def train_drafter(config: EngineConfig, training: Training) -> list[float]:
+    """The share of steps in which the first, second and third drafts were accepted."""
+    seconds = 60 * training.minutes
+    deadline = time.monotonic() + seconds
+    if config.speculative_config or config.load_format == "dummy":
+        raise StartupError("train-drafter takes no speculative_config and no dummy weights")
+    _claim(training.output)
+    spec = families.read_spec(read_json(locate(config.model, SMALL_FILES) / "config.json"))
+    held_out, prompts = _split_prompts(config, spec, training)
+    taps = tuple(min(max(layer, 0), spec.num_layers) for layer in default_taps(spec))
+
+    started = start_engine(
+        replace(config, enable_prefix_caching=False), favours_latency=False, taps=taps
+    )
+    with closing(started.engine.runner):
+        params = SamplingParams(temperature=_TEMPERATURE, max_tokens=training.max_tokens)
+        room = psutil.virtual_memory().available // 4
+        corpus = record_replies(started, prompts, params, _WRITING_SHARE * seconds, room)
+    logger.info("Training on %s tokens", f"{len(corpus.next_ids):,}")
+
+    vocabulary = _commonest(corpus, spec, training.draft_vocab_size)
+    teacher = _teacher(config, spec, vocabulary)
+    head_spec = replace(spec, num_layers=1, has_qkv_bias=False, has_qk_norm=False)
+    seconds_left = max(deadline - time.monotonic(), seconds / 4)
+    parameters = distil(head_spec, teacher, corpus, seconds_left, training.epochs, config.seed)
+    write_head(
+        training.output,
+        head_spec,
+        taps,
+        parameters | {"lm_head.weight": teacher.output},
+        vocabulary,
+    )
+    return _acceptance(config, training, held_out)
+
+
+def _claim(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise StartupError(f"{folder} is not empty: name a new folder for the drafter")
+    except OSError as error:
+        raise StartupError(f"can't make {folder}: {error.strerror}") from error
+
+
+def _split_prompts(
+    config: EngineConfig, spec: ModelSpec, training: Training
+) -> tuple[list[list[int]], list[list[int]]]:
+    tokenizer = Tokenizer(locate(config.tokenizer or config.model, SMALL_FILES))
+    prompts = read_prompts(training.prompts, tokenizer)
+    window = max(config.max_model_len or 0, 0) or spec.max_positions
+    usable = [ids for ids in prompts if 0 < len(ids) <= window - training.max_tokens]
+    if len(usable) < len(prompts):
+        logger.warning(
+            "%d prompts leave no room for a reply, and are skipped", len(prompts) - len(usable)
+        )
+    if len(usable) < 2:
+        raise InputFileError(
+            f"{training.prompts} needs at least 2 usable prompts, and has {len(usable)}"
+        )
+    random.Random(config.seed).shuffle(usable)
+    count = min(max(len(usable) // 10, 1), _MOST_HELD_OUT)
+    return usable[:count], usable[count:]
+
+
+def _commonest(corpus: Corpus, spec: ModelSpec, size: int) -> np.ndarray:
+    """Ties go to lower ids, which a BPE vocabulary gives to its commoner tokens."""
+    counts = np.bincount(corpus.next_ids[corpus.in_reply], minlength=spec.vocab_size)
+    return np.sort(np.argsort(-counts, kind="stable")[:size])
+
+
+def _teacher(config: EngineConfig, spec: ModelSpec, vocabulary: np.ndarray) -> Teacher:
+    read = Checkpoint(locate(config.model, WEIGHT_FILES), spec).read
+    output = read("embedding" if spec.tied_embeddings else "head")[vocabulary]
+    return Teacher._make(
+        a.astype(np.float32) for a in (read("embedding"), read("final_norm"), output)
+    )
+
+
+def _acceptance(
+    config: EngineConfig, training: Training, prompts: Sequence[list[int]]
+) -> list[float]:
+    """Measured by serving the head that was written, greedily."""
+    speculation = SpeculativeConfig(
+        method="eagle3",
+        model=str(training.output),
+        num_speculative_tokens=_DRAFTS_MEASURED,
+        adaptive=False,
+    )
+    started = start_engine(replace(config, speculative_config=speculation), favours_latency=False)
+    engine, params = started.engine, SamplingParams(temperature=0, max_tokens=training.max_tokens)
+    with closing(engine.runner):
+        for ids in prompts:
+            engine.add(started.intake.job({"prompt_token_ids": ids}, params, ""))
+        while engine.has_work:
+            engine.step()
+    outcomes = engine.take_stats().draft_outcomes
+    return [
+        sum(accepted > depth for _, accepted in outcomes) / max(len(outcomes), 1)
+        for depth in range(_DRAFTS_MEASURED)
+    ]
