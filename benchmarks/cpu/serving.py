@@ -43,7 +43,7 @@ def against_bare_step(server: servers.Server, prompts: Synthesizer, rounds: int)
         step = BareStep(started, users, CONTEXT, TOKENS - users // 2)
         for name, (fields, target) in SAMPLING.items():
             sides = partial(served, users, fields), partial(bare, step)
-            compare(f"{users} users, {name}", *sides, rounds, target)
+            compare(f"{users} at once, {name}", *sides, rounds, target)
 
 
 def prefix_hit(server: servers.Server, prompts: Synthesizer, rounds: int) -> None:

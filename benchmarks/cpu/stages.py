@@ -33,7 +33,8 @@ def stage_shares(step: BareStep) -> dict[str, float]:
         [trace] = Path(folder).rglob("*.xplane.pb")
         for plane in jax.profiler.ProfileData.from_file(str(trace)).planes:
             for event in (event for line in plane.lines for event in line.events):
-                if "hlo_op" in (stats := dict(event.stats)):
+                # A branch's own event spans those of the ops within it.
+                if "hlo_op" in (stats := dict(event.stats)) and not event.name.startswith("cond"):
                     stage = stage_of.get((stats["hlo_module"], stats["hlo_op"]), "other")
                     nanoseconds[stage] += event.duration_ns
     return {stage: nanoseconds[stage] / nanoseconds.total() for stage in [*STAGES, "other"]}

@@ -32,7 +32,7 @@ def main(
 
     rows = [
         *(
-            (f"Decode, {n} users", decode, n, n, context + tokens, t)
+            (f"Decode, {n} at once", decode, n, n, context + tokens, t)
             for n, t in DECODE_TARGETS.items()
         ),
         *((f"Prefill, {n} tokens", prefill, n, 1, n, t) for n, t in PREFILL_TARGETS.items()),

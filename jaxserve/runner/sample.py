@@ -35,9 +35,13 @@ def sample(
     def adjusted() -> Array:
         return adjust(logits, jax.tree.map(lambda table: table[row], tables), settings, positions)
 
-    # Options cost nothing in a step where no request uses them.
-    final_logits = lax.cond((is_live & settings.is_adjusted).any(), adjusted, lambda: logits)
-    token_ids = choose(ops, final_logits, settings, positions, live)
+    # Options cost nothing in a step where no request uses them. Logits that passed through a
+    # branch would be copied, so each branch makes its own choice.
+    token_ids = lax.cond(
+        (is_live & settings.is_adjusted).any(),
+        lambda: choose(ops, adjusted(), settings, positions, live),
+        lambda: choose(ops, logits, settings, positions, live),
+    )
     result = lax.cond(
         (is_live & settings.wants_logprobs).any(),
         lambda: pack_scores(ops, logits, token_ids, max_logprobs, live),

@@ -50,7 +50,7 @@ class ThresholdSearch {
   float highest_reaching(float target, float best) {
     int64_t low = encode(floor_), high = encode(best);
     Tally from_low = at_floor_, past_high = {};
-    while (low < high) {
+    for (int probe = 0; low < high; ++probe) {
       if (Index open = from_low.count - past_high.count; open < size_ / kShrinkFactor) {
         keep_between(decode(low), decode(high));
         target -= past_high.weight;
@@ -58,6 +58,11 @@ class ThresholdSearch {
         past_high = {};
       }
       int64_t middle = low + (high - low + 1) / 2;
+      // Halving the codes would spend the passes over the whole row on the exponent.
+      if (probe < kProbesByValue) {
+        float value = std::max(decode(high) - kUsualDepth, decode(low) / 2 + decode(high) / 2);
+        middle = std::clamp(encode(value), low + 1, high);
+      }
       if (Tally tally = reaching(decode(middle)); tally.weight >= target) {
         low = middle;
         from_low = tally;
@@ -71,6 +76,8 @@ class ThresholdSearch {
 
  private:
   static constexpr Index kShrinkFactor = 64;
+  static constexpr int kProbesByValue = 10;
+  static constexpr float kUsualDepth = 6;  // How far below the best logit a threshold tends to lie.
 
   struct Tally {
     float weight;
