@@ -97,9 +97,8 @@ def row(name: str, on: LLM, off: LLM, work: Work, tokens: int, rounds: int, targ
         numbers = itertools.count()
 
         def rate() -> float:
-            chats = [
-                [{"role": "user", "content": prompt}] for prompt in work(number := next(numbers))
-            ]
+            number = next(numbers)
+            chats = [[{"role": "user", "content": prompt}] for prompt in work(number)]
             llm.reset_prefix_cache()
             start = time.perf_counter()
             ids = [

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from jaxserve.sampling.logprobs import Scores
 from jaxserve.sampling_params import SamplingParams
@@ -25,7 +24,8 @@ class Job:
     arrival_time: float = field(default_factory=time.monotonic)
 
 
-class Update(NamedTuple):
+@dataclass(slots=True)
+class Update:
     """What one step added to one sample of a job."""
 
     job: Job

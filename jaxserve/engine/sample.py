@@ -8,6 +8,8 @@ from jaxserve.text.tokenizer import Tokenizer
 
 
 class Sample:
+    __slots__ = ("_text", "index", "job", "num_reported", "prompt_scores", "request")
+
     def __init__(self, job: Job, index: int, seed: int, tokenizer: Tokenizer | None) -> None:
         self.job, self.index = job, index
         prompt_len = len(job.prompt_token_ids)
@@ -30,21 +32,23 @@ class Sample:
     def report(self, scores: list[Scores] | None = None) -> Update:
         """An update of the tokens that the request has gained. It may end at a stop string."""
         request, params, stream = self.request, self.job.params, self._text
-        token_ids = request.token_ids[request.prompt_len + self.num_reported :]
+        first = self.num_reported
+        token_ids = request.token_ids[request.prompt_len + first :]
         text, finish_reason = "", request.finish_reason
         stop_reason: str | int | None = None
-        for count, token_id in enumerate(token_ids, 1):
-            is_stop = token_id in request.stop_token_ids
-            if is_stop and token_id in (params.stop_token_ids or ()):
-                stop_reason = token_id
-            if stream and (params.include_stop_str_in_output or not is_stop):
-                text += stream.push(token_id, self.num_reported + count > params.min_tokens)
+        for token_id in token_ids:
+            self.num_reported += 1
+            if token_id in request.stop_token_ids:
+                stop_reason = token_id if token_id in (params.stop_token_ids or ()) else None
+                if not params.include_stop_str_in_output:
+                    break
+            if stream:
+                text += stream.push(token_id, self.num_reported > params.min_tokens)
                 if stream.stopped_by is not None:
                     finish_reason, stop_reason = "stop", stream.stopped_by
-                    del token_ids[count:]
-        if stream and finish_reason:
+                    del token_ids[self.num_reported - first :]
+        if finish_reason and stream:
             text += stream.flush()
-        self.num_reported += len(token_ids)
         prompt_scores, self.prompt_scores = self.prompt_scores, None
         return Update(
             self.job,

@@ -52,17 +52,19 @@ class BatchLayout:
         batch = self.view(packed)
         token_ids: list[int] = []
         rows, starts, picks = [], [0], []
-        for index, (request, start, length, samples, grew, drafts) in enumerate(grants):
-            token_ids += request.token_ids[start : start + length - len(drafts)] or (LAST_TOKEN,)
-            if samples:
+        for index, grant in enumerate(grants):
+            request, start, drafts = grant.request, grant.start, grant.drafts
+            known = request.token_ids[start : start + grant.length - len(drafts)]
+            token_ids += known or (LAST_TOKEN,)
+            if grant.samples:
                 picks.append(len(token_ids) - 1)
-            for depth, draft in enumerate(drafts, 1):
-                batch.depths[len(picks)] = depth
-                picks.append(len(token_ids))
-                token_ids.append(draft)
+            if drafts:
+                batch.depths[len(picks) : len(picks) + len(drafts)] = range(1, 1 + len(drafts))
+                picks += range(len(token_ids), len(token_ids) + len(drafts))
+                token_ids += drafts
             rows.append(request.row)
             starts.append(len(token_ids))
-            if grew:
+            if grant.grew:
                 batch.new_blocks[index] = request.blocks[-1]
                 batch.new_block_columns[index] = len(request.blocks) - 1
         batch.counts[:] = len(token_ids), len(picks)

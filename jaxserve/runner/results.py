@@ -46,6 +46,8 @@ class LaunchedStep(NamedTuple):
             token_ids, num_top = all_ids[start:end], grant.request.params.logprobs
             while token_ids[-1] == REJECTED:
                 token_ids.pop()
-            kept = slice(start, start + len(token_ids))
-            yield grant, token_ids, None if num_top is None else unpack_scores(rows[kept], num_top)
+            if num_top is None:
+                yield grant, token_ids, None
+            else:
+                yield grant, token_ids, unpack_scores(rows[start : start + len(token_ids)], num_top)
             start = end

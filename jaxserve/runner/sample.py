@@ -46,9 +46,13 @@ def sample(
         own = count_drafts(own, inputs, depths, model.limits.max_drafts)
         return adjust(logits, own, settings, positions)
 
-    # Options cost nothing in a step where no request uses them.
-    final_logits = lax.cond((is_live & settings.is_adjusted).any(), adjusted, lambda: logits)
-    token_ids, accepted = choose(ops, final_logits, settings, positions, drafts, live)
+    # Options cost nothing in a step where no request uses them. Logits that passed through a
+    # branch would be copied, so each branch makes its own choice.
+    token_ids, accepted = lax.cond(
+        (is_live & settings.is_adjusted).any(),
+        lambda: choose(ops, adjusted(), settings, positions, drafts, live),
+        lambda: choose(ops, logits, settings, positions, drafts, live),
+    )
     result = lax.cond(
         (is_live & settings.wants_logprobs).any(),
         lambda: pack_scores(ops, logits, token_ids, max_logprobs, live),

@@ -17,7 +17,7 @@ def add_drafts(
     """Drafts are cut short, and never preempt. A request gains at most one block in a step."""
     budget = limits.max_num_batched_tokens - sum([grant.length for grant in grants])
     budget = min(budget, limits.max_step_drafts)
-    for index, grant in enumerate(grants):
+    for grant in grants:
         request, end = grant.request, grant.start + 1
         if not (drafts := offers.get(request)):
             continue
@@ -26,6 +26,6 @@ def add_drafts(
         count = min(len(drafts), budget, max_grant - 1, room + spare, request.max_len - end - 1)
         if count > room:
             request.blocks += pool.allocate(1)
-        grew = grant.grew or count > room
-        grants[index] = grant._replace(length=1 + count, grew=grew, drafts=drafts[:count])
+            grant.grew = True
+        grant.length, grant.drafts = 1 + count, drafts[:count]
         budget -= count

@@ -1,6 +1,7 @@
 """What the scheduler tells the runner about one step."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxserve.scheduler.request import Request
@@ -15,7 +16,8 @@ class Admission(NamedTuple):
     """(source, target): a sibling's part-filled block, to copy before the step."""
 
 
-class Grant(NamedTuple):
+@dataclass(slots=True)  # Quicker to make and to read than a named tuple.
+class Grant:
     """A request's share of the step: positions `start` to `start + length`."""
 
     request: Request

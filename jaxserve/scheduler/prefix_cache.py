@@ -40,6 +40,8 @@ class PrefixCache:
 
         Their step need only be planned, not run: each layer writes all its KV before it reads any.
         """
+        if request.num_computed < (request.num_published_blocks + 1) * self._block_size:
+            return  # As in most steps.
         num_final = min(request.num_computed, len(request.token_ids) - self._lookahead)
         num_full = num_final // self._block_size
         if self._enabled and num_full > request.num_published_blocks:

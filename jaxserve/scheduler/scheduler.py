@@ -85,13 +85,12 @@ class Scheduler:
         budget, block_size = self._limits.max_num_batched_tokens, self._limits.block_size
         grants: dict[Request, Grant] = {}
         for request in list(self.running):
-            num_known = len(request.token_ids) + request.num_pending
+            start, num_known = request.num_computed, len(request.token_ids) + request.num_pending
             ends_in_flight = request.num_pending and num_known >= request.max_len
             if ends_in_flight or request.row is None:
                 continue
-            start = request.num_computed
-            length = min(request.gap(start), self._max_grant, budget)
-            if length == 0:
+            length = 1 if request.is_decoding else min(request.gap(start), self._max_grant, budget)
+            if not 0 < length <= budget:
                 continue
             # Admission reserved blocks for all the tokens known then, so one more always suffices.
             grows = start + length > len(request.blocks) * block_size
@@ -195,12 +194,12 @@ def _running_sibling(request: Request) -> Request | None:
 
 def _take_scorings(grants: list[Grant]) -> list[Scoring]:
     scorings, offset = [], 0
-    for request, start, length, *_ in grants:
-        if request.num_unscored:
+    for grant in grants:
+        if (request := grant.request).num_unscored:
             first = request.first_unscored
-            count = min(start + length - first, request.num_unscored)
+            count = min(grant.start + grant.length - first, request.num_unscored)
             if count > 0:
-                scorings.append(Scoring(request, first + 1, count, offset + first - start))
+                scorings.append(Scoring(request, first + 1, count, offset + first - grant.start))
                 request.num_unscored -= count
-        offset += length
+        offset += grant.length
     return scorings

@@ -13,7 +13,7 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished = b""  # The first bytes of a character.
         self._stops: Sequence[str] = params.stop or ()
         self._keeps_stop = params.include_stop_str_in_output
         self._num_held = max(map(len, self._stops), default=1) - 1
@@ -24,22 +24,23 @@ class TextStream:
         """The text that this token releases. Check `stopped_by` after it."""
         if token_id in self._skipped:
             return ""
-        new = self._decoder.decode(self._token_bytes[token_id])
+        data = self._unfinished + self._token_bytes[token_id]
+        new, num_used = codecs.utf_8_decode(data, "replace")
+        self._unfinished = data[num_used:]
         if not self._stops:
             return new
         text = self._held + new
-        if may_stop and (match := self._first_stop(text, len(self._held))):
-            end, start, self.stopped_by = match
-            self._held = ""
-            self._decoder.reset()
-            return text[: end if self._keeps_stop else start]
-        cut = max(len(text) - self._num_held, 0)
-        self._held = text[cut:]
-        return text[:cut]
+        for stop in self._stops:
+            if stop in text and may_stop and (match := self._first_stop(text, len(self._held))):
+                end, start, self.stopped_by = match
+                self._held, self._unfinished = "", b""
+                return text[: end if self._keeps_stop else start]
+        self._held = text[-self._num_held :] if self._num_held else ""
+        return text[: len(text) - len(self._held)]
 
     def flush(self) -> str:
         """What is left once the last token is in."""
-        return self._held + self._decoder.decode(b"", final=True)
+        return self._held + self._unfinished.decode(errors="replace")
 
     def _first_stop(self, text: str, num_searched: int) -> tuple[int, int, str] | None:
         """The match that ends first, so that the result doesn't depend on where tokens part."""
