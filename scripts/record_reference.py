@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 
-from tests.tiny_model import CONFIG, SPECIAL_TOKENS, write_tiny_model
+from tests.tiny_model import CONFIG, QWEN2, SPECIAL_TOKENS, write_tiny_model
 
 FOLDER = Path(__file__).parents[1] / "tests" / "reference"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,11 +80,11 @@ def record_smollm() -> dict[str, Case]:
     }
 
 
-def record_tiny() -> dict[str, Case]:
+def record_tiny(**overrides: Any) -> dict[str, Case]:
     cases = {}
     rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
-        model = load(write_tiny_model(folder))
+        model = load(write_tiny_model(folder, **overrides))
         for length in TINY_PROMPT_LENGTHS:
             while (name := f"length_{length}") not in cases:
                 prompt = rng.choices(range(len(SPECIAL_TOKENS), CONFIG["vocab_size"]), k=length)
@@ -109,4 +109,5 @@ def write(name: str, cases: dict[str, Case]) -> None:
 
 if __name__ == "__main__":
     write("tiny", record_tiny())
+    write("tiny_qwen2", record_tiny(**QWEN2))
     write("smollm", record_smollm())

@@ -43,6 +43,8 @@ CONFIG: dict[str, Any] = {
     "eos_token_id": EOS,
 }
 
+QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "rope_scaling": None}
+
 CHAT_TEMPLATE = (
     "{{ bos_token }}"
     "{% for message in messages %}"
@@ -93,12 +95,16 @@ def tiny_tensors(config: dict[str, Any] = CONFIG) -> dict[str, np.ndarray]:
         layout |= {f"model.layers.{index}.{name}": entry for name, entry in layer.items()}
     if not tied:
         layout["lm_head"] = ((vocab, hidden), 3)
-    tensors = {f"{name}.weight": _random(name, *entry) for name, entry in layout.items()}
+    tensors = {f"{name}.weight": random_tensor(name, *entry) for name, entry in layout.items()}
+    if config["model_type"] != "llama":
+        for name, ((size, *_), _) in layout.items():
+            if name.endswith(("q_proj", "k_proj", "v_proj")):
+                tensors[f"{name}.bias"] = 2 * (random_tensor(f"{name}.bias", (size,), 1) - 1)
     tensors["model.embed_tokens.weight" if tied else "lm_head.weight"][: len(SPECIAL_TOKENS)] /= 16
     return tensors
 
 
-def _random(name: str, shape: tuple[int, ...], gain: float) -> np.ndarray:
+def random_tensor(name: str, shape: tuple[int, ...], gain: float) -> np.ndarray:
     # NumPy promises that this generator's stream never changes, and recorded results rely on it.
     noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
     values = gain * (1 + noise / 5 if len(shape) == 1 else noise / shape[1] ** 0.5)

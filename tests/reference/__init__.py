@@ -27,3 +27,4 @@ def _load(name: str) -> dict[str, Case]:
 
 SMOLLM_CASES = _load("smollm")
 TINY_CASES = _load("tiny")
+QWEN2_CASES = _load("tiny_qwen2")

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.sampling_params import SamplingParams
@@ -32,17 +32,18 @@ class Row:
     token_ids: list[int]
     num_computed: int
     blocks: list[int]
+    drafts: list[int] = field(default_factory=list)
 
     def kv(self, position):
         """Stands for everything that the KV at a position depends on."""
-        return self.request.cache_salt, self.token_ids[: position + 1]
+        return self.request.cache_salt, (self.token_ids + self.drafts)[: position + 1]
 
 
 class Device:
     """Learns of a request only through plans, and asserts that each reads its own KV."""
 
     def __init__(self, limits):
-        self.block_size = limits.block_size
+        self.block_size, self.max_drafts = limits.block_size, limits.max_drafts
         self.blocks = [[None] * limits.block_size for _ in range(limits.num_blocks)]
         self.rows = [None] * limits.max_num_seqs
         self.scored = defaultdict(list)
@@ -67,31 +68,49 @@ class Device:
             self.rows[request.row] = row
 
     def _write(self, grant):
-        row, end = self.rows[grant.request.row], grant.start + grant.length
+        row = self.rows[grant.request.row]
         assert row.request is grant.request
-        assert row.num_computed == grant.start < end <= len(row.token_ids)
-        assert end <= row.request.max_len
-        assert grant.samples == (end == len(row.token_ids))
+        start, row.drafts = row.num_computed, list(grant.drafts)
+        end, num_known = start + grant.length, len(row.token_ids) + len(row.drafts)
+        # The host's start is too far on while rejected drafts are in flight.
+        assert start <= grant.start <= start + self.max_drafts
+        assert start < end <= min(num_known, row.request.max_len)
+        assert grant.samples == (end == num_known)
         if grant.grew:
             row.blocks.append(grant.request.blocks[-1])
         assert row.blocks == grant.request.blocks
-        for position in range(grant.start, end):
+        for position in range(start, end):
             index, offset = divmod(position, self.block_size)
             self.blocks[row.blocks[index]][offset] = row.kv(position)
         row.num_computed = end
-        return [(row.request, position) for position in range(grant.start, end)]
+        return [(row.request, position) for position in range(start, end)]
 
     def _read(self, row):
         slots = [slot for block in row.blocks for slot in self.blocks[block]]
         assert slots[: row.num_computed] == list(map(row.kv, range(row.num_computed)))
 
     def _sample(self, row):
-        row.token_ids.append(next_token(row.token_ids, row.request.seed))
-        return row.token_ids[-1]
+        first = len(row.token_ids)
+        for draft in [*row.drafts, None]:
+            row.token_ids.append(next_token(row.token_ids, row.request.seed))
+            if row.token_ids[-1] != draft:
+                break
+        row.num_computed, row.drafts = len(row.token_ids) - 1, []
+        return row.token_ids[first:]
 
 
 class Simulation:
-    def __init__(self, *, budget=64, rows=8, block_size=4, num_blocks=64, **settings):
+    def __init__(
+        self,
+        *,
+        budget=64,
+        rows=8,
+        block_size=4,
+        num_blocks=64,
+        max_drafts=0,
+        kv_lookahead=0,
+        **settings,
+    ):
         self.config = EngineConfig(model="none", **settings)
         self.limits = Limits(
             max_model_len=num_blocks * block_size,
@@ -99,6 +118,9 @@ class Simulation:
             max_num_seqs=rows,
             block_size=block_size,
             num_blocks=num_blocks,
+            max_drafts=max_drafts,
+            kv_lookahead=kv_lookahead,
+            max_step_drafts=2 * max_drafts,
         )
         self.scheduler = Scheduler(self.config, self.limits)
         self.device = Device(self.limits)
@@ -133,7 +155,11 @@ class Simulation:
 
     def step(self):
         """Returns how many tokens each request was granted."""
-        plan = self.scheduler.schedule()
+        decoding = [request for request in self.scheduler.running if request.is_decoding]
+        plan = self.scheduler.schedule(
+            {r: self._guess(r) for r in decoding if self.limits.max_drafts}
+        )
+        assert sum(len(grant.drafts) for grant in plan.grants) <= self.limits.max_step_drafts
         self.plans.append(plan)
         assert plan.grants or self._in_flight or not self.unfinished, "stalled"
         granted = {grant.request: grant.length for grant in plan.grants}
@@ -144,11 +170,19 @@ class Simulation:
         sampled = self.device.run(plan)
         if self.config.async_scheduling:
             sampled, self._in_flight = self._in_flight, sampled
-        for grant, token_id in sampled:
+        for grant, token_ids in sampled:
             if grant.request.finish_reason is None:
-                self.scheduler.commit(grant, [token_id])
+                self.scheduler.commit(grant, token_ids)
         self.scheduler.check()
         return granted
+
+    def _guess(self, request):
+        """Drafts from the device's own tokens, about one in four of them wrong."""
+        token_ids = list(self.device.rows[request.row].token_ids)
+        for _ in range(self.limits.max_drafts):
+            is_wrong = zlib.crc32(repr((token_ids, len(self.plans))).encode()) % 4 == 0
+            token_ids.append((next_token(token_ids, request.seed) + is_wrong) % VOCABULARY)
+        return token_ids[-self.limits.max_drafts :]
 
     def run(self):
         """Steps until every request has ended, and returns each step's grants."""

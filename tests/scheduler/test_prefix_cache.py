@@ -127,3 +127,10 @@ def test_the_self_check_notices_a_leak():
     scheduler.pool.allocate(1)
     with pytest.raises(AssertionError, match="block 0"):
         scheduler.check()
+
+
+def test_with_lookahead_a_block_is_named_by_the_next_token_too():
+    simulation = Simulation(kv_lookahead=1)
+    simulation.complete([0] * 9)
+    assert simulation.complete([0] * 8 + [1]).num_cached_tokens == 4
+    assert simulation.complete([0] * 8 + [1]).num_cached_tokens == 8

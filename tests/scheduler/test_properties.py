@@ -18,6 +18,7 @@ def random_simulation(rng, **settings):
         num_blocks=num_blocks,
         enable_chunked_prefill=is_chunked,
         long_prefill_token_threshold=rng.choice([0, 0, 1, 5]) if is_chunked else 0,
+        max_drafts=rng.choice([0, 0, 1, 6]),
         enable_prefix_caching=rng.random() < 0.8,
         **settings,
     )
@@ -79,6 +80,7 @@ def play(seed, **settings):
         preemptions=scheduler.num_preemptions,
         hits=scheduler.cache.hit_tokens,
         copies=sum(bool(a.copy_block) for plan in simulation.plans for a in plan.admissions),
+        drafts=sum(len(grant.drafts) for plan in simulation.plans for grant in plan.grants),
         scorings=sum(len(plan.scorings) for plan in simulation.plans),
     )
 

@@ -75,7 +75,17 @@ def test_options_that_change_nothing_are_taken():
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}, "Qwen2ForCausalLM"),
+        ({"architectures": ["PhiForCausalLM"], "model_type": "phi"}, "PhiForCausalLM"),
+        (
+            {
+                "architectures": None,
+                "model_type": "qwen2",
+                "use_sliding_window": True,
+                "sliding_window": 64,
+                "max_window_layers": 1,
+            },
+            "sliding_window",
+        ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "mistral"}, "mistral"),
         ({"hidden_act": "gelu"}, "hidden_act"),

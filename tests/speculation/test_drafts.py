@@ -1,0 +1,116 @@
+"""A miswired drafter still gives the right text. So its drafts are held to a dense implementation."""
+
+import numpy as np
+import pytest
+
+from jaxserve import SamplingParams
+from jaxserve.ops.noise import gumbel, noise_keys
+from tests.engine.helpers import generate, prompt
+from tests.speculation import checkpoints as kinds
+
+# How far a draft's score may be below the best. Among random tokens that gap is about 9.
+BOUNDS = {"float32": 1e-3, "bfloat16": 0.3}
+HOT = 6  # The shared noise then makes even a random head's drafts pass often.
+
+
+def record_drafts(llm):
+    """Gathers (request, position of its last token, drafts) from the batches that were verified."""
+    runner, found = llm._engine.runner, []
+    launch = runner.launch
+
+    def recording(plan):
+        step, offset = launch(plan), 0
+        trace = runner.executor.state["trace"]
+        token_ids, positions = (
+            np.array(trace.token_ids).tolist(),
+            np.array(trace.positions).tolist(),
+        )
+        for grant in plan.grants:
+            if grant.drafts:
+                found.append(
+                    (
+                        grant.request,
+                        positions[offset],
+                        token_ids[offset + 1 : offset + grant.length],
+                    )
+                )
+            offset += grant.length
+        return step
+
+    runner.launch = recording
+    return found
+
+
+def noise(seed, positions):
+    seeds = np.uint32([divmod(seed, 2**32)] * len(positions))
+    return np.asarray(gumbel(noise_keys(seeds, np.array(positions)), kinds.VOCABULARY))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        *((kind, "float32") for kind in (kinds.eagle3, kinds.mtp, kinds.dflash, kinds.draft_model)),
+        *(
+            (kind, "bfloat16")
+            for kind in (kinds.eagle3_speculators, kinds.mtp, kinds.dflash, kinds.draft_model)
+        ),
+    ],
+)
+def test_drafts_equal_the_dense_ones(target, tmp_path, kind, dtype):
+    drafter = kinds.write_drafter(kind, tmp_path, target.weights)
+    long = prompt(70)["prompt_token_ids"]
+    # After the first: a hit that parts where a block ends, a hit within one, and a shared prompt.
+    waves = [
+        [(long, 0, 1)],
+        [
+            ([*long[:32], 9, 9], HOT, 1),
+            ([*long[:56], 9], HOT, 1),
+            ([5], HOT, 1),
+            (long[5:27], HOT, 2),
+        ],
+        [([*long[:32], 9, 9, *long[:20]], 0, 1)],
+    ]
+    with target.engine(
+        drafter.setting, dtype=dtype, max_num_batched_tokens=16, max_num_seqs=4
+    ) as llm:
+        drafted, hits = record_drafts(llm), 0
+        for wave in waves:
+            prompts = [{"prompt_token_ids": ids} for ids, _, _ in wave]
+            params = [
+                SamplingParams(temperature=t, n=n, seed=3, max_tokens=18, ignore_eos=True)
+                for _, t, n in wave
+            ]
+            hits += sum(output.num_cached_tokens > 0 for output in generate(llm, prompts, params))
+    assert hits == 3
+    assert {accepted for _, accepted in llm.outcomes} == {0, 1, 2, 3}
+
+    for request, position, drafts in drafted:
+        scores = drafter.reference(request.token_ids[: position + 1], drafts)
+        scores += (
+            request.params.temperature
+            * noise(request.seed, range(position + 1, position + 4))[: len(drafts)]
+        )
+        shortfall = scores.max(axis=1) - scores[range(len(drafts)), drafts]
+        assert shortfall.max() <= BOUNDS[dtype], (request.prompt_len, position, drafts)
+
+
+def test_an_idle_draft_model_does_nothing_and_then_catches_up(target):
+    """The target drafts for itself, so one wrong slot of the drafter's KV shows as a rejection."""
+    setting = {"model": str(target.folder), "num_speculative_tokens": 3, "adaptive": False}
+    with target.engine(setting) as llm:
+        speculator, executor = llm._engine.speculator, llm._engine.runner.executor
+        wanted, execute, steps = speculator.wanted, executor.execute, []
+
+        def sometimes(running):
+            steps.append([])
+            return wanted(running) if len(steps) % 7 in (0, 1, 3) and len(steps) > 10 else {}
+
+        speculator.wanted = sometimes
+        executor.execute = lambda command: steps[-1].append(command.program) or execute(command)
+        for _ in range(2):  # The second time, its blocks are there already.
+            generate(
+                llm, [prompt(50), prompt(9)], SamplingParams(seed=1, max_tokens=60, ignore_eos=True)
+            )
+    assert not any(program.startswith("draft") for step in steps[:10] for program in step)
+    assert len(llm.outcomes) > 20
+    assert all(drafted == accepted for drafted, accepted in llm.outcomes)

@@ -1,0 +1,87 @@
+"""Every pair of features leaves a request's tokens and logprobs as they are with neither.
+
+A new feature joins one of the three lists. On the CPU kernels, equal means bit for bit.
+"""
+
+from dataclasses import replace
+
+import pytest
+
+from jaxserve import SamplingParams
+from tests.engine.helpers import generate, prompt
+from tests.speculation import checkpoints as kinds
+from tests.speculation.conftest import target  # noqa: F401
+
+DRAFTERS = [kinds.ngram, kinds.draft_model, kinds.eagle3, kinds.mtp, kinds.dflash]
+# Between them, these turn each engine feature both on and off.
+ENGINES = {
+    "overlapped, cached, chunked": {},
+    "in lockstep, uncached, whole": {
+        "async_scheduling": False,
+        "enable_prefix_caching": False,
+        "enable_chunked_prefill": False,
+        "max_num_batched_tokens": 128,
+        "scheduling_policy": "priority",
+    },
+}
+FEW = list(range(295, 300))  # So few tokens that the text repeats, and lookups succeed.
+REQUESTS = [
+    {"temperature": 0},
+    {"temperature": 6, "logprobs": 3, "prompt_logprobs": 1},
+    {"temperature": 6, "n": 3, "top_k": 200, "top_p": 0.9, "min_p": 0.05},
+    {"temperature": 6, "repetition_penalty": 3, "frequency_penalty": 2, "presence_penalty": 2},
+    {"temperature": 3, "allowed_token_ids": FEW, "frequency_penalty": 1, "logit_bias": {296: 2}},
+    {"temperature": 6, "stop_token_ids": list(range(100, 160)), "min_tokens": 11},
+    {"temperature": 6, "stop": ["e", "o"], "min_tokens": 5, "logprobs": 0},
+    {"temperature": 6, "max_tokens": None, "ignore_eos": True},
+    {"temperature": 6, "max_tokens": 2},
+]
+
+
+def run(llm, together):
+    """Every prompt opens alike. Together they overfill the pool."""
+    opening = prompt(20)["prompt_token_ids"]
+    prompts = [
+        {"prompt_token_ids": opening + prompt(4 * i, i)["prompt_token_ids"]}
+        for i in range(len(REQUESTS))
+    ]
+    params = [
+        SamplingParams(**{"seed": i, "max_tokens": 48} | options)
+        for i, options in enumerate(REQUESTS)
+    ]
+    if together:
+        outputs = generate(llm, prompts, params)
+    else:
+        outputs = [generate(llm, *pair)[0] for pair in zip(prompts, params, strict=True)]
+    llm._engine.scheduler.check()
+    return [replace(output, request_id="", num_cached_tokens=0) for output in outputs]
+
+
+@pytest.fixture(scope="module")
+def plain(target):  # noqa: F811
+    with target.engine(**ENGINES["in lockstep, uncached, whole"]) as llm:
+        outputs = run(llm, together=False)
+    assert {output.outputs[0].finish_reason for output in outputs} == {"stop", "length"}
+    return outputs
+
+
+@pytest.mark.parametrize(
+    ("drafter", "adaptive", "engine"),
+    [
+        (None, False, next(iter(ENGINES))),
+        *((drafter, False, engine) for drafter in DRAFTERS for engine in ENGINES),
+        *((drafter, True, next(iter(ENGINES))) for drafter in DRAFTERS[:3]),
+    ],
+)
+def test_output_is_unchanged(target, plain, tmp_path, drafter, adaptive, engine):  # noqa: F811
+    setting = drafter and kinds.write_drafter(drafter, tmp_path, None).setting | {
+        "adaptive": adaptive
+    }
+    with target.engine(setting, **ENGINES[engine]) as llm:
+        assert run(llm, together=True) == plain
+        scheduler = llm._engine.scheduler
+    assert scheduler.num_preemptions > 0
+    assert (scheduler.cache.hit_tokens > 0) == ("uncached" not in engine)
+    if drafter and not adaptive:
+        assert any(accepted == 0 for _, accepted in llm.outcomes)
+        assert any(accepted > 0 for _, accepted in llm.outcomes)

@@ -1,0 +1,39 @@
+import re
+
+import pytest
+
+from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.training.prompts import read_prompts
+from tests.cli.conftest import jaxserve  # noqa: F401
+
+
+def test_a_trained_head_is_served_and_beats_an_untrained_one(jaxserve, tiny_folder, tmp_path):  # noqa: F811
+    (prompts := tmp_path / "prompts.txt").write_text("".join(f"count to {n}\n" for n in range(200)))
+
+    def train(name, epochs):
+        flags = (
+            f"--epochs {epochs} --max-tokens 16 --draft-vocab-size 400 --max-num-batched-tokens 64"
+        )
+        paths = ["--prompts", prompts, "--output", tmp_path / name]
+        return jaxserve("train-drafter", tiny_folder, *paths, *flags.split(), "--max-num-seqs", 8)
+
+    code, out, err = train("head", 10)
+    assert code == 0, err
+    # The target is random, so a guess is right about once in 400.
+    assert float(re.search(r"onward: (\S+)", out)[1]) > 0.1
+    code, _, err = train("head", 1)
+    assert code == 1 and "not empty" in err
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "\ufeff[é] one \r\n\r\ntwo\r\ntwo"),
+        ("a.jsonl", '{"prompt": "[é] one"}\n{"messages": [{"role": "user", "content": "two"}]}\n'),
+    ],
+)
+def test_prompts_read_alike_in_either_form(tiny_folder, tmp_path, name, text):
+    (tmp_path / name).write_text(text, newline="")
+    tokenizer = Tokenizer(tiny_folder)
+    chats = [tokenizer.render_chat([{"role": "user", "content": c}]) for c in ("[é] one", "two")]
+    assert [tokenizer.decode(ids) for ids in read_prompts(tmp_path / name, tokenizer)] == chats
