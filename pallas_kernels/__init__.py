@@ -1,4 +1,4 @@
-"""Ragged paged attention for NVIDIA GPUs, in Pallas. The manual is docs/gpu-kernels.md."""
+"""Paged attention and token choice for NVIDIA GPUs, in Pallas. The manual is docs/gpu-kernels.md."""
 
 from pallas_kernels.attention import (
     mosaic_attention,
@@ -14,6 +14,7 @@ from pallas_kernels.tuning import (
     mosaic_candidates,
     triton_candidates,
 )
+from pallas_kernels.verify import triton_verify
 
 __all__ = [
     "MosaicTuning",
@@ -26,4 +27,5 @@ __all__ = [
     "triton_attention",
     "triton_available",
     "triton_candidates",
+    "triton_verify",
 ]

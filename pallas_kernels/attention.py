@@ -1,4 +1,4 @@
-"""The entry points. Each imports its backend when called, as no release of JAX need have both."""
+"""Attention's entry points. Each imports its backend when called, as JAX need not have both."""
 
 from importlib.util import find_spec
 

@@ -7,13 +7,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # It runs without being installed.
 
-from benchmarks.gpu import engine_check, kernel_check
+from benchmarks.gpu import engine_check, kernel_check, verify_check
 from benchmarks.gpu.command import TIMINGS, main
 from benchmarks.gpu.harness import Check
 
 CHECKS = [
     Check("mosaic", partial(kernel_check.check, "mosaic"), seconds=120),
     Check("triton", partial(kernel_check.check, "triton"), seconds=90),
+    Check("verify", verify_check.check, seconds=90),
     Check("engine", engine_check.check, seconds=180),
     *TIMINGS,
 ]

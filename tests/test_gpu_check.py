@@ -13,7 +13,7 @@ from benchmarks.gpu.harness import Check, Setup, run_checks
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu_check.py"
 
-# The child process imports this anew, so it has the wrong kernel too.
+# The child process imports this anew, so it has the wrong kernels too.
 WRONG_KERNEL = f"""
 import runpy, sys
 script = runpy.run_path({str(SCRIPT)!r})
@@ -22,7 +22,11 @@ import pallas_kernels
 def loses_a_key(q, k, v, table, kv_lens, *rest, right=pallas_kernels.triton_attention, **options):
     return right(q, k, v, table, kv_lens - (kv_lens > 16), *rest, **options)
 
+def is_greedy(logits, temperature, *rest, right=pallas_kernels.triton_verify, **options):
+    return right(logits, 0 * temperature, *rest, **options)
+
 pallas_kernels.triton_attention = loses_a_key
+pallas_kernels.triton_verify = is_greedy
 if __name__ == "__main__":
     sys.exit(script["main"](script["CHECKS"], None))
 """
@@ -48,8 +52,9 @@ def rows(report, check):
 def test_the_toy_run_passes(tmp_path):
     code, report = run(SCRIPT, tmp_path, "--toy", "--sweep")
     assert code == 0 and report["passed"]
-    names = ["machine", "mosaic", "triton", "engine", "attention", "model", "sweep"]
+    names = ["machine", "mosaic", "triton", "verify", "engine", "attention", "model", "sweep"]
     assert statuses(report) == dict.fromkeys(names, "passed")
+    assert rows(report, "verify")["toy"]["speedup"] > 0
     assert set(rows(report, "engine")) == {"triton in bfloat16", "xla in float32"}
     assert rows(report, "attention")["decode 2 x 32, triton"]["share_of_copy"] > 0
     assert rows(report, "attention")["prefill 1 x 16, triton"]["tflop_per_s"] > 0
@@ -61,9 +66,10 @@ def test_the_toy_run_passes(tmp_path):
 @pytest.mark.pallas
 def test_a_wrong_kernel_fails(tmp_path):
     (script := tmp_path / "wrong.py").write_text(WRONG_KERNEL)
-    code, report = run(script, tmp_path, "--toy", "--only", "triton")
+    code, report = run(script, tmp_path, "--toy", "--only", "triton", "verify")
     assert code == 1 and not report["passed"]
     assert "differs from the reference" in rows(report, "triton")["toy"]["fault"]
+    assert "differ from XLA" in rows(report, "verify")["toy"]["fault"]
 
 
 def test_no_card_is_a_failure(tmp_path, monkeypatch):

@@ -17,6 +17,9 @@ class PinnedLLM(LLM):
         if (serving := runner.model.backend.attention.name) != backend:
             self.close()
             raise RuntimeError(f"the engine fell back from {backend} to {serving}")
+        if backend != "xla" and (serving := runner.model.backend.choice.name) != "triton":
+            self.close()
+            raise RuntimeError(f"the engine fell back from the verify kernel to {serving}")
         if not setup.toy:
             runner.warm_up()  # As the server does, on all cores.
 

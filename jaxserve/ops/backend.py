@@ -11,8 +11,9 @@ import numpy as np
 import pallas_kernels
 from jaxserve.errors import StartupError
 from jaxserve.ops.attention_case import AttentionCase
+from jaxserve.ops.choice_case import ChoiceCase
 from jaxserve.ops.interface import AttentionOps, ChoiceOps, DenseOps, PageShape
-from jaxserve.ops.pallas import PallasAttention
+from jaxserve.ops.pallas import PallasAttention, PallasChoice
 from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense
 
 logger = logging.getLogger(__name__)
@@ -41,17 +42,18 @@ def choose_backend(
     choose = _choose_for_cpu if device.platform == "cpu" else _choose_for_gpu
     backend = choose(device, dtype, name, num_heads, page)
     logger.info(
-        "Backend: %s attention and %s matmuls, in %s on %s",
+        "Backend: %s attention, %s matmuls and %s sampling, in %s on %s",
         backend.attention.name,
         backend.dense.name,
+        backend.choice.name,
         backend.dtype,
         device.device_kind,
     )
     return backend
 
 
-def gpu_backend(attention: AttentionOps, dtype: np.dtype = _BFLOAT16) -> Backend:
-    return Backend(attention, XlaDense(float32_products=False), XlaChoice(), dtype)
+def gpu_backend(attention: AttentionOps, choice: ChoiceOps, dtype: np.dtype = _BFLOAT16) -> Backend:
+    return Backend(attention, XlaDense(float32_products=False), choice, dtype)
 
 
 def _choose_for_cpu(
@@ -66,7 +68,7 @@ def _choose_for_cpu(
         logger.warning("There is no GPU, so the %s kernel is interpreted, very slowly", name)
         kernel = PallasAttention("mosaic" if name == "mosaic" else "triton", interpret=True)
         attention = _first_sound([kernel], device, num_heads, page, may_fall_back=False)
-        return Backend(attention, XlaDense(), XlaChoice(), _BFLOAT16)
+        return Backend(attention, XlaDense(), PallasChoice(interpret=True), _BFLOAT16)
     if name != "xla" and dtype != "float32":
         from jaxserve.ops import cpu
 
@@ -95,8 +97,9 @@ def _choose_for_gpu(
     if name == "cpu":
         raise StartupError("attention_backend 'cpu' needs JAX on the CPU: set JAX_PLATFORMS=cpu")
     capability = float(getattr(device, "compute_capability", 0))
+    choice = _sound_choice(device) if name != "xla" and capability >= 8 else XlaChoice()
     if dtype == "float32" or (dtype == name == "auto" and capability < 8):
-        return gpu_backend(XlaAttention(_GPU_ITEMS_PER_PASS), _FLOAT32)
+        return gpu_backend(XlaAttention(_GPU_ITEMS_PER_PASS), choice, _FLOAT32)
     suits_card = {
         "mosaic": capability == 9 and pallas_kernels.mosaic_available(),
         "triton": capability >= 8,
@@ -106,7 +109,23 @@ def _choose_for_gpu(
         for kernel in (PallasAttention("mosaic"), PallasAttention("triton"))
         if name == kernel.name or (name == "auto" and suits_card[kernel.name])
     ]
-    return gpu_backend(_first_sound(kernels, device, num_heads, page, may_fall_back=name == "auto"))
+    attention = _first_sound(kernels, device, num_heads, page, may_fall_back=name == "auto")
+    return gpu_backend(attention, choice)
+
+
+def _sound_choice(device: jax.Device) -> ChoiceOps:
+    kernel = PallasChoice()
+    with jax.default_device(device):
+        # Large enough that a row is several pieces, and a piece several steps.
+        case = ChoiceCase.random(live=120, vocab_size=9001, padding=8)
+        try:
+            if not (wrong := case.wrong_rows(kernel)):
+                return kernel
+            fault = f"differs from the reference in {wrong} rows"
+        except Exception as failure:
+            fault = _describe(failure)
+    logger.error("THE verify KERNEL IS OFF, and plain XLA samples: it %s", fault)
+    return XlaChoice()
 
 
 def _first_sound(
@@ -137,7 +156,11 @@ def _find_fault(kernel: AttentionOps, num_heads: int, page: PageShape) -> str | 
         try:
             error = np.abs(case.run(kernel) - case.expected()).max()
         except Exception as failure:  # Lowering, ptxas and the driver each raise their own.
-            return f"failed to compile or run: {' '.join(str(failure).split())[:500]}"
+            return _describe(failure)
         if not error <= _CHECK_TOLERANCE:
             return f"differs from the reference by {error:.3g}"
     return None
+
+
+def _describe(failure: Exception) -> str:
+    return f"failed to compile or run: {' '.join(str(failure).split())[:500]}"

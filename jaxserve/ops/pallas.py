@@ -1,14 +1,17 @@
-"""Attention on NVIDIA GPUs, through the kernels of `pallas_kernels`."""
+"""Attention and token choice on NVIDIA GPUs, through the kernels of `pallas_kernels`."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 import pallas_kernels
+from jaxserve.ops.acceptance import NO_DRAFT
 from jaxserve.ops.interface import PageShape, RaggedBatch
 from jaxserve.ops.pages import Pages, allocate_pages, write_pages
+from jaxserve.ops.xla import XlaChoice
 
 
 @dataclass(frozen=True)
@@ -45,4 +48,31 @@ class PallasAttention:
             window=window,
             causal=causal,
             interpret=self.interpret,
+        )
+
+
+@dataclass(frozen=True)
+class PallasChoice(XlaChoice):
+    """Draws and verifies in the kernel. Cut-offs and normalizers are XLA's."""
+
+    name: str = "triton"
+    interpret: bool = False
+
+    def draw(
+        self, logits: Array, temperature: Array, cutoff: Array, keys: Array, live: Array
+    ) -> Array:
+        no_drafts = jnp.full(len(logits), NO_DRAFT, jnp.int32)
+        return self.verify(logits, temperature, cutoff, keys, no_drafts, live)[0]
+
+    def verify(
+        self,
+        logits: Array,
+        temperature: Array,
+        cutoff: Array,
+        keys: Array,
+        drafts: Array,
+        live: Array,
+    ) -> tuple[Array, Array]:
+        return pallas_kernels.triton_verify(
+            logits, temperature, cutoff, keys, drafts, live, interpret=self.interpret
         )

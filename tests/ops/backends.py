@@ -8,6 +8,7 @@ from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense
 
 HOST_BACKENDS = ["xla", "cpu", "portable"]
 PALLAS_BACKENDS = [pytest.param(name, marks=pytest.mark.pallas) for name in ("triton", "mosaic")]
+CHOICE_BACKENDS = [*HOST_BACKENDS, pytest.param("triton", marks=pytest.mark.pallas)]
 
 
 def cpu_kernels(name="cpu"):
@@ -50,6 +51,10 @@ def dense_backend(name):
 def choice_backend(name):
     if name == "xla":
         return XlaChoice()
+    if name == "triton":
+        from jaxserve.ops.pallas import PallasChoice
+
+        return PallasChoice(interpret=True)
     from jaxserve.ops import cpu
 
     return cpu.CpuChoice(cpu_kernels(name))

@@ -8,10 +8,10 @@ import pytest
 
 from jaxserve.ops.interface import Truncation
 from jaxserve.ops.noise import gumbel, noise_keys
-from tests.ops.backends import HOST_BACKENDS, choice_backend
+from tests.ops.backends import CHOICE_BACKENDS, choice_backend
 
 
-@pytest.fixture(params=HOST_BACKENDS)
+@pytest.fixture(params=CHOICE_BACKENDS)
 def ops(request):
     return choice_backend(request.param)
 
@@ -70,6 +70,27 @@ def test_draw_is_the_argmax_under_the_shared_noise(ops, vocab_size):
     expected = np.where(logits >= cutoff[:, None], scores, -np.inf).argmax(axis=1)
     tokens = jax.jit(ops.draw)(logits, temperature, cutoff, keys, np.int32(64))
     np.testing.assert_array_equal(tokens, expected)
+
+
+def test_verify_counts_the_drafts_that_agree(ops):
+    """Requests end at rows 3, 7, 10, 11 and 15. The last two rows are padding."""
+    logits, keys, live = random_logits(18, 1500), keys_for(18), np.int32(16)
+    logits[live:] = np.nan
+    temperature, cutoff = np.resize(np.float32([0, 1, 2]), 18), np.full(18, -np.inf, np.float32)
+    expected = (logits + temperature[:, None] * np.asarray(gumbel(keys, 1500))).argmax(axis=1)
+    drafts = expected.astype(np.int32)
+    drafts[[5, 8, 14]] += 1
+    drafts[[3, 7, 10, 11, 15, 16, 17]] = -1
+    lengths = [0] * 17
+    for row in reversed(range(live)):
+        lengths[row] = lengths[row + 1] + 1 if drafts[row] == expected[row] else 0
+
+    verify = jax.jit(ops.verify)
+    for given, counts in ((drafts, lengths[:live]), (np.full_like(drafts, -1), [0] * live)):
+        tokens, accepted = verify(logits, temperature, cutoff, keys, given, live)
+        assert tokens[:live].tolist() == expected[:live].tolist()
+        assert accepted[:live].tolist() == counts
+        assert all(0 <= token < 1500 for token in tokens.tolist())
 
 
 def test_greedy_takes_the_first_of_equals(ops):

@@ -16,7 +16,7 @@ from jaxserve.config import Limits
 from jaxserve.models import families
 from jaxserve.models.decoder import Decoder
 from jaxserve.ops.backend import gpu_backend
-from jaxserve.ops.pallas import PallasAttention
+from jaxserve.ops.pallas import PallasAttention, PallasChoice
 from jaxserve.runner import Runner
 from jaxserve.runner.executor import Command, Executor
 from jaxserve.runner.model import Model
@@ -60,7 +60,7 @@ def h100_runner(layers):
     topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=target)
     executor = AbstractExecutor(topology.devices[0])
     spec = families.read_spec(LLAMA_8B | {"num_hidden_layers": layers})
-    backend, shapes = gpu_backend(PallasAttention(KERNEL)), spec.parameter_shapes()
+    backend, shapes = gpu_backend(PallasAttention(KERNEL), PallasChoice()), spec.parameter_shapes()
 
     def read(name):
         return jnp.zeros(shapes[name], backend.dtype)
@@ -144,3 +144,7 @@ def test_the_largest_buckets_fit_in_the_working_space(name, request):
 @pytest.mark.parametrize("name", ["decode", "prefill", "sample"])
 def test_a_program_is_one_cuda_graph(name, request):
     assert request.getfixturevalue(name).launches == ["kCommandBuffer"]
+
+
+def test_sampling_goes_through_the_verify_kernel(sample):
+    assert "triton_verify_scan" in sample.text
