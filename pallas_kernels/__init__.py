@@ -1,4 +1,4 @@
-"""Paged attention and token choice for NVIDIA GPUs, in Pallas. The manual is docs/gpu-kernels.md."""
+"""Paged attention and token choice for NVIDIA GPUs, in Pallas. See docs/gpu-kernels.md."""
 
 from pallas_kernels.attention import (
     mosaic_attention,
