@@ -1,13 +1,27 @@
 import os
+import shutil
+import tempfile
 
 import pytest
 
-from tests.tiny_model import write_tiny_model
-
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("PJRT_NPROC", "4")  # With fewer threads, Mosaic's interpreter deadlocks.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and starve the rest.
+
+
+def pytest_configure(config):
+    """Many engines compile the same programs, so a run's workers share a cache of their own."""
+    import jax
+
+    if "TEST_RUN_CACHE" not in os.environ:
+        folder = os.environ["TEST_RUN_CACHE"] = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    jax.config.update("jax_compilation_cache_dir", os.environ["TEST_RUN_CACHE"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
 
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
+    from tests.tiny_model import write_tiny_model
+
     return write_tiny_model(tmp_path_factory.mktemp("tiny"), tokenizer=True)

@@ -83,9 +83,12 @@ class Sampling:
     extra_body: Annotated[str, _text("More fields for each request.", "JSON")] = "{}"
 
     def body(self, must_ignore_eos: bool) -> dict[str, Any]:
-        fields = vars(self) | {"ignore_eos": self.ignore_eos or must_ignore_eos or None}
+        fields: dict[str, Any] = vars(self) | {
+            "ignore_eos": self.ignore_eos or must_ignore_eos or None
+        }
+        del fields["extra_body"]
         try:
-            extra = {**json.loads(fields.pop("extra_body"))}
+            extra = {**json.loads(self.extra_body)}
         except (ValueError, TypeError) as error:
             raise BenchError(f"--extra-body must be a JSON object: {error}") from error
         return {name: value for name, value in fields.items() if value is not None} | extra

@@ -11,7 +11,8 @@ Command = Callable[..., None]
 
 def with_flag_groups(command: Command) -> Command:
     """A keyword parameter whose type is a dataclass stands for a flag for each of its fields."""
-    groups, parameters = {}, []
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
     for parameter in inspect.signature(command).parameters.values():
         if parameter.kind is parameter.KEYWORD_ONLY and dataclasses.is_dataclass(
             parameter.annotation
@@ -25,7 +26,7 @@ def with_flag_groups(command: Command) -> Command:
     def run(*positional: Any, **arguments: Any) -> None:
         for name, group in groups.items():
             values = {field.name: arguments.pop(field.name) for field in dataclasses.fields(group)}
-            arguments[name] = group(**values)  # type: ignore[operator]
+            arguments[name] = group(**values)
         command(*positional, **arguments)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

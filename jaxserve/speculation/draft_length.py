@@ -24,6 +24,8 @@ class AdaptiveLength:
 
     def choose(self, requests: Sequence[Request], num_tokens: int, most: int) -> dict[Request, int]:
         """Drafts for some of `requests`, in a step that has `num_tokens` without them."""
+        if not self._costs.knows(num_tokens):
+            return {}  # A plain step is what any other must beat, so that is measured first.
         gains, count = self._acceptance.expected(), len(requests)
         catching_up = sum(self._catch_up_seconds(r) / _tokens_left(r) for r in requests)
 

@@ -52,7 +52,7 @@ class StepCosts:
 
     def record(self, num_tokens: int, seconds: float) -> None:
         self._num_steps += 1
-        size = round(2 * math.log2(num_tokens))
+        size = _size_class(num_tokens)
         self._timings.setdefault(size, deque(maxlen=_TIMINGS_KEPT)).append((num_tokens, seconds))
         self._last_seen[size] = self._num_steps
         self._tokens, self._seconds = [], []
@@ -65,6 +65,9 @@ class StepCosts:
             self._tokens.insert(0, statistics.median_low(tokens))
             self._seconds.insert(0, min([statistics.median_low(times), *self._seconds[:1]]))
 
+    def knows(self, num_tokens: int) -> bool:
+        return _size_class(num_tokens) in self._timings
+
     def seconds(self, num_tokens: float) -> float:
         if num_tokens > self._tokens[-1]:
             return num_tokens * self.seconds_per_token
@@ -73,3 +76,7 @@ class StepCosts:
     @property
     def seconds_per_token(self) -> float:
         return self._seconds[-1] / self._tokens[-1]
+
+
+def _size_class(num_tokens: int) -> int:
+    return round(2 * math.log2(num_tokens))

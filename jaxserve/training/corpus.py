@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,11 +20,11 @@ from jaxserve.speculative_config import SpeculativeConfig
 class Corpus(NamedTuple):
     """All the sequences end to end. Entry i is a position, and the token that follows it."""
 
-    next_ids: np.ndarray
-    positions: np.ndarray
-    in_reply: np.ndarray
-    tapped: np.ndarray
-    hidden: np.ndarray
+    next_ids: Any
+    positions: Any
+    in_reply: Any
+    tapped: Any
+    hidden: Any
 
 
 class _Recorder(Drafter):

@@ -4,8 +4,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxserve.errors import StartupError
-from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.families import read_spec, tensor_name
+from jaxserve.models.checkpoint import Checkpoint, tensor_name
+from jaxserve.models.families import read_spec
 from tests.tiny_model import CONFIG, tiny_tensors, write_tiny_model
 
 SPEC = read_spec(CONFIG)

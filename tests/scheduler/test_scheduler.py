@@ -77,11 +77,12 @@ def test_a_stop_token_in_the_last_place_is_a_stop():
 
 
 def test_a_step_may_yield_several_tokens_and_those_past_a_stop_are_dropped():
-    simulation = Simulation()
-    request = simulation.add([7], 9, stop_token_ids=frozenset({5}))
-    simulation.scheduler.schedule()
-    simulation.scheduler.commit(request, [4, 5, 6])
-    assert (request.token_ids, request.finish_reason) == ([7, 4, 5], "stop")
+    simulation = Simulation(max_drafts=2, async_scheduling=False)
+    request = simulation.add([0], 10, stop_token_ids=frozenset([5]))
+    simulation.step()
+    [grant] = simulation.scheduler.schedule({request: [4, 5]}).grants
+    simulation.scheduler.commit(grant, [4, 5, 6])
+    assert (request.token_ids[2:], request.finish_reason) == ([4, 5], "stop")
 
 
 def test_an_abort_frees_the_row_while_a_step_is_in_flight():

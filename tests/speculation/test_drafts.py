@@ -1,4 +1,4 @@
-"""A miswired drafter still gives the right text. So its drafts are held to a dense implementation."""
+"""A miswired drafter still gives the right text, so its drafts are held to dense ones."""
 
 import numpy as np
 import pytest
