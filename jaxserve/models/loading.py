@@ -14,6 +14,7 @@ from jax.sharding import Sharding
 
 from jaxserve.models.checkpoint import Checkpoint, Reader
 from jaxserve.models.decoder import Decoder, ParameterSource
+from jaxserve.models.huge_pages import prefer_huge_pages
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.interface import DenseOps
 from jaxserve.ops.noise import uniform_bits
@@ -55,7 +56,9 @@ def load_module(
             # Waiting keeps the reading from running ahead of the packing, and piling up.
             return array.block_until_ready()
 
-        return create(read)
+        module = create(read)
+    prefer_huge_pages(module)
+    return module
 
 
 @partial(jax.jit, static_argnums=(1, 2))
