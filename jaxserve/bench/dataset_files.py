@@ -49,10 +49,14 @@ def read_custom(
     for place, record in read_records(path):
         prompt = record.get("prompt")
         length = record.get("output_tokens") if output_len == -1 else output_len
+        if isinstance(length, float) and length.is_integer():  # As pandas writes them.
+            length = int(length)
         if not (isinstance(prompt, str) and prompt):
             raise BenchError(f'{place} needs a "prompt" of text, not {brief(prompt)}')
         if not (isinstance(length, int) and is_integer(length) and length > 0):
-            raise BenchError(f'{place} needs "output_tokens" of at least 1, not {brief(length)}')
+            raise BenchError(
+                f'{place} needs "output_tokens", a whole number from 1, not {brief(length)}'
+            )
         pairs.append((prompt, length))
     random.Random(seed).shuffle(pairs)
 

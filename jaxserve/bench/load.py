@@ -1,6 +1,7 @@
 """Drives a server with a workload."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -14,6 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from jaxserve.bench.exchange import Reply, Target, exchange
 from jaxserve.bench.workload import BenchError, BenchRequest
 from jaxserve.progress import progress_bar
+
+logger = logging.getLogger(__name__)
 
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=30)
 
@@ -70,10 +73,12 @@ async def served_models(target: Target) -> list[dict[str, str]]:
             _session(target) as session,
             session.get(url, timeout=_QUERY_TIMEOUT) as response,
         ):
+            if response.status in (401, 403):
+                raise BenchError(f"{url} gave {response.status}: set OPENAI_API_KEY to its key")
             with suppress(ValueError, KeyError, TypeError):
                 return list((await response.json(content_type=None))["data"])
     except (aiohttp.ClientError, TimeoutError) as error:
-        raise BenchError(f"can't reach {target.base_url}: {error or 'no answer'}") from error
+        raise BenchError(f"can't reach {target.base_url}: {str(error) or 'no answer'}") from error
     return []
 
 
@@ -102,14 +107,21 @@ async def _read_counters(session: aiohttp.ClientSession, target: Target) -> Coun
 @asynccontextmanager
 async def _profiling(session: aiohttp.ClientSession, target: Target) -> AsyncIterator[None]:
     async def post(route: str) -> None:
-        async with session.post(target.base_url + route) as response:
-            if not response.ok:
-                raise BenchError(
-                    f"{route} gave {response.status}: has the server a profile folder?"
-                )
+        try:
+            async with session.post(target.base_url + route) as response:
+                if response.status == 404:
+                    raise BenchError(f"the server has no {route}: start it with --profile-dir")
+                if not response.ok:
+                    text = (await response.text())[:300]
+                    raise BenchError(f"{route} gave {response.status}: {text!r}")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise BenchError(f"{route} failed: {str(error) or 'no answer'}") from error
 
     await post("/start_profile")
     try:
         yield
     finally:
-        await post("/stop_profile")
+        try:
+            await post("/stop_profile")
+        except BenchError as error:  # The run's figures are still worth having.
+            logger.warning("The profile may be lost: %s", error)

@@ -16,6 +16,8 @@ NEEDED = ["output_throughput", *(f"{line}_{name}_ms" for line in _LINES for name
 def check_plottable(result: Result, place: str) -> None:
     if missing := [key for key in NEEDED if not is_number(result.get(key))]:
         raise BenchError(f"{place} has no {missing[0]}: is it a result of `bench serve`?")
+    if result.get("completed") == 0:
+        raise BenchError(f"{place} has no latencies, since every request of that run failed")
 
 
 def plot_latency(results: Sequence[Result], path: Path) -> None:

@@ -34,7 +34,10 @@ def print_result(result: Result) -> None:
         elif key == "prefix_cache_hit_rate":
             totals.add_row(label, "unknown")
     names = [name for name in LATENCIES if f"mean_{name}_ms" in result]
-    labels = [key.split("_")[0] for key in result if names and key.endswith(f"_{names[0]}_ms")]
+    if not (names and result["completed"]):
+        Console().print(totals)
+        return
+    labels = [key.split("_")[0] for key in result if key.endswith(f"_{names[0]}_ms")]
     labels = [label for label in labels if label not in ("median", "std")]
     latencies = Table("ms", *(Column(label, justify="right") for label in labels), box=None)
     for name in names:

@@ -21,6 +21,7 @@ from jaxserve.bench.summary import LATENCIES, Result, details, parse_goodput, su
 from jaxserve.bench.workload import BenchError, arrival_times
 from jaxserve.cli.dataset_flags import Dataset, count
 from jaxserve.cli.flag_groups import with_flag_groups
+from jaxserve.errors import StartupError
 from jaxserve.models.files import SMALL_FILES, locate
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -46,6 +47,7 @@ class Server:
     model: Annotated[str | None, _text("Default: the first that the server lists.")] = None
     served_model_name: Annotated[str | None, _text("Its name in requests, if another.")] = None
     tokenizer: Annotated[str | None, _text("Default: the model's.")] = None
+    trust_remote_code: Annotated[bool, _switch("--trust-remote-code", "Has no effect.")] = False
 
     def connect(self) -> tuple[Target, str, str]:
         """Where to send requests, and the names of the model and its tokenizer."""
@@ -135,7 +137,9 @@ def serve(
     num_warmups: Annotated[int, count("Untimed requests to send first.", least=0)] = 0,
     seed: Annotated[int, count("Decides lengths, order and arrivals.", least=0)] = 0,
     warm_cache: Annotated[bool, _switch("--warm-cache", "Let earlier runs' prefixes hit.")] = False,
-    profile: Annotated[bool, _switch("--profile", "Have the server record a profile.")] = False,
+    profile: Annotated[
+        bool, _switch("--profile", "Have the server record a profile, in its --profile-dir.")
+    ] = False,
     disable_tqdm: Annotated[bool, _switch("--disable-tqdm", "Show no progress.")] = False,
     sampling: Sampling,
     reporting: Reporting,
@@ -145,14 +149,16 @@ def serve(
     arrivals = arrival_times(dataset.num_prompts, request_rate, burstiness, seed)
     body = sampling.body(must_ignore_eos=dataset.is_synthetic)
     target, model, tokenizer_name = server.connect()
-    target = replace(target, body=body, cache_salt=None if warm_cache else uuid.uuid4().hex)
+    # Made-up prompts are fresh anyway, and a strict server refuses a field that it doesn't know.
+    needs_salt = not (warm_cache or dataset.is_synthetic)
+    target = replace(target, body=body, cache_salt=uuid.uuid4().hex if needs_salt else None)
     date, label = time.strftime("%Y%m%d-%H%M%S"), reporting.label or server.backend
     concurrency = f"-concurrency{max_concurrency}" if max_concurrency else ""
     path = reporting.result_path(
         f"{label}-{request_rate}qps{concurrency}-{Path(model).name}-{date}.json"
     )
 
-    tokenizer = Tokenizer(locate(tokenizer_name, SMALL_FILES))
+    tokenizer = _load_tokenizer(tokenizer_name)
     requests = dataset.requests(tokenizer, seed, seed if warm_cache else None, target.is_chat)
     warmups = []
     if num_warmups:
@@ -193,10 +199,19 @@ def serve(
     _report_failures(run)
 
 
+def _load_tokenizer(name: str) -> Tokenizer:
+    try:
+        return Tokenizer(locate(name, SMALL_FILES))
+    except StartupError as error:
+        raise BenchError(f"{error}. --tokenizer names the tokenizer to count with") from error
+
+
 def _report_failures(run: Run) -> None:
     errors = Counter(reply.error for reply in run.replies if reply.error)
     for error, times in errors.most_common(3):
         print(f"{times} failed: {error!r}", file=sys.stderr)
+    if any("cache_salt" in error for error in errors):
+        print("--warm-cache sends no cache_salt", file=sys.stderr)
     if errors.total() == len(run.replies):
         raise BenchError("every request failed")
 

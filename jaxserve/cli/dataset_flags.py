@@ -41,6 +41,8 @@ class Dataset:
         if self.is_synthetic == (self.dataset_path is not None):
             need = "takes no" if self.is_synthetic else "needs"
             raise BenchError(f"--dataset-name {self.dataset_name} {need} --dataset-path")
+        if self.input_len and self.dataset_name != "random":
+            raise BenchError(f"--dataset-name {self.dataset_name} takes no --input-len")
 
     @property
     def is_synthetic(self) -> bool:

@@ -40,7 +40,8 @@ def repeat_list_flags(arguments: Sequence[str], flags: Collection[str]) -> list[
     open_flag = None
     for argument in arguments:
         if argument.startswith("-"):
-            open_flag = argument if argument.replace("_", "-") in flags else None
+            name = argument.partition("=")[0]
+            open_flag = name if name.replace("_", "-") in flags else None
         elif open_flag and repeated[-1] != open_flag:
             repeated.append(open_flag)
         repeated.append(argument)

@@ -24,7 +24,7 @@ class ScriptedClock:
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         mock = self.server.mock
-        self.send_response(200)
+        self.send_response(mock.statuses.get(self.path, 200))
         self.end_headers()
         models = json.dumps({"data": [{"id": "served", "root": mock.model}]})
         self.wfile.write(
@@ -33,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         mock = self.server.mock
+        if self.path.endswith("_profile"):
+            return self.do_GET()
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         mock.bodies.append(body | {"path": self.path})
         script, start = mock.script(len(mock.bodies)), mock.clock.now
@@ -61,6 +63,7 @@ def mock(tiny_folder, monkeypatch):
             model=str(tiny_folder),
             clock=clock,
             bodies=[],
+            statuses={},
             metrics=lambda served: "",
         )
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()

@@ -51,7 +51,7 @@ def test_latencies_follow_their_definitions(bench, mock):
         "served",
         True,
     )
-    assert "temperature" not in body
+    assert not {"temperature", "cache_salt"} & body.keys()
 
 
 def test_without_usage_the_text_is_tokenised(bench):
@@ -67,7 +67,7 @@ def test_goodput_counts_requests_that_meet_every_limit(bench):
             (9, "[DONE]"),
         ]
 
-    result = bench(script, "--goodput ttft:2500 tpot:250 --metadata a=1 b=2")
+    result = bench(script, "--goodput ttft:2500 tpot:250 --metadata=a=1 b=2")
     assert result["request_goodput"] * result["duration"] == pytest.approx(1)
     assert (result["a"], result["b"]) == ("1", "2")
 
@@ -117,6 +117,7 @@ def test_a_repeated_run_sends_new_prompts_unless_asked(bench, mock, flags, disti
         "--metric-percentiles 101",
         "--extra-body [1]",
         "--dataset-name custom",
+        "--dataset-name prefix_repetition --input-len 5",
         "--dataset-name custom --dataset-path missing.jsonl",
     ],
 )
@@ -138,3 +139,34 @@ def test_saved_results_plot(bench, jaxserve, tmp_path):
     picture = tmp_path / "plot.svg"
     assert jaxserve("bench", "plot", tmp_path / "result.json", "--output", picture)[0] == 0
     assert "ours" in picture.read_text()
+
+
+def test_a_run_in_which_all_failed_has_no_latencies_to_show_or_plot(bench, jaxserve, tmp_path):
+    bench(500, status=1)
+    assert "TTFT" not in bench.out
+    code, _, err = jaxserve("bench", "plot", tmp_path / "result.json")
+    assert code == 1 and "every request" in err
+
+
+def test_a_files_prompts_are_salted_afresh_on_each_run_and_pass(bench, mock, tmp_path):
+    (path := tmp_path / "one.jsonl").write_text('{"prompt": "hi", "output_tokens": 5.0}')
+    for _ in range(2):
+        bench(STEADY, f"--dataset-name custom --dataset-path {path} --custom-output-len -1")
+    assert len({body["cache_salt"] for body in mock.bodies}) == 6
+    assert {body["max_completion_tokens"] for body in mock.bodies} == {5}
+
+
+@pytest.mark.parametrize(
+    ("route", "status", "advice"),
+    [("/v1/models", 401, "OPENAI_API_KEY"), ("/start_profile", 404, "--profile-dir")],
+)
+def test_a_refusal_says_what_to_do(bench, mock, route, status, advice):
+    mock.statuses[route] = status
+    bench(STEADY, "--profile", status=1)
+    assert advice in bench.err
+
+
+def test_a_profile_that_fails_to_stop_keeps_the_run(bench, mock, caplog):
+    mock.statuses["/stop_profile"] = 500
+    assert bench(STEADY, "--profile")["completed"] == 3
+    assert "/stop_profile gave 500" in caplog.text
