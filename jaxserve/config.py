@@ -31,13 +31,19 @@ class EngineConfig:
     generation_config: str = _setting(
         "auto", "Sampling defaults: auto (the model's), vllm (neutral), or a folder."
     )
+    override_generation_config: dict | None = _setting(
+        None, "Sampling defaults that win over those, as JSON."
+    )
+    hf_overrides: dict | None = _setting(None, "Entries that replace config.json's, as JSON.")
     seed: int = _setting(0, "Seeds the requests that bring no seed, and dummy weights.", minimum=0)
     max_model_len: int | None = _setting(
         None, "Most tokens in a request, prompt and output. -1 is the most that fit.", minimum=-1
     )
     max_num_batched_tokens: int | None = _setting(None, "Token budget of one step.")
     max_num_seqs: int | None = _setting(None, "Most requests running at once.")
-    max_logprobs: int = _setting(20, "Most top logprobs a request may ask for.", minimum=0)
+    max_logprobs: int = _setting(
+        20, "Most top logprobs a request may ask for. -1 is no cap.", minimum=-1
+    )
     block_size: int = _setting(16, "Tokens in a block of the KV pool.")
     gpu_memory_utilization: float = _setting(0.92, "Share of the card for weights, KV and work.")
     kv_cache_memory_bytes: int | None = _setting(None, "Size of the KV pool in bytes.")

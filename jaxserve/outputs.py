@@ -25,9 +25,9 @@ class CompletionOutput:
     cumulative_logprob: float | None
     logprobs: list[TokenLogprobs] | None
     finish_reason: str | None = None
-    """"stop", "length" or "abort", once it has ended."""
+    """"stop", "length", "abort" or "error", once it has ended."""
     stop_reason: str | int | None = None
-    """The stop string or stop id that ended it. None for the model's own end of text."""
+    """The stop string, stop id or error that ended it. None for the model's own end of text."""
 
 
 @dataclass(slots=True)

@@ -8,9 +8,10 @@ from typing import Any
 
 from jaxserve.checks import brief, is_integer, is_number
 from jaxserve.errors import RequestError
+from jaxserve.structured_outputs import StructuredOutputsParams
 
 MAX_SAMPLES = 1024
-# Stop strings are searched for between steps, where every request would wait for them.
+# Stop strings and bad words are looked for between steps, where every request waits for them.
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 
 
@@ -37,6 +38,8 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
@@ -58,8 +61,8 @@ class SamplingParams:
         self._check_number("presence_penalty", -2, 2)
         self._check_number("frequency_penalty", -2, 2)
         self._check_number("repetition_penalty", 0, math.inf, low_allowed=False)
-        self._check_integer("logprobs", 0, optional=True)
-        self._check_integer("prompt_logprobs", 0, optional=True)
+        self._check_integer("logprobs", -1, optional=True)
+        self._check_integer("prompt_logprobs", -1, optional=True)
         # With prompt logprobs, a request for no tokens still has something to return.
         self._check_integer("max_tokens", int(self.prompt_logprobs is None), optional=True)
         self._check_integer("min_tokens", 0, self.max_tokens)
@@ -67,18 +70,18 @@ class SamplingParams:
             self._require(name, getattr(self, name) in (True, False), "true or false")
         is_kind = isinstance(self.output_kind, RequestOutputKind)
         self._require("output_kind", is_kind, "a RequestOutputKind")
+        is_form = isinstance(self.structured_outputs, StructuredOutputsParams | None)
+        self._require("structured_outputs", is_form, "StructuredOutputsParams")
         self._copy_collections()
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether the tokens that it may draw depend on those before."""
+        return bool(self.structured_outputs or self.bad_words)
 
     def _copy_collections(self) -> None:
         """Checked copies, so that a caller who edits theirs can't change a running request."""
-        stop = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
-        is_text = isinstance(stop, Collection) and all(s and isinstance(s, str) for s in stop)
-        self._require("stop", is_text, "one or more non-empty strings")
-        is_modest = len(stop) <= MAX_STOPS and all(len(s) <= MAX_STOP_LENGTH for s in stop)
-        self._require(
-            "stop", is_modest, f"up to {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters"
-        )
-        self.stop = list(map(str, stop))
+        self.stop, self.bad_words = self._strings("stop"), self._strings("bad_words")
         self.stop_token_ids = self._token_ids("stop_token_ids") or []
         self.allowed_token_ids = self._token_ids("allowed_token_ids")
         self._require("allowed_token_ids", self.allowed_token_ids != [], "non-empty")
@@ -90,6 +93,15 @@ class SamplingParams:
             self.logit_bias = {
                 int(token): float(min(max(bias[token], -100), 100)) for token in bias
             }
+
+    def _strings(self, name: str) -> list[str]:
+        given = getattr(self, name)
+        texts = [] if given is None else [given] if isinstance(given, str) else given
+        is_text = isinstance(texts, Collection) and all(s and isinstance(s, str) for s in texts)
+        self._require(name, is_text, "one or more non-empty strings")
+        is_modest = len(texts) <= MAX_STOPS and all(len(s) <= MAX_STOP_LENGTH for s in texts)
+        self._require(name, is_modest, f"up to {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters")
+        return list(map(str, texts))
 
     def _token_ids(self, name: str) -> list[int] | None:
         if (ids := getattr(self, name)) is None:

@@ -22,7 +22,7 @@ from jaxserve.errors import StartupError
         ("max_num_batched_tokens", 0),
         ("max_num_seqs", 2.5),
         ("max_num_seqs", True),
-        ("max_logprobs", -1),
+        ("max_logprobs", -2),
         ("block_size", None),
         ("block_size", "16"),
         ("gpu_memory_utilization", 0),

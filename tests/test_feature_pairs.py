@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from jaxserve import SamplingParams
+from jaxserve import SamplingParams, StructuredOutputsParams
 from tests.engine.helpers import generate, prompt
 from tests.speculation import checkpoints as kinds
 from tests.speculation.conftest import target  # noqa: F401
@@ -35,6 +35,9 @@ REQUESTS = [
     {"temperature": 6, "stop": ["e", "o"], "min_tokens": 5, "logprobs": 0},
     {"temperature": 6, "max_tokens": None, "ignore_eos": True},
     {"temperature": 6, "max_tokens": 2},
+    {"temperature": 2, "n": 2, "structured_outputs": StructuredOutputsParams(regex="(a|b ){30}")},
+    {"temperature": 6, "structured_outputs": StructuredOutputsParams(json_object=True)},
+    {"temperature": 3, "allowed_token_ids": FEW, "bad_words": ["ekek", "emel", "en"]},
 ]
 
 

@@ -28,8 +28,8 @@ BAD_VALUES = {
     "ignore_eos": ["false", None],
     "include_stop_str_in_output": ["false"],
     "skip_special_tokens": ["false"],
-    "logprobs": [-1, True],
-    "prompt_logprobs": [-1, 1.0],
+    "logprobs": [-2, True],
+    "prompt_logprobs": [-2, 1.0],
     "output_kind": ["DELTA", 1],
 }
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 SPECIAL_TOKENS = ["<|im_start|>", "<s>", "<|im_end|>"]
 BOS, EOS = 1, 2
@@ -67,6 +67,13 @@ def write_tiny_model(
         _write_tokenizer(folder, config["vocab_size"])
         _write_json(folder / "generation_config.json", {"bos_token_id": BOS, "eos_token_id": EOS})
     return folder
+
+
+def poison(folder: Path, token_id: int) -> None:
+    """Makes one token's embedding NaN."""
+    tensors = load_file(path := folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][token_id] = np.nan
+    save_file(tensors, path, {"format": "pt"})
 
 
 def tiny_tensors(config: dict[str, Any] = CONFIG) -> dict[str, np.ndarray]:

@@ -7,13 +7,15 @@ import jax
 import typer
 
 from jaxserve.bench.workload import BenchError
+from jaxserve.cli import bench_serve
 from jaxserve.cli.bench import bench
-from jaxserve.cli.bench_serve import LIST_FLAGS
+from jaxserve.cli.config_file import with_config_file
 from jaxserve.cli.flag_groups import repeat_list_flags
 from jaxserve.cli.process import exit_on_signals, set_up_logging
-from jaxserve.cli.serve import serve
+from jaxserve.cli.serve import LIST_FLAGS, serve
 from jaxserve.cli.terminal import chat, generate
 from jaxserve.cli.train_drafter import train_drafter
+from jaxserve.cli.vllm_flags import without_vllm_flags
 from jaxserve.errors import EngineStoppedError, InputFileError, RequestError, StartupError
 
 app = typer.Typer(
@@ -37,7 +39,7 @@ def main() -> None:
     set_up_logging()
     exit_on_signals()
     try:
-        app(repeat_list_flags(sys.argv[1:], LIST_FLAGS), prog_name="jaxserve")
+        app(_for_typer(sys.argv[1:]), prog_name="jaxserve")
     except (StartupError, RequestError, EngineStoppedError, InputFileError, BenchError) as error:
         _fail(str(error))
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
@@ -47,6 +49,16 @@ def main() -> None:
         _fail(
             f"out of memory ({detail}): lower --kv-cache-memory-bytes or --max-num-batched-tokens"
         )
+
+
+def _for_typer(arguments: list[str]) -> list[str]:
+    if arguments[:1] != ["serve"]:
+        return repeat_list_flags(arguments, bench_serve.LIST_FLAGS)
+    flags = typer.main.get_command(app).commands["serve"].params  # type: ignore[attr-defined]
+    takes_value = [flag.opts[0] for flag in flags if not getattr(flag, "is_flag", False)]
+    has_negative = [flag.opts[0] for flag in flags if flag.secondary_opts]
+    arguments = with_config_file(arguments, takes_value, has_negative)
+    return repeat_list_flags(without_vllm_flags(arguments), LIST_FLAGS)
 
 
 def _fail(message: str) -> NoReturn:

@@ -12,15 +12,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import typer
-
 from jaxserve.bench.exchange import Target
 from jaxserve.bench.load import Run, run_load, served_models
 from jaxserve.bench.report import claim_file, print_result, save_result
 from jaxserve.bench.summary import LATENCIES, Result, details, parse_goodput, summarize
 from jaxserve.bench.workload import BenchError, arrival_times
 from jaxserve.cli.dataset_flags import Dataset, count
-from jaxserve.cli.flag_groups import with_flag_groups
+from jaxserve.cli.flag_groups import switch, text, with_flag_groups
 from jaxserve.errors import StartupError
 from jaxserve.models.files import SMALL_FILES, locate
 from jaxserve.text.tokenizer import Tokenizer
@@ -28,26 +26,18 @@ from jaxserve.text.tokenizer import Tokenizer
 LIST_FLAGS = ("--goodput", "--metadata", "--header")
 
 
-def _text(help: str, metavar: str = "TEXT") -> Any:
-    return typer.Option(help=help, metavar=metavar)
-
-
-def _switch(name: str, help: str) -> Any:
-    return typer.Option(name, help=help)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Server:
     backend: Literal["openai", "openai-chat", "vllm"] = "openai"
-    base_url: Annotated[str | None, _text("In place of --host and --port.", "URL")] = None
+    base_url: Annotated[str | None, text("In place of --host and --port.", "URL")] = None
     host: str = "127.0.0.1"
     port: int = 8000
-    endpoint: Annotated[str | None, _text("Default: the backend's.", "PATH")] = None
-    header: Annotated[list[str] | None, _text("HTTP headers.", "KEY=VALUE...")] = None
-    model: Annotated[str | None, _text("Default: the first that the server lists.")] = None
-    served_model_name: Annotated[str | None, _text("Its name in requests, if another.")] = None
-    tokenizer: Annotated[str | None, _text("Default: the model's.")] = None
-    trust_remote_code: Annotated[bool, _switch("--trust-remote-code", "Has no effect.")] = False
+    endpoint: Annotated[str | None, text("Default: the backend's.", "PATH")] = None
+    header: Annotated[list[str] | None, text("HTTP headers.", "KEY=VALUE...")] = None
+    model: Annotated[str | None, text("Default: the first that the server lists.")] = None
+    served_model_name: Annotated[str | None, text("Its name in requests, if another.")] = None
+    tokenizer: Annotated[str | None, text("Default: the model's.")] = None
+    trust_remote_code: Annotated[bool, switch("--trust-remote-code", "Has no effect.")] = False
 
     def connect(self) -> tuple[Target, str, str]:
         """Where to send requests, and the names of the model and its tokenizer."""
@@ -74,15 +64,15 @@ class Server:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    temperature: Annotated[float | None, _text("Default: the server's.", "X")] = None
+    temperature: Annotated[float | None, text("Default: the server's.", "X")] = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
-    ignore_eos: Annotated[bool, _switch("--ignore-eos", "Always on for made-up prompts.")] = False
-    extra_body: Annotated[str, _text("More fields for each request.", "JSON")] = "{}"
+    ignore_eos: Annotated[bool, switch("--ignore-eos", "Always on for made-up prompts.")] = False
+    extra_body: Annotated[str, text("More fields for each request.", "JSON")] = "{}"
 
     def body(self, must_ignore_eos: bool) -> dict[str, Any]:
         fields: dict[str, Any] = vars(self) | {
@@ -98,15 +88,15 @@ class Sampling:
 
 @dataclass(frozen=True, kw_only=True)
 class Reporting:
-    percentile_metrics: Annotated[str, _text("Latencies to report.")] = ",".join(LATENCIES)
-    metric_percentiles: Annotated[str, _text("Their percentiles.")] = "50,95,99"
-    goodput: Annotated[list[str] | None, _text("On ttft, tpot and e2el.", "NAME:MS...")] = None
-    save_result: Annotated[bool, _switch("--save-result", "Write the result as JSON.")] = False
-    save_detailed: Annotated[bool, _switch("--save-detailed", "With each request.")] = False
+    percentile_metrics: Annotated[str, text("Latencies to report.")] = ",".join(LATENCIES)
+    metric_percentiles: Annotated[str, text("Their percentiles.")] = "50,95,99"
+    goodput: Annotated[list[str] | None, text("On ttft, tpot and e2el.", "NAME:MS...")] = None
+    save_result: Annotated[bool, switch("--save-result", "Write the result as JSON.")] = False
+    save_detailed: Annotated[bool, switch("--save-detailed", "With each request.")] = False
     result_dir: Path = Path()
     result_filename: str | None = None
-    label: Annotated[str | None, _text("Names the run, and its line in a plot.")] = None
-    metadata: Annotated[list[str] | None, _text("Added to the result.", "KEY=VALUE...")] = None
+    label: Annotated[str | None, text("Names the run, and its line in a plot.")] = None
+    metadata: Annotated[list[str] | None, text("Added to the result.", "KEY=VALUE...")] = None
 
     def summary_options(self) -> tuple[dict[str, float], list[str], list[float]]:
         names = self.percentile_metrics.replace(",", " ").split()
@@ -131,16 +121,16 @@ def serve(
     *,
     server: Server,
     dataset: Dataset,
-    request_rate: Annotated[float, _text("Requests a second.", "X")] = math.inf,
-    burstiness: Annotated[float, _text("1 is Poisson, and less is burstier.", "X")] = 1,
+    request_rate: Annotated[float, text("Requests a second.", "X")] = math.inf,
+    burstiness: Annotated[float, text("1 is Poisson, and less is burstier.", "X")] = 1,
     max_concurrency: Annotated[int | None, count("Most requests open at once.")] = None,
     num_warmups: Annotated[int, count("Untimed requests to send first.", least=0)] = 0,
     seed: Annotated[int, count("Decides lengths, order and arrivals.", least=0)] = 0,
-    warm_cache: Annotated[bool, _switch("--warm-cache", "Let earlier runs' prefixes hit.")] = False,
+    warm_cache: Annotated[bool, switch("--warm-cache", "Let earlier runs' prefixes hit.")] = False,
     profile: Annotated[
-        bool, _switch("--profile", "Have the server record a profile, in its --profile-dir.")
+        bool, switch("--profile", "Have the server record a profile, in its --profile-dir.")
     ] = False,
-    disable_tqdm: Annotated[bool, _switch("--disable-tqdm", "Show no progress.")] = False,
+    disable_tqdm: Annotated[bool, switch("--disable-tqdm", "Show no progress.")] = False,
     sampling: Sampling,
     reporting: Reporting,
 ) -> None:

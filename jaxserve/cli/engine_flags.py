@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 import re
 from collections.abc import Callable
 from fractions import Fraction
@@ -70,7 +71,9 @@ def _parameter(
 def _metavar(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return "|".join(get_args(kind))
-    return {int: "N", float: "X", SpeculativeConfig: "JSON"}.get(_plain_type(kind), "TEXT")
+    return {int: "N", float: "X", dict: "JSON", SpeculativeConfig: "JSON"}.get(
+        _plain_type(kind), "TEXT"
+    )
 
 
 def _plain_type(kind: Any) -> Any:
@@ -80,10 +83,10 @@ def _plain_type(kind: Any) -> Any:
 def _parse(value: Any, field: dataclasses.Field) -> Any:
     """Text that isn't of the setting's type stays text."""
     kind = _plain_type(field.type)
-    if value is None or kind not in (int, float):
+    if value is None or kind not in _PARSERS:
         return value
     try:
-        return _size(value) if kind is int else float(value)
+        return _PARSERS[kind](value)
     except ValueError:
         return value
 
@@ -94,3 +97,6 @@ def _size(text: str) -> int:
     if not match or (size := Fraction(match[1]) * _UNITS[match[2]]).denominator != 1:
         raise ValueError(text)
     return int(size)
+
+
+_PARSERS: dict[type, Callable[[str], Any]] = {int: _size, float: float, dict: json.loads}

@@ -6,7 +6,17 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import typer
+
 Command = Callable[..., None]
+
+
+def text(help: str, metavar: str = "TEXT") -> Any:
+    return typer.Option(help=help, metavar=metavar)
+
+
+def switch(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
 
 
 def with_flag_groups(command: Command) -> Command:

@@ -1,28 +1,100 @@
 """jaxserve serve"""
 
+import json
+import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
+from jaxserve.cli.dataset_flags import count
 from jaxserve.cli.engine_flags import with_engine_flags
+from jaxserve.cli.flag_groups import switch, text, with_flag_groups
 from jaxserve.config import EngineConfig
+from jaxserve.errors import StartupError
+from jaxserve.server.options import ServerOptions as Defaults
+from jaxserve.text.chat_template import read_chat_template
+
+LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-origins")
+
+
+def _seconds(help: str, least: float) -> Any:
+    return typer.Option(help=help, metavar="SECONDS", min=least, max=10**6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerFlags:
+    config: Annotated[Path | None, text("Flags as YAML. Those given here win.", "FILE")] = None
+    host: Annotated[str, text("0.0.0.0 lets other machines in.")] = Defaults.host
+    port: Annotated[int, text("0 takes any free port.", "N")] = Defaults.port
+    ssl_certfile: Annotated[Path | None, text("Serves HTTPS with this certificate.", "FILE")] = None
+    ssl_keyfile: Annotated[Path | None, text("The certificate's key.", "FILE")] = None
+    api_key: Annotated[list[str] | None, text("Default: $VLLM_API_KEY.", "KEY...")] = None
+    allowed_origins: Annotated[list[str] | None, text("For web pages.", "ORIGIN...")] = None
+    served_model_name: Annotated[list[str] | None, text("Default: MODEL.", "NAME...")] = None
+    chat_template: Annotated[str | None, text("A Jinja file, or the template itself.")] = None
+    default_chat_template_kwargs: Annotated[str, text("The template's variables.", "JSON")] = "{}"
+    tool_call_parser: Literal["hermes", "llama3_json"] | None = None
+    reasoning_parser: Literal["deepseek_r1", "qwen3"] | None = None
+    max_num_queued_reqs: Annotated[int, count("Samples that may wait.", least=0)] = (
+        Defaults.max_queued_samples
+    )
+    max_num_queued_tokens: Annotated[int, count("Their prompt tokens.", least=0)] = (
+        Defaults.max_queued_tokens
+    )
+    step_timeout: Annotated[float, _seconds("A longer step is a hang.", 1)] = Defaults.step_timeout
+    shutdown_timeout: Annotated[float, _seconds("For open requests.", 0)] = Defaults.drain_timeout
+    disable_log_stats: Annotated[bool, switch("--disable-log-stats", "No periodic line.")] = False
+    profile_dir: Annotated[Path | None, text("Enables /start_profile, to here.", "DIR")] = None
+
+    def options(self) -> Defaults:
+        keys = self.api_key or filter(None, [os.environ.get("VLLM_API_KEY")])
+        if not all(api_keys := tuple(map(str.strip, keys))):
+            raise StartupError("an API key can't be empty")
+        variables = self.default_chat_template_kwargs
+        return Defaults(
+            host=self.host,
+            port=self.port,
+            ssl_certfile=self.ssl_certfile,
+            ssl_keyfile=self.ssl_keyfile,
+            api_keys=api_keys,
+            allowed_origins=_origins(self.allowed_origins or []),
+            model_names=tuple(dict.fromkeys(self.served_model_name or ())),
+            chat_template=self.chat_template and read_chat_template(self.chat_template),
+            template_variables=_json("--default-chat-template-kwargs", variables, dict),
+            tool_call_parser=self.tool_call_parser,
+            parses_reasoning=self.reasoning_parser is not None,
+            max_queued_samples=self.max_num_queued_reqs,
+            max_queued_tokens=self.max_num_queued_tokens,
+            step_timeout=self.step_timeout,
+            drain_timeout=self.shutdown_timeout,
+            logs_stats=not self.disable_log_stats,
+            profile_dir=self.profile_dir,
+            has_dev_routes=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
+        )
 
 
 @with_engine_flags
-def serve(
-    config: EngineConfig,
-    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
-    profile_dir: Annotated[
-        Path | None,
-        typer.Option(help="Enables /start_profile and /stop_profile, which write here."),
-    ] = None,
-    enable_prompt_tokens_details: Annotated[
-        bool, typer.Option("--enable-prompt-tokens-details", help="No effect: always on.")
-    ] = False,
-) -> None:
+@with_flag_groups
+def serve(engine: EngineConfig, *, flags: ServerFlags) -> None:
     """Serve a model over OpenAI's HTTP API."""
     from jaxserve.server.serve import serve  # The other commands work without FastAPI.
 
-    serve(config, host, port, profile_dir)
+    serve(engine, flags.options())
+
+
+def _origins(given: list[str]) -> tuple[str, ...]:
+    """vLLM takes them as one JSON list."""
+    if len(given) == 1 and given[0].startswith("["):
+        given = _json("--allowed-origins", given[0], list)
+    return tuple(str(origin).rstrip("/") for origin in given)
+
+
+def _json(flag: str, source: str, kind: type) -> Any:
+    try:
+        if isinstance(value := json.loads(source), kind):
+            return value
+    except ValueError as error:
+        raise StartupError(f"{flag} is not valid JSON: {error}") from error
+    raise StartupError(f"{flag} must be a JSON {'object' if kind is dict else 'list'}")

@@ -17,7 +17,7 @@ from jaxserve.engine.job import Update
 from jaxserve.engine.startup import start_engine
 from jaxserve.errors import RequestError
 from jaxserve.sampling_params import SamplingParams
-from jaxserve.text.tokenizer import Message
+from jaxserve.text.messages import Message
 
 Temperature = Annotated[
     float | None, typer.Option(help="0 is greedy. Default: the generation config's, or 1.")

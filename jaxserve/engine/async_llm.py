@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Self
 
 from jaxserve.config import EngineConfig
@@ -38,10 +39,12 @@ class AsyncLLM(EngineClient):
         """Yields outputs as `output_kind` asks. Leaving the stream early aborts the request."""
         if request_id is None:
             request_id = uuid.uuid4().hex
-        if request_id in self._jobs:
-            raise RequestError("request_id", f"{request_id!r} is in use")
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        job = self._jobs[request_id] = self._intake.job(prompt, params, request_id, priority)
+        make_job = partial(self._intake.job, prompt, params, request_id, priority)
+        has_grammar = getattr(params, "structured_outputs", None)
+        job = await asyncio.to_thread(make_job) if has_grammar else make_job()
+        if self._jobs.setdefault(request_id, job) is not job:
+            raise RequestError("request_id", f"{request_id!r} is in use")
         try:
             async with aclosing(self._streams.run([job])) as outputs:
                 async for _, output in outputs:

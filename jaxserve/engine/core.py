@@ -111,10 +111,27 @@ class Engine:
                 sample.prompt_scores += prompt_scores
         updates = []
         for grant, token_ids, scores in result.samples:
-            if grant.request.finish_reason is None:  # It may have ended since the launch.
+            request = grant.request
+            if request.finish_reason:  # It has ended since the launch.
+                continue
+            if token_ids and not (request.guide and self._samples[request].grammar_has_failed):
                 self.scheduler.commit(grant, token_ids)
-                updates.append(self._report(grant.request, scores, now))
+                updates.append(self._report(request, scores, now))
+            else:
+                updates += self._fail(request, now)
         return updates
+
+    def _fail(self, request: Request, now: float) -> list[Update]:
+        """A NaN may have come from a shared block, so a request gets one more try on its own."""
+        sample = self._samples[request]
+        self.scheduler.finish(request, "error")
+        if sample.is_isolated or sample.grammar_has_failed:
+            return [self._report(request, None, now)]
+        sample.isolate()
+        del self._samples[request], self._jobs[sample.job][request]
+        self._samples[sample.request], self._jobs[sample.job][sample.request] = sample, None
+        self.scheduler.add(sample.request)
+        return []
 
     def _report(self, request: Request, scores: list[Scores] | None, now: float) -> Update:
         sample = self._samples[request]

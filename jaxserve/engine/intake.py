@@ -2,12 +2,16 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from jaxserve.checks import brief, is_integer
 from jaxserve.engine.job import Job
+from jaxserve.engine.rules import RuleMaker
 from jaxserve.errors import RequestError
 from jaxserve.sampling_params import SamplingParams
+from jaxserve.text.guide import Rules
+from jaxserve.text.reasoning import Thinking
 from jaxserve.text.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
@@ -27,8 +31,14 @@ class Intake:
     eos_token_ids: frozenset[int]
 
     def job(
-        self, prompt: Prompt, params: SamplingParams, request_id: str, priority: int = 0
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        request_id: str,
+        priority: int = 0,
+        thinking: Thinking = Thinking.NEVER,
     ) -> Job:
+        """A grammar applies from the end of the model's thinking."""
         if not isinstance(params, SamplingParams):
             raise RequestError("sampling_params", f"must be SamplingParams, not {brief(params)}")
         if not is_integer(priority):
@@ -48,12 +58,34 @@ class Intake:
             stop_token_ids=stop_token_ids,
             priority=int(priority),
             cache_salt=cache_salt,
+            rules=self._rules(params, thinking) if params.is_guided else None,
         )
+
+    @cached_property
+    def rule_maker(self) -> RuleMaker:
+        return RuleMaker(self.require_tokenizer("prompt"), self.vocab_size, self.eos_token_ids)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Refuses a text that can't fit the window, without the work of tokenising it."""
+        tokenizer = self.require_tokenizer("prompt")
+        if (
+            len(text) > self.max_model_len
+            and len(text) > self.max_model_len * tokenizer.longest_token
+        ):
+            problem = (
+                f"has {len(text)} characters, and max_model_len is {self.max_model_len} tokens"
+            )
+            raise RequestError("prompt", problem)
+        return tokenizer.encode(text, add_special_tokens)
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(field, "needs a tokenizer, and this model has none: use token ids")
         return self.tokenizer
+
+    def _rules(self, params: SamplingParams, thinking: Thinking) -> Rules:
+        self.require_tokenizer("structured_outputs" if params.structured_outputs else "bad_words")
+        return self.rule_maker.rules(params, thinking)
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
         parts = {"prompt": prompt} if isinstance(prompt, str) else prompt
@@ -66,7 +98,7 @@ class Intake:
         if token_ids is None:
             if not isinstance(text, str):
                 raise RequestError("prompt", f"must be a string, not {brief(text)}")
-            token_ids = self.require_tokenizer("prompt").encode(text)
+            token_ids = self.encode(text)
         if hasattr(token_ids, "tolist"):  # An array, which may be on a device.
             token_ids = token_ids.tolist()
         if not isinstance(token_ids, list | tuple | range):
@@ -77,13 +109,15 @@ class Intake:
             raise RequestError(
                 "prompt", f"has {len(token_ids)} tokens, and max_model_len is {self.max_model_len}"
             )
-        self._check_ids("prompt", token_ids)
+        self.check_ids("prompt", token_ids)
         return text, list(map(int, token_ids)), cache_salt
 
     def _check_params(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> None:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            self._check_ids(name, getattr(params, name) or ())
+            self.check_ids(name, getattr(params, name) or ())
         for name in ("logprobs", "prompt_logprobs"):
+            if getattr(params, name) == -1:
+                setattr(params, name, self.vocab_size)
             if (count := getattr(params, name) or 0) > self.max_logprobs:
                 raise RequestError(name, f"is {count}, and max_logprobs is {self.max_logprobs}")
         if params.stop:
@@ -92,7 +126,7 @@ class Intake:
         if params.min_tokens and all(token in stop_token_ids for token in allowed):
             raise RequestError("min_tokens", "can't be reached: every allowed token is a stop id")
 
-    def _check_ids(self, field: str, token_ids: Iterable[Any]) -> None:
+    def check_ids(self, field: str, token_ids: Iterable[Any]) -> None:
         for token in token_ids:
             if not ((type(token) is int or is_integer(token)) and 0 <= token < self.vocab_size):
                 raise RequestError(

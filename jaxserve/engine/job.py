@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from jaxserve.sampling.logprobs import Scores
 from jaxserve.sampling_params import SamplingParams
 from jaxserve.scheduler import FinishReason
+from jaxserve.text.guide import Rules
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
@@ -21,6 +22,9 @@ class Job:
     stop_token_ids: frozenset[int]
     priority: int
     cache_salt: str | None
+    rules: Rules | None = None
+    shown_token_ids: frozenset[int] = frozenset()
+    """Special tokens that stay in the text."""
     arrival_time: float = field(default_factory=time.monotonic)
 
 

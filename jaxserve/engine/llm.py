@@ -17,7 +17,7 @@ from jaxserve.errors import RequestError
 from jaxserve.outputs import RequestOutput
 from jaxserve.progress import progress_bar
 from jaxserve.sampling_params import SamplingParams
-from jaxserve.text.tokenizer import Message
+from jaxserve.text.messages import Message
 
 T = TypeVar("T")
 

@@ -26,6 +26,8 @@ class EngineLoop:
         """Called on the loop's thread, before callers hear of the same events."""
         self.stopped: Future[EngineStoppedError] = Future()
         """Resolves, once the loop has ended, to the error that says why."""
+        self.busy_with: object | None = None
+        """A new object for each step, and None while idle, so that a hang can be told."""
         self._engine = engine
         self._listeners: dict[Job, Listener] = {}
         self._calls: queue.SimpleQueue[tuple[Callable, Future] | None] = queue.SimpleQueue()
@@ -60,26 +62,49 @@ class EngineLoop:
         future.set_exception(self.stopped.result())
         return future
 
-    def close(self) -> None:
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def close(self, timeout: float | None = None) -> None:
         self._calls.put(None)
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(timeout)
+            self.abandon(EngineStoppedError("the engine is closed"))
+
+    def abandon(self, error: EngineStoppedError) -> None:
+        """Fail every open and later request, from any thread, even if a step never returns."""
+        with self._stopping:
+            if self.stopped.done():
+                return
+            self.stopped.set_result(error)
+        for listener in set(self._listeners.copy().values()):
+            listener(error)
+        with suppress(queue.Empty):
+            while True:
+                if (call := self._calls.get_nowait()) and call[1].set_running_or_notify_cancel():
+                    call[1].set_exception(error)
+        self._calls.put(None)
 
     def _run(self) -> None:
         error = EngineStoppedError("the engine is closed")
         try:
             while self._take_calls():
+                self.busy_with = object()
                 updates = self._engine.step()
                 with host_phase("deliver"):
                     self._deliver(updates)
         except Exception as cause:
             logger.exception("The step loop failed")
             error = EngineStoppedError(f"the step loop failed: {cause!r}")
-        self._stop(error)
+        self.abandon(error)
+        self._listeners.clear()
+        self._engine.runner.close()
 
     def _take_calls(self) -> bool:
         """Run what is queued, and wait for more while there is no work. False once closed."""
         while not (self._calls.empty() and self._engine.has_work):
+            self.busy_with = None
             if (call := self._calls.get()) is None:
                 return False
             function, future = call
@@ -102,15 +127,3 @@ class EngineLoop:
                 self._listeners.pop(update.job, None)
         for listener, its_updates in by_listener.items():
             listener(its_updates)
-
-    def _stop(self, error: EngineStoppedError) -> None:
-        with self._stopping:
-            self.stopped.set_result(error)
-        for listener in set(self._listeners.values()):
-            listener(error)
-        self._listeners.clear()
-        with suppress(queue.Empty):
-            while True:
-                if (call := self._calls.get_nowait()) and call[1].set_running_or_notify_cancel():
-                    call[1].set_exception(error)
-        self._engine.runner.close()

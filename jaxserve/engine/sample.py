@@ -1,33 +1,58 @@
 """One sample of a job, from the scheduler's tokens to a caller's updates."""
 
+import uuid
+
 from jaxserve.engine.job import Job, Update
 from jaxserve.sampling.logprobs import Scores
 from jaxserve.scheduler import Request
+from jaxserve.text.guide import TokenGuide
 from jaxserve.text.stream import TextStream
 from jaxserve.text.tokenizer import Tokenizer
 
 
 class Sample:
-    __slots__ = ("_text", "index", "job", "num_reported", "prompt_scores", "request")
+    __slots__ = ("_guide", "_text", "index", "job", "num_reported", "prompt_scores", "request")
 
     def __init__(self, job: Job, index: int, seed: int, tokenizer: Tokenizer | None) -> None:
         self.job, self.index = job, index
-        prompt_len = len(job.prompt_token_ids)
-        scores_prompt = index == 0 and job.params.prompt_logprobs is not None
+        self.num_reported = 0
+        self._text = TextStream(tokenizer, job.params, job.shown_token_ids) if tokenizer else None
+        self._start(job.prompt_token_ids, seed, job.cache_salt)
+
+    @property
+    def is_isolated(self) -> bool:
+        return not self.request.takes_drafts
+
+    @property
+    def grammar_has_failed(self) -> bool:
+        return bool(self._guide and self._guide.failure)
+
+    def isolate(self) -> None:
+        """Go on as a new request that shares no block and takes no draft, which may bring a NaN."""
+        old = self.request
+        self._start(old.token_ids, old.seed, cache_salt=uuid.uuid4().hex)
+        self.request.takes_drafts = False
+        if self.num_reported:
+            self.request.num_cached_tokens = old.num_cached_tokens
+
+    def _start(self, token_ids: list[int], seed: int, cache_salt: str | None) -> None:
+        job, prompt_len = self.job, len(self.job.prompt_token_ids)
+        is_first = self.index == self.num_reported == 0
+        scores_prompt = is_first and job.params.prompt_logprobs is not None
+        self.prompt_scores: list[Scores] | None = [] if scores_prompt else None
+        self._guide = TokenGuide(job.rules) if job.rules else None
         self.request = Request(
-            token_ids=list(job.prompt_token_ids),
+            token_ids=list(token_ids),
             prompt_len=prompt_len,
             max_len=job.max_len,
             params=job.params,
             seed=seed,
             stop_token_ids=job.stop_token_ids,
             priority=job.priority,
-            cache_salt=job.cache_salt,
+            cache_salt=cache_salt,
             num_unscored=prompt_len - 1 if scores_prompt else 0,
+            guide=self._guide,
         )
-        self.prompt_scores: list[Scores] | None = [] if scores_prompt else None
-        self.num_reported = 0
-        self._text = TextStream(tokenizer, job.params) if tokenizer else None
 
     def report(self, scores: list[Scores] | None = None) -> Update:
         """An update of the tokens that the request has gained. It may end at a stop string."""
@@ -50,6 +75,9 @@ class Sample:
         if finish_reason and stream:
             text += stream.flush()
         prompt_scores, self.prompt_scores = self.prompt_scores, None
+        if finish_reason == "error":
+            stop_reason = (self._guide and self._guide.failure) or "the model's logits were NaN"
+            prompt_scores = None
         return Update(
             self.job,
             self.index,

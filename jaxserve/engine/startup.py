@@ -44,9 +44,11 @@ def start_engine(
 ) -> Started:
     """`taps` are layers whose inputs each step keeps, where no drafter decides that."""
     folder = locate(config.model, SMALL_FILES)
-    config_json = read_json(folder / "config.json")
+    config_json = read_json(folder / "config.json") | (config.hf_overrides or {})
     spec = families.read_spec(config_json)
-    sampling_defaults = read_sampling_defaults(config.generation_config, folder)
+    sampling_defaults = read_sampling_defaults(
+        config.generation_config, folder, config.override_generation_config or {}
+    )
 
     device = _first_device()
 
@@ -79,7 +81,9 @@ def start_engine(
         tokenizer=tokenizer,
         vocab_size=spec.vocab_size,
         max_model_len=limits.max_model_len,
-        max_logprobs=min(config.max_logprobs, spec.vocab_size),
+        max_logprobs=min(config.max_logprobs, spec.vocab_size)
+        if config.max_logprobs >= 0
+        else spec.vocab_size,
         eos_token_ids=frozenset(token for token in eos_token_ids if 0 <= token < spec.vocab_size),
     )
 

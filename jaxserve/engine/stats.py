@@ -67,7 +67,7 @@ class StatsRecorder:
         times = self._times.get(sample) or _Times(now)
         if times.first_token is None:
             times.first_token = now
-            if update.finish_reason != "abort":
+            if update.finish_reason not in ("abort", "error"):
                 stats.first_token_latencies.append(now - job.arrival_time)
                 if sample.index == 0:
                     stats.prompt_tokens += len(job.prompt_token_ids)

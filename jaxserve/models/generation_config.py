@@ -19,19 +19,27 @@ _ARGUMENT_NAMES = {
 }
 
 
-def read_sampling_defaults(source: str, model_folder: Path) -> dict[str, Any]:
+def read_sampling_defaults(
+    source: str, model_folder: Path, overrides: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """Arguments of `SamplingParams`, from the place that the `generation_config` setting names."""
     path = (model_folder if source == "auto" else Path(source).expanduser()) / _FILE
-    if source == "vllm" or (source == "auto" and not path.exists()):
-        return {}
-    options = read_json(path)
+    is_neutral = source == "vllm" or (source == "auto" and not path.exists())
+    defaults = {} if is_neutral else _arguments(read_json(path), str(path))
+    if unknown := (overrides or {}).keys() - _ARGUMENT_NAMES.keys():
+        known = ", ".join(_ARGUMENT_NAMES)
+        raise StartupError(f"override_generation_config takes {known}, not {brief(unknown.pop())}")
+    return defaults | _arguments(overrides or {}, "override_generation_config")
+
+
+def _arguments(options: dict[str, Any], place: str) -> dict[str, Any]:
     defaults = {
         name: options[key] for key, name in _ARGUMENT_NAMES.items() if options.get(key) is not None
     }
     try:
         SamplingParams(**defaults)
     except RequestError as error:
-        raise StartupError(f"{path}: {error}") from error
+        raise StartupError(f"{place}: {error}") from error
     return defaults
 
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxserve.runner.sample import REJECTED
+from jaxserve.runner.sample import BROKEN, REJECTED
 from jaxserve.sampling.logprobs import Scores, unpack_scores
 from jaxserve.scheduler import Grant, Request
 
 Sampled = tuple[Grant, list[int], list[Scores] | None]
+"""It has no tokens if its logits were not finite."""
 
 
 class StepResult(NamedTuple):
@@ -20,7 +21,11 @@ class StepResult(NamedTuple):
     @property
     def draft_outcomes(self) -> list[tuple[int, int]]:
         """How many were drafted and how many accepted, for each request that had drafts."""
-        return [(len(grant.drafts), len(ids) - 1) for grant, ids, _ in self.samples if grant.drafts]
+        return [
+            (len(grant.drafts), len(ids) - 1)
+            for grant, ids, _ in self.samples
+            if grant.drafts and ids
+        ]
 
 
 class LaunchedStep(NamedTuple):
@@ -36,17 +41,21 @@ class LaunchedStep(NamedTuple):
             (request, unpack_scores(np.asarray(rows)[:count], request.params.prompt_logprobs or 0))
             for request, count, rows in self.scorings
         ]
-        samples = [] if self.samples is None else list(self._split(np.asarray(self.samples)))
-        return StepResult(samples, prompt_scores)
+        return StepResult(list(self.sampled_tokens()), prompt_scores)
 
-    def _split(self, rows: np.ndarray) -> Iterator[Sampled]:
+    def sampled_tokens(self) -> Iterator[Sampled]:
+        if self.samples is None:
+            return
+        rows = np.asarray(self.samples)
         all_ids, start = rows[:, 0].tolist(), 0
         for grant in self.sampled:
             end = start + 1 + len(grant.drafts)
             token_ids, num_top = all_ids[start:end], grant.request.params.logprobs
             while token_ids[-1] == REJECTED:
                 token_ids.pop()
-            if num_top is None:
+            if BROKEN in token_ids:
+                yield grant, [], None
+            elif num_top is None:
                 yield grant, token_ids, None
             else:
                 yield grant, token_ids, unpack_scores(rows[start : start + len(token_ids)], num_top)

@@ -13,10 +13,12 @@ from jaxserve.runner.batch import BatchLayout
 from jaxserve.runner.buckets import row_buckets, token_buckets
 from jaxserve.runner.executor import Command, Executor, Program
 from jaxserve.runner.forward import Trace, forward
+from jaxserve.runner.guidance import Guidance
 from jaxserve.runner.model import Model
 from jaxserve.runner.results import LaunchedStep
 from jaxserve.runner.sample import sample, score
 from jaxserve.sampling.adjustments import TokenTables
+from jaxserve.sampling.masks import mask_bytes
 from jaxserve.sampling.settings import is_adjusted
 from jaxserve.scheduler import Admission, Request, Scoring, StepPlan
 
@@ -36,6 +38,8 @@ class Runner:
         self._score_size = 32 if is_cpu else 256
         self.layouts = {n: BatchLayout(n, limits.max_num_seqs) for n in self.token_buckets.sizes}
         executor.programs |= self._programs(max_logprobs)
+        self._guidance = Guidance(executor, model.spec.vocab_size, limits.max_drafts > 0)
+        self._previous: LaunchedStep | None = None
         executor.allocate(self._blank_state)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
@@ -44,18 +48,24 @@ class Runner:
             execute(command)
         num_tokens = sum([grant.length for grant in plan.grants])
         size = self.token_buckets.fit(num_tokens)
-        execute(Command("forward", size, self.layouts[size].pack(plan.grants)))
         samples, sampled = None, [grant for grant in plan.grants if grant.samples]
+        guided = [grant for grant in sampled if grant.request.guide]
+        drafts = self._guidance.read_drafts(guided)
+        execute(Command("forward", size, self.layouts[size].pack(plan.grants)))
+        if guided:
+            self._guidance.load(sampled, self._previous, drafts)
         if num_picks := sum([1 + len(grant.drafts) for grant in sampled]):
             samples = execute(Command("sample", self._pick_buckets.fit(num_picks), None))
             samples.copy_to_host_async()
         scorings = [chunk for scoring in plan.scorings for chunk in self._score(scoring)]
-        return LaunchedStep(start_time, num_tokens, sampled, samples, scorings)
+        self._previous = LaunchedStep(start_time, num_tokens, sampled, samples, scorings)
+        return self._previous
 
     def warm_up(self) -> None:
         self.executor.warm_up()
 
     def close(self) -> None:
+        self._previous = None
         self.executor.close()
 
     def _admission_commands(self, admissions: list[Admission]) -> Iterator[Command]:
@@ -88,6 +98,7 @@ class Runner:
             "tables": TokenTables.blank(
                 limits.max_num_seqs, model.spec.vocab_size, zeros=jnp.zeros
             ),
+            "masks": jnp.zeros((limits.max_picks, mask_bytes(model.spec.vocab_size)), jnp.uint8),
             "trace": Trace.blank(model),
         }
 
@@ -103,7 +114,7 @@ class Runner:
             ),
             "sample": Program(
                 partial(sample, model, max_logprobs),
-                reads=("weights", "trace", "settings"),
+                reads=("weights", "trace", "settings", "masks"),
                 updates=("rows", "tables"),
                 idle_payloads=dict.fromkeys(self._pick_buckets.sizes),
             ),

@@ -11,10 +11,13 @@ from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW, Rows
 from jaxserve.sampling.adjustments import TokenTables, adjust, count_drafts
 from jaxserve.sampling.choice import choose
 from jaxserve.sampling.logprobs import pack_scores, pack_without_scores
+from jaxserve.sampling.masks import apply_masks
 from jaxserve.sampling.settings import Settings
 
 REJECTED = -1
 """The token id of a pick that comes after a wrong draft."""
+BROKEN = -2
+"""The token id of a pick whose logits are not all finite."""
 
 
 def sample(
@@ -25,6 +28,7 @@ def sample(
     weights: list[Array],
     trace: Trace,
     all_settings: Settings,
+    masks: Array,
     rows: Rows,
     tables: TokenTables,
 ) -> tuple:
@@ -44,12 +48,13 @@ def sample(
     def adjusted() -> Array:
         own = jax.tree.map(lambda table: table[row], tables)
         own = count_drafts(own, inputs, depths, model.limits.max_drafts)
-        return adjust(logits, own, settings, positions)
+        changed = adjust(logits, own, settings, positions)
+        return apply_masks(changed, logits, masks[:size], settings.is_guided)
 
     # Options cost nothing in a step where no request uses them. Logits that passed through a
     # branch would be copied, so each branch makes its own choice.
     token_ids, accepted = lax.cond(
-        (is_live & settings.is_adjusted).any(),
+        (is_live & (settings.is_adjusted | settings.is_guided)).any(),
         lambda: choose(ops, adjusted(), settings, positions, drafts, live),
         lambda: choose(ops, logits, settings, positions, drafts, live),
     )
@@ -67,7 +72,8 @@ def sample(
         tokens=rows.tokens.at[last, :FIRST_DRAFT].set(last_two, mode="drop"),
     )
     counts = tables.output_counts.at[row, token_ids].add(is_kept.astype(jnp.int32), mode="drop")
-    result = result.at[:, 0].set(jnp.where(is_kept, token_ids, REJECTED))
+    outcomes = jnp.where(jnp.isfinite(logits.sum(axis=1)), token_ids, BROKEN)
+    result = result.at[:, 0].set(jnp.where(is_kept, outcomes, REJECTED))
     return rows, tables._replace(output_counts=counts), result
 
 

@@ -90,7 +90,7 @@ def working_bytes(spec: ModelSpec, dtype: np.dtype, budget: int, num_picks: int)
     """An upper bound on what the programs and the requests' rows take, beside weights and KV."""
     attention_width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
     per_token = 16 * spec.hidden_size + 4 * dtype.itemsize * (spec.mlp_size + attention_width)
-    per_pick = (10 + 24) * spec.vocab_size  # Token tables, and copies of the logits.
+    per_pick = (11 + 24) * spec.vocab_size  # Token tables and masks, and copies of the logits.
     return budget * per_token + num_picks * per_pick
 
 

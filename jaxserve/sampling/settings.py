@@ -25,13 +25,14 @@ class Settings(NamedTuple):
     min_len: Any
     """No stop id is drawn for a position before this one."""
     is_adjusted: Any
+    is_guided: Any
     wants_logprobs: Any
     seed: Any
 
     @staticmethod
     def blank(count: int) -> "Settings":
         real, integer, flag = np.float32, np.int32, np.bool_
-        dtypes = (real, real, integer, real, real, real, real, integer, flag, flag)
+        dtypes = (real, real, integer, real, real, real, real, integer, flag, flag, flag)
         columns = [np.zeros(count, dtype) for dtype in dtypes]
         return Settings._make([*columns, np.zeros((count, 2), np.uint32)])
 
@@ -64,6 +65,7 @@ def _settings_of(request: Request) -> Settings:
         presence_penalty=params.presence_penalty,
         min_len=request.prompt_len + params.min_tokens,
         is_adjusted=is_adjusted(params),
+        is_guided=request.guide is not None,
         wants_logprobs=params.logprobs is not None,
         seed=divmod(request.seed, 2**32),
     )

@@ -49,6 +49,11 @@ class BlockPool:
     def find(self, block_hash: bytes) -> int | None:
         return self._block_by_hash.get(block_hash)
 
+    def forget(self, block_hashes: Iterable[bytes]) -> None:
+        for block_hash in block_hashes:
+            if (block := self._block_by_hash.pop(block_hash, None)) is not None:
+                del self._hash_by_block[block]
+
     def forget_hashes(self) -> None:
         self._block_by_hash.clear()
         self._hash_by_block.clear()

@@ -1,12 +1,21 @@
 """One sequence, as the scheduler sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 from jaxserve.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Guide(Protocol):
+    """Says which tokens a request may draw. The runner asks it; the scheduler only carries it."""
+
+    @property
+    def num_taken(self) -> int: ...
+
+    def masks(self, new_tokens: Sequence[int], drafts: Sequence[int]) -> Iterator[Any]: ...
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -29,6 +38,8 @@ class Request:
     """The samples of one prompt, this one among them."""
     num_unscored: int = 0
     """How many tokens at the prompt's end still need their logprobs."""
+    guide: Guide | None = None
+    takes_drafts: bool = True
 
     rank: tuple[int, int] = (0, 0)
     """Lower is admitted sooner and preempted later."""

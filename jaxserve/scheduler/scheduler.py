@@ -69,6 +69,8 @@ class Scheduler:
             self.waiting.remove(request)
         else:
             self._evict(request)
+        if reason == "error":  # A NaN reaches back through its chunk, so no block of it is safe.
+            self.pool.forget(request.block_hashes)
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix, unless a request is running."""

@@ -1,28 +1,35 @@
 """The routes."""
 
-from pathlib import Path
+import asyncio
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.middleware.cors import CORSMiddleware
 
+from jaxserve.server.api_key import RequireKey
+from jaxserve.server.body_limits import BodyLimits
 from jaxserve.server.chat import ChatExchange
 from jaxserve.server.completions import CompletionExchange
 from jaxserve.server.encoding import json_response
 from jaxserve.server.errors import handle_errors
 from jaxserve.server.generation import generate
-from jaxserve.server.metrics import Metrics
 from jaxserve.server.profiler import profiler_routes
 from jaxserve.server.schemas import ChatRequest, CompletionRequest
 from jaxserve.server.served_model import ServedModel
+from jaxserve.server.tokenizing import tokenizer_routes
+from jaxserve.version import VERSION
 
 
-def create_app(model: ServedModel, profile_dir: Path | None = None) -> FastAPI:
-    app = FastAPI(title="jaxserve")
+def create_app(model: ServedModel) -> FastAPI:
+    app, options = FastAPI(title="jaxserve", version=VERSION), model.options
     handle_errors(app)
-    metrics = Metrics(model.name, model.limits)
-    model.loop.observer = metrics.observe
-    if profile_dir:
-        app.include_router(profiler_routes(profile_dir))
+    app.add_middleware(BodyLimits)
+    if options.api_keys:
+        app.add_middleware(RequireKey, keys=options.api_keys)
+    if origins := options.allowed_origins:  # Outermost, since a browser's preflight has no key.
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
 
     @app.post("/v1/completions")
     async def complete(request: CompletionRequest, http: Request) -> Response:
@@ -34,14 +41,34 @@ def create_app(model: ServedModel, profile_dir: Path | None = None) -> FastAPI:
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [model.card()]})
+        return json_response({"object": "list", "data": model.cards()})
 
     @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
     async def check_health() -> Response:
         return Response(status_code=503 if model.loop.stopped.done() else 200)
 
     @app.get("/metrics")
     async def read_metrics() -> Response:
-        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(model.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/load")
+    async def read_load() -> Response:
+        return json_response({"server_load": model.capacity.num_requests})
+
+    @app.get("/version")
+    async def read_version() -> Response:
+        return json_response({"version": VERSION})
+
+    app.include_router(tokenizer_routes(model))
+    if options.profile_dir:
+        app.include_router(profiler_routes(options.profile_dir))
+    if options.has_dev_routes:
+
+        @app.post("/reset_prefix_cache")
+        async def reset_prefix_cache() -> Response:
+            done = model.loop.call(lambda engine: engine.scheduler.reset_prefix_cache())
+            return json_response({"success": await asyncio.wrap_future(done)})
 
     return app

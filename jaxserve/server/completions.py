@@ -6,7 +6,9 @@ from typing import Any
 from jaxserve.errors import RequestError
 from jaxserve.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 from jaxserve.server.encoding import Json
+from jaxserve.server.errors import renaming
 from jaxserve.server.exchange import Exchange
+from jaxserve.server.forms import form_names, requested_form
 from jaxserve.server.logprobs import LogprobWriter, TextOffsets, prompt_logprobs
 from jaxserve.server.schemas import CompletionRequest
 from jaxserve.server.served_model import ServedModel
@@ -26,12 +28,17 @@ class CompletionExchange(Exchange):
         if len(self._prompts) * n > MAX_SEQUENCES:
             field = "n" if n > 1 else "prompt"
             raise RequestError(field, f"asks for over {MAX_SEQUENCES} samples, over all prompts")
-        self.jobs = [
-            model.job(request, request_id, self._encode(prompt), arguments, _DEFAULT_MAX_TOKENS)
-            for prompt in self._prompts
-        ]
-        if n * sum(len(job.prompt_token_ids) for job in self.jobs) > MAX_PROMPT_TOKENS:
-            raise RequestError("prompt", f"has over {MAX_PROMPT_TOKENS} tokens, over all samples")
+        self.jobs, num_tokens = [], 0
+        with renaming(form_names(request)):
+            arguments["structured_outputs"] = requested_form(request)
+            for prompt in self._prompts:
+                token_ids = self._encode(prompt)
+                job = model.job(request, request_id, token_ids, arguments, _DEFAULT_MAX_TOKENS)
+                self.jobs.append(job)
+                if (num_tokens := num_tokens + n * len(job.prompt_token_ids)) > MAX_PROMPT_TOKENS:
+                    raise RequestError("prompt", f"has over {MAX_PROMPT_TOKENS} tokens in all")
+        if request.truncate_prompt_tokens:  # An echo is of what the model saw.
+            self._prompts = [job.prompt_token_ids for job in self.jobs]
         self._logprobs = LogprobWriter(
             model.intake.tokenizer, request.logprobs or 0, request.return_tokens_as_token_ids
         )
@@ -93,8 +100,7 @@ class CompletionExchange(Exchange):
     def _encode(self, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str):
             return prompt
-        tokenizer = self.model.intake.require_tokenizer("prompt")
-        return tokenizer.encode(prompt, self.request.add_special_tokens)
+        return self.model.encode(prompt, self.request, self.request.add_special_tokens)
 
     def _decode(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
@@ -112,7 +118,6 @@ def _sampling_arguments(request: CompletionRequest) -> dict[str, Any]:
     arguments = request.sampling_arguments() | {"logprobs": request.logprobs}
     # The engine runs a request for no tokens only if it scores the prompt.
     if request.echo and (request.logprobs is not None or request.max_tokens == 0):
-        num_top = request.prompt_logprobs or 0
-        if num_top >= 0:  # A negative one stays, to be refused.
-            arguments["prompt_logprobs"] = max(num_top, request.logprobs or 0)
+        least, most = sorted([request.prompt_logprobs or 0, request.logprobs or 0])
+        arguments["prompt_logprobs"] = least if least < 0 else most  # -1 is all of them.
     return arguments

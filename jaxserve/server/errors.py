@@ -1,5 +1,7 @@
 """Turns every failure into an error body of vLLM's shape."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
@@ -15,6 +17,19 @@ class UnknownModelError(RequestError):
     pass
 
 
+class GenerationError(RuntimeError):
+    """One request failed while it ran. The engine goes on."""
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """An error names a field as the request did, where the engine has another name for it."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(names.get(error.field, error.field), error.problem) from None
+
+
 def handle_errors(app: FastAPI) -> None:
     # Starlette logs what reaches the handler of `Exception`, so expected errors are named too.
     for kind in (
@@ -22,6 +37,7 @@ def handle_errors(app: FastAPI) -> None:
         RequestValidationError,
         HTTPException,
         EngineStoppedError,
+        GenerationError,
         Exception,
     ):
         app.add_exception_handler(kind, _respond)
@@ -47,6 +63,8 @@ def error_body(error: Exception) -> Json:
             return _body(error.status_code, HTTPStatus(error.status_code).phrase, error.detail)
         case EngineStoppedError():
             return _body(503, "ServiceUnavailableError", str(error))
+        case GenerationError():
+            return _body(500, "InternalServerError", str(error))
     return _body(500, "InternalServerError", "the server failed; its log has the cause")
 
 

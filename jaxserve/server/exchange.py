@@ -2,11 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
 
 from jaxserve.engine.job import Job
 from jaxserve.outputs import RequestOutput
 from jaxserve.server.encoding import Json
+from jaxserve.server.errors import GenerationError
 from jaxserve.server.schemas import GenerationRequest
 from jaxserve.server.served_model import ServedModel
 
@@ -32,6 +34,21 @@ class Exchange(ABC):
             "model": model.name,
         }
         """The fields that open the reply, or each of its chunks."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Its samples, and their prompt tokens."""
+        n = self.jobs[0].params.n
+        return n * len(self.jobs), n * sum(len(job.prompt_token_ids) for job in self.jobs)
+
+    async def run(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """Yields (index of a job, its output). One sample's failure ends them all."""
+        async with aclosing(self.model.streams.run(self.jobs)) as outputs:
+            async for job_index, output in outputs:
+                for sample in output.outputs:
+                    if sample.finish_reason == "error":
+                        raise GenerationError(sample.stop_reason)
+                yield job_index, output
 
     @abstractmethod
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:

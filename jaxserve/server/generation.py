@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from typing import TypeVar
 
 from fastapi import Request, Response
@@ -31,20 +31,23 @@ async def generate(
     http: Request,
 ) -> Response:
     request_id = http.headers.get("X-Request-Id") or request.request_id or uuid.uuid4().hex
-    if len(await http.body()) > _LARGE_BODY_BYTES:
-        exchange = await asyncio.to_thread(make_exchange, model, request, request_id)
-    else:
-        exchange = make_exchange(model, request, request_id)
+    with model.capacity.hold(1, 0):
+        if len(await http.body()) > _LARGE_BODY_BYTES or request.may_need_a_grammar:
+            exchange = await asyncio.to_thread(make_exchange, model, request, request_id)
+        else:
+            exchange = make_exchange(model, request, request_id)
     if model.loop.stopped.done():
         raise model.loop.stopped.result().with_traceback(None)
-    if request.stream:
-        return EventStream(exchange)
-    response = await unless_client_leaves(_whole_reply(exchange), http.receive)
+    with ExitStack() as held:
+        held.enter_context(model.capacity.hold(*exchange.size))
+        if request.stream:
+            return EventStream(exchange, held.pop_all())
+        response = await unless_client_leaves(_whole_reply(exchange), http.receive)
     return response or Response(status_code=_CLIENT_CLOSED_REQUEST)
 
 
 async def _whole_reply(exchange: Exchange) -> Response:
-    async with aclosing(exchange.model.streams.run(exchange.jobs)) as finished:
+    async with aclosing(exchange.run()) as finished:
         by_job = {job_index: output async for job_index, output in finished}
     outputs = [by_job[job_index] for job_index in range(len(by_job))]
     params = exchange.jobs[0].params

@@ -95,7 +95,9 @@ def prompt_logprobs(positions: Sequence[TokenLogprobs | None], num_top: int) -> 
 
 
 def _likeliest(position: TokenLogprobs, count: int) -> list[int]:
-    return sorted(position, key=lambda token_id: position[token_id].rank)[:count]
+    return sorted(position, key=lambda token_id: position[token_id].rank)[
+        : None if count < 0 else count
+    ]
 
 
 def _chosen_and_likeliest(position: TokenLogprobs, count: int) -> list[int]:

@@ -1,8 +1,8 @@
 """The engine's statistics for Prometheus, under vLLM's names so that its dashboards work."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import get_args
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import (
@@ -13,9 +13,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from jaxserve.config import Limits
+from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.stats import FinishedSample, Stats
 from jaxserve.scheduler import FinishReason
+from jaxserve.server.capacity import Capacity
 from jaxserve.server.histogram import Histogram, one_two_five
 
 _LABELS = ("model_name", "engine")
@@ -23,6 +24,19 @@ _TOKEN_SECONDS = [
     float(f"{digits}e{power}") for power in range(-3, 2) for digits in (1, 1.5, 2, 2.5, 4, 5, 7.5)
 ]
 _REQUEST_SECONDS = [*_TOKEN_SECONDS, *one_two_five(100, 10_000)]
+
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens, cached or not.",
+    "prompt_tokens_cached": "Prompt tokens not computed.",
+    "generation_tokens": "Tokens generated.",
+    "num_preemptions": "Samples sent back to the queue.",
+    "admission_rejections": "Requests refused for a full queue.",
+    "prefix_cache_queries": "Tokens looked up.",
+    "prefix_cache_hits": "Tokens found.",
+    "spec_decode_num_drafts": "Times a request had drafts.",
+    "spec_decode_num_draft_tokens": "Tokens drafted.",
+    "spec_decode_num_accepted_tokens": "Drafts kept.",
+}
 
 
 def _histograms(limits: Limits) -> dict[str, Histogram]:
@@ -51,9 +65,18 @@ def _histograms(limits: Limits) -> dict[str, Histogram]:
 class Metrics(Collector):
     """`observe` runs between steps, so it only adds to plain numbers. A scrape does the rest."""
 
-    def __init__(self, model_name: str, limits: Limits) -> None:
+    def __init__(
+        self, model_name: str, config: EngineConfig, limits: Limits, capacity: Capacity
+    ) -> None:
         self._labels = (model_name, "0")
-        self._latest = Stats()
+        self.latest = Stats()
+        self._capacity = capacity
+        self._cache_config = {
+            "block_size": limits.block_size,
+            "num_gpu_blocks": limits.num_blocks,
+            "enable_prefix_caching": config.enable_prefix_caching,
+            "gpu_memory_utilization": config.gpu_memory_utilization,
+        }
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._endings = dict.fromkeys(get_args(FinishReason), 0)
         self._histograms = _histograms(limits)
@@ -63,7 +86,7 @@ class Metrics(Collector):
         self._registry.register(self)
 
     def observe(self, stats: Stats) -> None:
-        self._latest = stats
+        self.latest = stats
         self._prompt_tokens += stats.prompt_tokens
         self._cached_tokens += stats.cached_prompt_tokens
         self._generated_tokens += stats.generated_tokens
@@ -77,66 +100,68 @@ class Metrics(Collector):
             self._histograms["inter_token_latency_seconds"].observe(latency, times)
         for sample in stats.finished:
             self._endings[sample.reason] += 1
-            if sample.reason != "abort":
+            if sample.reason not in ("abort", "error"):
                 for name, value in _measures(sample).items():
                     self._histograms[name].observe(value)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def collect(self) -> Iterator[Metric]:
-        now, gauge, counter = self._latest, GaugeMetricFamily, CounterMetricFamily
-        for kind, name, description, value in (
-            (gauge, "num_requests_running", "Samples being run.", now.num_running),
-            (gauge, "num_requests_waiting", "Samples in the queue.", now.num_waiting),
-            (gauge, "kv_cache_usage_perc", "KV pool in use, from 0 to 1.", now.kv_cache_usage),
-            (counter, "prompt_tokens", "Prompt tokens, cached or not.", self._prompt_tokens),
-            (counter, "prompt_tokens_cached", "Prompt tokens not computed.", self._cached_tokens),
-            (counter, "generation_tokens", "Tokens generated.", self._generated_tokens),
-            (counter, "num_preemptions", "Samples sent back to the queue.", now.total_preemptions),
-            (counter, "prefix_cache_queries", "Tokens looked up.", now.total_prefix_queries),
-            (counter, "prefix_cache_hits", "Tokens found.", now.total_prefix_hits),
-        ):
-            family = kind(f"vllm:{name}", description, labels=_LABELS)
-            family.add_metric(self._labels, value)
-            yield family
-
-        endings = counter(
-            "vllm:request_success", "Samples that ended.", labels=(*_LABELS, "finished_reason")
-        )
-        for reason, count in self._endings.items():
-            endings.add_metric((*self._labels, reason), count)
-        yield endings
-
+    def totals(self) -> dict[str, int]:
+        totals = {
+            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens_cached": self._cached_tokens,
+            "generation_tokens": self._generated_tokens,
+            "num_preemptions": self.latest.total_preemptions,
+            "admission_rejections": self._capacity.num_refused,
+            "prefix_cache_queries": self.latest.total_prefix_queries,
+            "prefix_cache_hits": self.latest.total_prefix_hits,
+        }
         if self._max_drafts:
-            yield from self._speculation()
+            counts = list(self._draft_outcomes.items())
+            totals["spec_decode_num_drafts"] = sum(n for _, n in counts)
+            totals["spec_decode_num_draft_tokens"] = sum(n * made for (made, _), n in counts)
+            totals["spec_decode_num_accepted_tokens"] = sum(n * kept for (_, kept), n in counts)
+        return totals
+
+    def collect(self) -> Iterator[Metric]:
+        now, gauge, counter = self.latest, GaugeMetricFamily, CounterMetricFamily
+        for name, description, value in (
+            ("num_requests_running", "Samples being run.", now.num_running),
+            ("num_requests_waiting", "Samples in the queue.", now.num_waiting),
+            ("kv_cache_usage_perc", "KV pool in use, from 0 to 1.", now.kv_cache_usage),
+        ):
+            yield self._family(gauge, name, description, {(): value})
+        settings = {tuple(map(str, self._cache_config.values())): 1}
+        yield self._family(gauge, "cache_config_info", "The pool.", settings, *self._cache_config)
+        states = {("awake",): 1, ("weights_offloaded",): 0, ("discard_all",): 0}
+        yield self._family(gauge, "engine_sleep_state", "1 for its state.", states, "sleep_state")
+
+        for name, total in self.totals().items():
+            yield self._family(counter, name, _COUNTERS[name], {(): total})
+        endings = {(reason,): count for reason, count in self._endings.items()}
+        yield self._family(counter, "request_success", "Samples ended.", endings, "finished_reason")
+        if self._max_drafts:
+            counts = list(self._draft_outcomes.items())
+            by_place = {
+                (str(place),): sum(n for (_, kept), n in counts if kept > place)
+                for place in range(self._max_drafts)
+            }
+            name = "spec_decode_num_accepted_tokens_per_pos"
+            yield self._family(counter, name, "Drafts kept, by their place.", by_place, "position")
 
         for name, histogram in self._histograms.items():
             spread = HistogramMetricFamily(f"vllm:{name}", histogram.description, labels=_LABELS)
             spread.add_metric(self._labels, histogram.buckets(), histogram.sum)
             yield spread
 
-    def _speculation(self) -> Iterator[Metric]:
-        outcomes = list(self._draft_outcomes.items())
-        for name, description, value in (
-            ("drafts", "Times a request had drafts.", sum(n for _, n in outcomes)),
-            ("draft_tokens", "Tokens drafted.", sum(n * drafted for (drafted, _), n in outcomes)),
-            ("accepted_tokens", "Drafts kept.", sum(n * kept for (_, kept), n in outcomes)),
-        ):
-            family = CounterMetricFamily(
-                f"vllm:spec_decode_num_{name}", description, labels=_LABELS
-            )
-            family.add_metric(self._labels, value)
-            yield family
-        family = CounterMetricFamily(
-            "vllm:spec_decode_num_accepted_tokens_per_pos",
-            "Drafts kept, by their place.",
-            labels=(*_LABELS, "position"),
-        )
-        for position in range(self._max_drafts):
-            value = sum(n for (_, kept), n in outcomes if kept > position)
-            family.add_metric((*self._labels, str(position)), value)
-        yield family
+    def _family(
+        self, kind: type, name: str, description: str, values: Mapping[Any, float], *labels: str
+    ) -> Metric:
+        family = kind(f"vllm:{name}", description, labels=(*_LABELS, *labels))
+        for label_values, value in values.items():
+            family.add_metric((*self._labels, *label_values), value)
+        return family
 
 
 def _measures(sample: FinishedSample) -> dict[str, float]:

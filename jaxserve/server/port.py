@@ -27,10 +27,9 @@ class Port:
                 self.socket.bind(address)
         self._number = self.socket.getsockname()[1]
 
-    @property
-    def url(self) -> str:
+    def url(self, scheme: str = "http") -> str:
         host = self.socket.getsockname()[0]
-        return f"http://{f'[{host}]' if ':' in host else host}:{self._number}"
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self._number}"
 
     def listen(self) -> None:
         self._allow_reuse()  # Connections inherit it, so that they don't block a restart.

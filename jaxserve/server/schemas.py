@@ -1,11 +1,12 @@
 """The shapes of request bodies. Ranges are for `SamplingParams` and `Intake` to check."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -70,6 +71,7 @@ class SamplingFields(_Schema):
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     allowed_token_ids: list[int] | None = None
+    bad_words: list[Text] | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
     stop: Annotated[Text | list[Text] | None, _must_be("one or more Unicode strings")] = None
@@ -95,8 +97,61 @@ def _token_id(key: str) -> int:
         raise RequestError("logit_bias", f"must have token ids as keys, not {brief(key)}") from None
 
 
-class GenerationRequest(SamplingFields):
+class ResponseFormat(_Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: dict[str, Any] = {}
+
+
+class Function(_Schema):
+    name: Annotated[Text, Field(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(_Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class _ModelRequest(_Schema):
     model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, body: Any) -> Any:
+        if isinstance(body, dict):
+            refuse_unsupported(body)
+        return body
+
+
+class Conversation(_ModelRequest):
+    """What a chat template is given."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Tool] = []
+    documents: list[dict[str, str]] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+
+    @property
+    def adds_turn(self) -> bool:
+        given = self.add_generation_prompt
+        return not self.continue_final_message if given is None else given
+
+
+class TokenizeRequest(Conversation):
+    prompt: str | None = None
+    messages: list[dict[str, Any]] = []
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(_ModelRequest):
+    tokens: list[int]
+
+
+class GenerationRequest(_ModelRequest, SamplingFields):
     request_id: Text | None = None
     priority: int = 0
     cache_salt: Text | None = None
@@ -105,13 +160,14 @@ class GenerationRequest(SamplingFields):
     echo: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: dict[str, Any] | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, body: Any) -> Any:
-        if isinstance(body, dict):
-            refuse_unsupported(body)
-        return body
+    @property
+    def may_need_a_grammar(self) -> bool:
+        return bool(self.model_fields_set & {"response_format", "structured_outputs", "tools"})
 
     @model_validator(mode="after")
     def _check_stream_options(self) -> Self:
@@ -128,14 +184,21 @@ class CompletionRequest(GenerationRequest):
     logprobs: int | None = None
     add_special_tokens: bool = True
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_tools(cls, body: Any) -> Any:
+        if isinstance(body, dict) and body.get("tools"):
+            raise RequestError("tools", "need /v1/chat/completions")
+        return body
 
-class ChatRequest(GenerationRequest):
-    messages: list[dict[str, Any]]
+
+class ChatRequest(GenerationRequest, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    add_special_tokens: bool = False
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    documents: list[dict[str, str]] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | Tool,
+        _must_be('"none", "auto", "required" or a named function'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True

@@ -3,71 +3,124 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import socket
-from contextlib import closing
-from pathlib import Path
+import ssl
+from contextlib import suppress
 
 import uvicorn
 
 from jaxserve.config import EngineConfig
+from jaxserve.engine.intake import Intake
 from jaxserve.engine.startup import start_engine
+from jaxserve.errors import EngineStoppedError, StartupError
 from jaxserve.profiling import make_profile_folder
 from jaxserve.server.app import create_app
+from jaxserve.server.options import ServerOptions
 from jaxserve.server.port import Port
 from jaxserve.server.served_model import ServedModel
+from jaxserve.server.stats_log import StatsLog
+from jaxserve.server.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 10
+FAILING_SECONDS = 3
+"""How long a server whose step loop has stopped says so on /health, before it exits."""
+_STATS_SECONDS = 5
+_TICKS_PER_SECOND = 10  # uvicorn's.
 # Longer than clients keep an idle connection, so that none is closed as a request is sent on it.
 _KEEP_ALIVE_SECONDS = 75
 
 
-def serve(config: EngineConfig, host: str, port_number: int, profile_dir: Path | None) -> None:
+def serve(config: EngineConfig, options: ServerOptions) -> None:
     """Returns after SIGINT or SIGTERM. It handles those, so it needs the main thread."""
-    port = Port(host, port_number)
-    if profile_dir:
-        make_profile_folder(profile_dir)
+    port = Port(options.host, options.port)
+    _check_certificate(options)
+    if options.profile_dir:
+        make_profile_folder(options.profile_dir)
     started = start_engine(config, favours_latency=True)
     started.engine.runner.warm_up()
-    model = ServedModel(config.model, started)
-    with closing(model.loop):
-        server = Server(model, profile_dir)
-        # uvicorn raises a signal again once it has shut down, for whatever handler came before.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, server.handle_exit)
-        # Start-up leaves so many objects that a full collection would stall every stream.
-        gc.collect()
-        gc.freeze()
-        port.listen()
-        logger.info("Serving %s on %s", model.name, port.url)
-        server.run([port.socket])
+    model = ServedModel(config, options, started)
+    server = Server(model)
+    # uvicorn raises a signal again once it has shut down, for whatever handler came before.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    _index_vocabulary(started.intake)
+    # Start-up leaves so many objects that a full collection would stall every stream.
+    gc.collect()
+    gc.freeze()
+    port.listen()
+    logger.info(
+        "Serving %s on %s", model.name, port.url("https" if options.ssl_certfile else "http")
+    )
+    server.run([port.socket])
+    if model.loop.is_alive:  # Stuck in a step, which Python's own exit could wait for.
+        os._exit(1)
+    if server.failure:
+        raise server.failure
+
+
+def _check_certificate(options: ServerOptions) -> None:
+    if options.ssl_keyfile and not options.ssl_certfile:
+        raise StartupError("--ssl-keyfile needs --ssl-certfile")
+    if options.ssl_certfile:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
+        except OSError as error:
+            raise StartupError(f"can't load --ssl-certfile and --ssl-keyfile: {error}") from error
+
+
+def _index_vocabulary(intake: Intake) -> None:
+    """This holds the interpreter's lock, so the first grammar would stall every stream."""
+    with suppress(ValueError):  # A request that needs what is missing is told so.
+        intake.rule_maker.compiler.vocabulary()
+        intake.require_tokenizer("prompt").longest_token  # noqa: B018  It is cached.
 
 
 class Server(uvicorn.Server):
-    """At shutdown, a request that takes too long gets an error body, not a broken connection."""
+    """A request that can't be finished gets an error body, not a broken connection."""
 
-    def __init__(self, model: ServedModel, profile_dir: Path | None = None) -> None:
+    def __init__(self, model: ServedModel) -> None:
+        options = self._options = model.options
         config = uvicorn.Config(
-            create_app(model, profile_dir),
+            create_app(model),
             lifespan="off",
+            ws="none",
             log_config=None,
             access_log=False,
+            ssl_certfile=options.ssl_certfile,
+            ssl_keyfile=options.ssl_keyfile,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=DRAIN_SECONDS + 2,
+            timeout_graceful_shutdown=round(options.drain_timeout) + 7,
         )
         super().__init__(config)
+        self.failure: EngineStoppedError | None = None
         self._engine_loop = model.loop
+        self._watchdog = Watchdog(model.loop, options.step_timeout)
+        self._stats_log = StatsLog(model.metrics)
+        self._ticks_failed = 0
+
+    async def on_tick(self, counter: int) -> bool:
+        self._watchdog.tick(1 / _TICKS_PER_SECOND)
+        if self._options.logs_stats and counter % (_STATS_SECONDS * _TICKS_PER_SECOND) == 0:
+            self._stats_log.write()
+        self._ticks_failed += self._engine_loop.stopped.done()
+        has_said_so = self._ticks_failed > FAILING_SECONDS * _TICKS_PER_SECOND
+        return await super().on_tick(counter) or has_said_so
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        logger.info("Stopping. Open requests have %s s, or until another Ctrl-C", DRAIN_SECONDS)
+        loop, seconds = self._engine_loop, self._options.drain_timeout
+        if not loop.stopped.done():
+            logger.info("Stopping. Open requests have %g s, or until another Ctrl-C", seconds)
         draining = asyncio.create_task(super().shutdown(sockets))
-        for _ in range(DRAIN_SECONDS * 10):
+        for _ in range(round(seconds * _TICKS_PER_SECOND)):
             if draining.done() or self.force_exit:
                 break
-            await asyncio.sleep(0.1)
-        self._engine_loop.close()
+            await asyncio.sleep(1 / _TICKS_PER_SECOND)
+        self.failure = loop.stopped.result() if loop.stopped.done() else None
+        await asyncio.to_thread(loop.close, timeout=5)
         await draining
         if requests := self.server_state.tasks:
             await asyncio.wait(requests, timeout=1)

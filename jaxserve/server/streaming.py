@@ -1,7 +1,7 @@
 """A reply as server-sent events. This runs for every token, and shares the GIL with the engine."""
 
 import logging
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from jaxserve.errors import EngineStoppedError
 from jaxserve.server.disconnect import unless_client_leaves
 from jaxserve.server.encoding import Json, to_json
-from jaxserve.server.errors import error_body
+from jaxserve.server.errors import GenerationError, error_body
 from jaxserve.server.exchange import Exchange
 from jaxserve.server.schemas import StreamOptions
 from jaxserve.server.usage import Usage
@@ -23,22 +23,24 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, held: ExitStack) -> None:
+        """`held` is released when the stream ends."""
         self.status_code, self.background = 200, None
         self.init_headers({"Cache-Control": "no-cache"})
-        self._exchange = exchange
+        self._exchange, self._held = exchange, held
         self._options = exchange.request.stream_options or StreamOptions()
         self._opening = f"data: {to_json(exchange.header)[:-1]},"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        await unless_client_leaves(self._send_events(send), receive)
+        with self._held:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await unless_client_leaves(self._send_events(send), receive)
 
     async def _send_events(self, send: Send) -> None:
         try:
             last_events = await self._send_all_but_last(send)
         except Exception as error:
-            if not isinstance(error, EngineStoppedError):
+            if not isinstance(error, EngineStoppedError | GenerationError):
                 logger.exception("A stream failed")
             last_events = f"data: {to_json(error_body(error))}\n\n"
         await send(
@@ -51,7 +53,7 @@ class EventStream(Response):
         usage = Usage(exchange.jobs)
         always_counts = options.include_usage and options.continuous_usage_stats
         num_unfinished = len(exchange.jobs)
-        async with aclosing(exchange.model.streams.run(exchange.jobs)) as outputs:
+        async with aclosing(exchange.run()) as outputs:
             async for job_index, output in outputs:
                 usage.add(job_index, output)
                 events = ""

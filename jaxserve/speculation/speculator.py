@@ -30,7 +30,8 @@ class Speculator:
         requests = [
             request
             for request in decoding
-            if len(request.token_ids) + 1 < min(request.max_len, config.max_model_len or 2**31)
+            if request.takes_drafts
+            and len(request.token_ids) + 1 < min(request.max_len, config.max_model_len or 2**31)
             and (not asks or self.drafter.has_guess(request))
         ]
         if not (requests and most):

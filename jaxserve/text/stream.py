@@ -10,9 +10,14 @@ from jaxserve.text.tokenizer import Tokenizer
 class TextStream:
     """Never releases part of a character, or text that may turn out to open a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, shown: frozenset[int] = frozenset()
+    ) -> None:
+        """`shown` are special tokens that stay in the text, for a parser to find."""
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        if shown:
+            self._skipped -= shown
         self._unfinished = b""  # The first bytes of a character.
         self._stops: Sequence[str] = params.stop or ()
         self._keeps_stop = params.include_stop_str_in_output

@@ -1,14 +1,14 @@
 """A model's tokenizer and chat template."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jaxserve.errors import RequestError, StartupError
+from jaxserve.text.messages import Message, for_template
 from jaxserve.text.token_bytes import TokenBytes
-
-Message = Mapping[str, Any]
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -55,6 +55,21 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         return self.token_bytes[token_id].decode(errors="replace")
 
+    def spelling(self, token_id: int) -> str | None:
+        """A token as the vocabulary writes it."""
+        return self._backend.id_to_token(token_id)
+
+    def ids_of(self, spellings: Iterable[str]) -> frozenset[int]:
+        return frozenset(i for i in map(self._backend.token_to_id, spellings) if i is not None)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def as_json(self) -> str:
+        return self._backend.to_str()
+
     def render_chat(
         self,
         messages: Sequence[Message],
@@ -72,7 +87,7 @@ class Tokenizer:
             raise RequestError("continue_final_message", "needs add_generation_prompt to be false")
         if not isinstance(messages, Sequence) or not messages:
             raise RequestError("messages", "must be a non-empty list")
-        conversation = [_with_plain_content(message) for message in messages]
+        conversation = [for_template(message) for message in messages]
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise RequestError("chat_template_kwargs", "must be a dict")
         variables = dict(chat_template_kwargs or {})
@@ -105,21 +120,3 @@ _RESERVED_NAMES = frozenset(
         "tools",
     }
 )
-
-
-def _with_plain_content(message: Message) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError("messages", "must each be an object with a role")
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":
-        content = ""
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RequestError("messages", "must each have content: a string, or a list of text parts")
-    return {**message, "content": content}
-
-
-def _is_text_part(part: Any) -> bool:
-    is_text = isinstance(part, Mapping) and part.get("type") == "text"
-    return is_text and isinstance(part.get("text"), str)

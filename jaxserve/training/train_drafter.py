@@ -52,7 +52,8 @@ def train_drafter(config: EngineConfig, training: Training) -> list[float]:
     if config.speculative_config or config.load_format == "dummy":
         raise StartupError("train-drafter takes no speculative_config and no dummy weights")
     _claim(training.output)
-    spec = families.read_spec(read_json(locate(config.model, SMALL_FILES) / "config.json"))
+    config_json = read_json(locate(config.model, SMALL_FILES) / "config.json")
+    spec = families.read_spec(config_json | (config.hf_overrides or {}))
     held_out, prompts = _split_prompts(config, spec, training)
     taps = tuple(min(max(layer, 0), spec.num_layers) for layer in default_taps(spec))
 

@@ -20,7 +20,7 @@ def names_in_profile(folder):
 def test_counts_agree_with_a_real_server_and_each_run_is_cold(jaxserve, tiny_folder, tmp_path):
     prompts, result = tmp_path / "prompts.jsonl", tmp_path / "result.json"
     prompts.write_text(json.dumps({"prompt": "z" * 40}))
-    with server_thread(tiny_folder, profile_dir=tmp_path / "profile") as (_, api, _):
+    with server_thread(tiny_folder, {"profile_dir": tmp_path / "profile"}) as (_, api, _):
 
         def bench(flags, *more):
             fixed = ["--base-url", api.url, "--num-prompts", 4, "--output-len", 3, "--ignore-eos"]

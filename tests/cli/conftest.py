@@ -17,3 +17,16 @@ def jaxserve(monkeypatch, capsys):
         return ending.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def served(jaxserve, monkeypatch):
+    """What `jaxserve serve` would start."""
+
+    def parse(flags):
+        calls = []
+        monkeypatch.setattr("jaxserve.server.serve.serve", lambda *given: calls.append(given))
+        assert jaxserve("serve", "name", *flags.split()) == (0, "", "")
+        return calls[0]
+
+    return parse

@@ -49,6 +49,7 @@ def test_generate_prints_only_the_text_and_needs_no_server_library(tiny_folder, 
     # Recent releases of typer use Pydantic themselves, but only once a command runs.
     script = (
         "import sys; sys.modules.update(fastapi=None, starlette=None, uvicorn=None);"
+        "sys.modules.update(llguidance=None);"
         "from jaxserve.cli import main; assert 'pydantic' not in sys.modules; main()"
     )
     result = subprocess.run(

@@ -8,24 +8,12 @@ import pytest
 
 from jaxserve.cli.process import set_up_jax
 from jaxserve.config import EngineConfig
+from jaxserve.server.options import ServerOptions
 from tests.server.servers import ROOT
 
 
-@pytest.fixture
-def served(jaxserve, monkeypatch):
-    """What `jaxserve serve` would start."""
-
-    def parse(flags):
-        calls = []
-        monkeypatch.setattr("jaxserve.server.serve.serve", lambda *given: calls.append(given))
-        assert jaxserve("serve", "name", *flags.split()) == (0, "", "")
-        return calls[0]
-
-    return parse
-
-
 def test_defaults_are_the_engines_on_loopback(served):
-    assert served("") == (EngineConfig(model="name"), "127.0.0.1", 8000, None)
+    assert served("") == (EngineConfig(model="name"), ServerOptions(host="127.0.0.1", port=8000))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ def api(log):
     """SmolLM2 in its default dtype, in a process of its own."""
     flags = "--max-model-len 256 --max-num-batched-tokens 64 --max-num-seqs 8"
     flags += " --kv-cache-memory-bytes 200M --enable-prompt-tokens-details"
+    flags += " --tool-call-parser hermes"
     with server_process(log, SMOLLM, *flags.split(), JAX_LOG_COMPILES="1") as (_, api):
         yield api
 

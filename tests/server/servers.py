@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import start_engine
+from jaxserve.server.options import ServerOptions
 from jaxserve.server.port import Port
 from jaxserve.server.serve import Server
 from jaxserve.server.served_model import ServedModel
@@ -53,12 +55,13 @@ def strict_json(text):
 class Api:
     """`complete` and `chat` go through the openai client, and are greedy unless told otherwise."""
 
-    def __init__(self, url):
+    def __init__(self, url, key="none"):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+        headers = {"Authorization": f"Bearer {key}"}
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(
             base_url=f"{url}/v1",
-            api_key="none",
+            api_key=key,
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
@@ -94,9 +97,10 @@ class Api:
 
 
 @contextmanager
-def server_process(log, *arguments, **environment):
+def server_process(log, *arguments, script=None, **environment):
     """Yields the process of `jaxserve serve`, and its API, once it is ready."""
-    command = [sys.executable, "-m", "jaxserve", "serve", "--port", "0", *map(str, arguments)]
+    program = ["-c", script] if script else ["-m", "jaxserve"]
+    command = [sys.executable, *program, "serve", "--port", "0", *map(str, arguments)]
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=ROOT, env=os.environ | environment, stdout=output, stderr=output
@@ -114,16 +118,28 @@ def server_process(log, *arguments, **environment):
 
 
 @contextmanager
-def server_thread(folder, profile_dir=None, **settings):
+def server_thread(folder, options=None, **settings):
     """Yields a server's model, its API and the server. It compiles on demand."""
     config = EngineConfig(model=str(folder), **settings)
-    model = ServedModel(config.model, start_engine(config, favours_latency=True))
-    server, port = Server(model, profile_dir), Port("127.0.0.1", 0)
+    model = ServedModel(
+        config, ServerOptions(**options or {}), start_engine(config, favours_latency=True)
+    )
+    server, port = Server(model), Port("127.0.0.1", 0)
     port.listen()
     thread = threading.Thread(target=server.run, args=([port.socket],))
     thread.start()
     try:
-        yield model, Api(port.url), server
+        yield model, Api(port.url(), *model.options.api_keys[:1]), server
     finally:
         server.should_exit = True
         thread.join()
+
+
+@contextmanager
+def open_request(api, **body):
+    """Yields the connection of a chat request, and hangs up at the end."""
+    content = json.dumps({"messages": HI, "ignore_eos": True} | body)
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+    with socket.create_connection(("127.0.0.1", httpx.URL(api.url).port)) as connection:
+        connection.sendall(f"{head}\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
+        yield connection

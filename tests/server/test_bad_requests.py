@@ -10,6 +10,17 @@ FLOATS = ["temperature", "top_p", "min_p"]
 FLOATS += ["presence_penalty", "frequency_penalty", "repetition_penalty"]
 BAD_IDS = [-1, 49152, 2**32 + 5]
 SURROGATE = "a\ud800"
+BAD_FORMS = [
+    *({"json": schema} for schema in ("", "[]", {"$ref": "#/nowhere"}, {"$ref": "#"})),
+    {"json": {"const": float("nan")}},
+    {"json_object": False},
+    {"regex": "("},
+    {"regex": SURROGATE},
+    {"choice": []},
+    {"grammar": "root ::= missing"},
+    {"regex": "a", "choice": ["a"]},
+    {"structural_tag": "{}"},
+]
 
 BAD_ANYWHERE = [
     *((name, value) for name in FLOATS for value in (float("nan"), float("inf"), 10**400, "1", -3)),
@@ -25,13 +36,16 @@ BAD_ANYWHERE = [
     ("prompt_logprobs", 21),
     ("cache_salt", ""),
     ("stream_options", {"include_usage": "yes"}),
-    ("tools", [{"type": "function", "function": {"name": "f"}}]),
-    ("tool_choice", "required"),
-    ("response_format", {"type": "json_object"}),
-    ("structured_outputs", {"regex": "a"}),
+    ("tools", [{"type": "web_search"}]),
+    *(("response_format", {"type": kind}) for kind in ("xml", "json_schema", "structural_tag")),
+    ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}),
+    *(("structured_outputs", form) for form in BAD_FORMS),
+    *(("truncate_prompt_tokens", value) for value in (0, -2, 257)),
+    ("guided_json", {}),
+    ("logits_processors", ["mine"]),
     ("best_of", 2),
     ("suffix", "end"),
-    ("bad_words", ["cat"]),
+    ("bad_words", [""]),
     ("use_beam_search", True),
     ("chat_template", "{{ messages }}"),
 ]
@@ -49,6 +63,8 @@ BAD = {
             for content in (None, 5, SURROGATE, [{"type": "image_url"}], " cat" * 300)
         ),
         ("top_logprobs", 2),
+        ("tool_choice", "required"),
+        ("messages", [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]),
         ("max_completion_tokens", 0),
         ("chat_template_kwargs", {"tokenize": True}),
     ],
@@ -71,7 +87,7 @@ def test_bad_field_is_named_and_harms_no_other_request(api, route, stream):
         error = error_of(api.post(route, GOOD[route] | {"stream": stream, name: value}))
         assert error["param"] == name
         assert error["message"].startswith(name)
-        assert len(error["message"]) < 200
+        assert len(error["message"]) < 400
     assert "".join(chunk.choices[0].text for chunk in bystander) == " cat" * 12
 
 

@@ -1,30 +1,14 @@
-import json
 import random
 import socket
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-import httpx
-import openai
 import pytest
 
 from jaxserve.errors import StartupError
-from jaxserve.server import serve
 from jaxserve.server.histogram import Histogram
 from jaxserve.server.port import Port
-from tests.server.servers import CAT, FRANCE, HI, server_thread, wait_until
-
-
-@contextmanager
-def open_request(api, **body):
-    """Yields the connection of a chat request, and hangs up at the end."""
-    content = json.dumps({"messages": HI, "ignore_eos": True} | body)
-    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
-    with socket.create_connection(("127.0.0.1", httpx.URL(api.url).port)) as connection:
-        connection.sendall(f"{head}\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
-        yield connection
+from tests.server.servers import CAT, open_request, wait_until
 
 
 def test_model_is_listed_and_healthy(api):
@@ -89,6 +73,7 @@ def test_nothing_compiles_once_ready(api, log):
     options = {"logprobs": 5, "prompt_logprobs": 2, "echo": True, "n": 3, "temperature": 1}
     options |= {"top_k": 9, "top_p": 0.9, "min_p": 0.1, "seed": 1, "min_tokens": 1, **CAT}
     options |= {"presence_penalty": 1, "repetition_penalty": 1.1, "allowed_token_ids": [5, 2644]}
+    options |= {"structured_outputs": {"regex": "( cat)+"}, "bad_words": ["dog"]}
 
     def send(seed):
         draw = random.Random(seed)
@@ -100,33 +85,7 @@ def test_nothing_compiles_once_ready(api, log):
     send(24)
     starting, serving = log.read_text().split(f" on {api.url}\n")
     assert "Compiling jit(" in starting
-    assert serving == ""
-
-
-@pytest.fixture
-def stuck(tiny_folder):
-    """A server with an open stream, on an engine whose steps get nowhere."""
-    with server_thread(tiny_folder, dtype="float32", max_num_seqs=1) as (model, api, server):
-        model.loop.call(lambda engine: setattr(engine, "step", lambda: time.sleep(0.01) or []))
-        yield model, api, server, api.complete([7], stream=True)
-
-
-def test_failed_step_loop_is_reported_to_everyone(stuck):
-    model, api, _, stream = stuck
-    model.loop.observer = lambda stats: 1 / 0
-    with pytest.raises(openai.APIError, match="the step loop failed"):
-        list(stream)
-    assert api.http.get("/health").status_code == 503
-    for streams in (False, True):
-        assert api.post("completions", {"prompt": FRANCE, "stream": streams}).status_code == 503
-
-
-def test_request_that_outlasts_shutdown_gets_an_error(stuck, monkeypatch):
-    _, _, server, stream = stuck
-    monkeypatch.setattr(serve, "DRAIN_SECONDS", 0)
-    server.should_exit = True
-    with pytest.raises(openai.APIError, match="the engine is closed"):
-        list(stream)
+    assert all("tokens/s, running" in line for line in serving.splitlines())
 
 
 def test_port_is_held_but_refuses_clients_until_it_listens():

@@ -1,0 +1,65 @@
+"""`--config FILE.yaml`: flags kept in a file."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import yaml
+
+from jaxserve.errors import InputFileError
+from jaxserve.json_records import read_text
+
+_BOOLEAN, _NULL = "tag:yaml.org,2002:bool", "tag:yaml.org,2002:null"
+
+
+def with_config_file(
+    arguments: Sequence[str], takes_value: Collection[str], has_negative: Collection[str]
+) -> list[str]:
+    """Adds the file's flags, but for those that the arguments give themselves."""
+    given = {}
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        name, has_value, value = argument.partition("=")
+        given[name.replace("_", "-").replace("--no-", "--")] = value if has_value else following
+    if not given.get("--config"):
+        return list(arguments)
+    added = []
+    for flag, node in _entries(Path(given["--config"]).expanduser()):
+        if flag in given or node.tag == _NULL:
+            continue
+        if node.tag != _BOOLEAN or flag in takes_value:
+            added += [f"{flag}={value}" for value in _values(node)]
+        elif yaml.SafeLoader.bool_values[node.value.lower()]:
+            added.append(flag)
+        elif flag in has_negative:
+            added.append(f"--no-{flag[2:]}")
+    return [*arguments, *added]
+
+
+def _entries(path: Path) -> Iterator[tuple[str, yaml.Node]]:
+    source = read_text(path)
+    try:
+        root = yaml.compose(source, yaml.SafeLoader)
+        yaml.safe_load(source)
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise InputFileError(f"{path} line {line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputFileError(f"{path} is not valid YAML: {error}") from error
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise InputFileError(f"{path} must have lines like `port: 8000`")
+    seen = {"--config"}
+    for key, node in root.value if root else ():
+        flag = "--" + str(key.value).lstrip("-").replace("_", "-")
+        if flag in seen:
+            raise InputFileError(f"{path} line {key.start_mark.line + 1} gives {flag} again")
+        seen.add(flag)
+        yield flag, node
+
+
+def _values(node: yaml.Node) -> list[str]:
+    """A scalar stays as it was written: YAML would read the key 0123 as the number 83."""
+    if isinstance(node, yaml.SequenceNode):
+        return [value for item in node.value for value in _values(item)]
+    if isinstance(node, yaml.MappingNode):
+        return [json.dumps(yaml.SafeLoader("").construct_document(node), default=str)]
+    return [node.value]

@@ -1,0 +1,96 @@
+"""Flags of `vllm serve` that jaxserve has no setting for."""
+
+import logging
+from collections.abc import Sequence
+
+from jaxserve.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_XLA = "XLA compiles every step"
+_ALWAYS = "it is always on"
+_NOT_LOGGED = "requests are never logged"
+
+IDLE_SWITCHES = {
+    "--enforce-eager": _XLA,
+    "--disable-custom-all-reduce": _XLA,
+    "--disable-cascade-attn": _XLA,
+    "--trust-remote-code": "no code from a model's folder is run",
+    "--enable-auto-tool-choice": "--tool-call-parser is enough",
+    "--enable-prompt-tokens-details": _ALWAYS,
+    "--enable-tokenizer-info-endpoint": _ALWAYS,
+    "--enable-server-load-tracking": _ALWAYS,
+    "--disable-frontend-multiprocessing": "the server is one process",
+    "--enable-log-requests": _NOT_LOGGED,
+    "--disable-log-requests": _NOT_LOGGED,
+    "--disable-uvicorn-access-log": _NOT_LOGGED,
+}
+IDLE_OPTIONS = {
+    "--compilation-config": _XLA,
+    "-cc": _XLA,
+    "--optimization-level": _XLA,
+    "--cudagraph-capture-sizes": _XLA,
+    "--max-cudagraph-capture-size": _XLA,
+    "--max-seq-len-to-capture": _XLA,
+    "--distributed-executor-backend": "the server is one process",
+    "--api-server-count": "the server is one process",
+    "--max-log-len": _NOT_LOGGED,
+    "--uvicorn-log-level": _NOT_LOGGED,
+    "--prefix-caching-hash-algo": "blocks are named by SHA-256",
+    "--stream-interval": "tokens are sent as they come",
+}
+# Any value but these would change what is served.
+ONLY_VALUES = {
+    "--tensor-parallel-size": ("1",),
+    "-tp": ("1",),
+    "--pipeline-parallel-size": ("1",),
+    "-pp": ("1",),
+    "--data-parallel-size": ("1",),
+    "-dp": ("1",),
+    "--kv-cache-dtype": ("auto",),
+    "--logprobs-mode": ("raw_logprobs",),
+    "--tokenizer-mode": ("auto", "hf"),
+    "--runner": ("auto", "generate"),
+    "--revision": ("main",),
+    "--response-role": ("assistant",),
+    "--chat-template-content-format": ("auto", "string"),
+    "--cpu-offload-gb": ("0",),
+}
+REMOVED = {
+    "--swap-space": "a preempted request is recomputed, so size the pool: --kv-cache-memory-bytes",
+    "--preemption-mode": "a preempted request is always recomputed",
+    "--num-scheduler-steps": "--async-scheduling, which is on, hides the scheduler's time",
+    "--guided-decoding-backend": "llguidance serves a request's structured_outputs, with no flag",
+    "--logits-processor-pattern": "use a request's logit_bias, bad_words or structured_outputs",
+    "--speculative-model": "use --speculative-config",
+    "--num-speculative-tokens": "use --speculative-config",
+}
+
+
+def without_vllm_flags(arguments: Sequence[str]) -> list[str]:
+    kept, remaining = [], list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        name, has_value, value = argument.partition("=")
+        flag = name.replace("_", "-").partition(".")[0]
+        if flag in REMOVED:
+            raise StartupError(f"{flag} is gone, as in vLLM V1: {REMOVED[flag]}")
+        if (flag in IDLE_OPTIONS or flag in ONLY_VALUES) and not has_value and remaining:
+            value = remaining.pop(0)
+            while flag.endswith("-sizes") and remaining and remaining[0].isdecimal():
+                remaining.pop(0)
+        if flag in ONLY_VALUES:
+            if value not in ONLY_VALUES[flag]:
+                allowed = " or ".join(ONLY_VALUES[flag])
+                raise StartupError(f"{flag} {value} is not supported, only {allowed}")
+        elif reason := _why_idle(flag):
+            logger.info("%s has no effect: %s", flag, reason)
+        else:
+            kept.append(argument)
+    return kept
+
+
+def _why_idle(flag: str) -> str | None:
+    if flag in ("-O0", "-O1", "-O2", "-O3"):
+        return _XLA
+    return IDLE_OPTIONS.get(flag) or IDLE_SWITCHES.get(flag.replace("--no-", "--"))

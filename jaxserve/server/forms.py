@@ -1,0 +1,31 @@
+"""`response_format` and `structured_outputs`, as the engine takes them."""
+
+from dataclasses import fields
+
+from jaxserve.checks import brief
+from jaxserve.errors import RequestError
+from jaxserve.server.schemas import GenerationRequest
+from jaxserve.structured_outputs import StructuredOutputsParams
+
+_KEYS = {field.name for field in fields(StructuredOutputsParams)}
+
+
+def requested_form(request: GenerationRequest) -> StructuredOutputsParams | None:
+    given = {k: v for k, v in (request.structured_outputs or {}).items() if v is not None}
+    if unknown := [key for key, value in given.items() if value and key not in _KEYS]:
+        raise RequestError("structured_outputs", f"doesn't support {brief(unknown[0])}")
+    if (wanted := request.response_format).type == "json_object":
+        given["json_object"] = True
+    elif wanted.type == "json_schema":
+        if (schema := wanted.json_schema.get("schema")) is None:
+            raise RequestError("response_format", "needs json_schema.schema")
+        if given.setdefault("json", schema) != schema:
+            raise RequestError("response_format", "differs from structured_outputs: give one")
+    if not given:
+        return None
+    return StructuredOutputsParams(**{key: given[key] for key in given.keys() & _KEYS})
+
+
+def form_names(request: GenerationRequest) -> dict[str, str]:
+    """The request's name for a field that the engine may complain of."""
+    return {} if request.structured_outputs else {"structured_outputs": "response_format"}

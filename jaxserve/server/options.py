@@ -1,0 +1,27 @@
+"""The server's own settings. Each is a flag of `jaxserve serve`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    model_names: tuple[str, ...] = ()
+    chat_template: str | None = None
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    tool_call_parser: str | None = None
+    parses_reasoning: bool = False
+    max_queued_samples: int = 16_384
+    max_queued_tokens: int = 2**26
+    step_timeout: float = 300
+    drain_timeout: float = 10
+    logs_stats: bool = True
+    profile_dir: Path | None = None
+    has_dev_routes: bool = False

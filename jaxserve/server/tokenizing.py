@@ -1,0 +1,57 @@
+"""/tokenize, /detokenize and /tokenizer_info. FastAPI runs these on threads."""
+
+from fastapi import APIRouter, Response
+
+from jaxserve.errors import RequestError
+from jaxserve.server.encoding import json_response
+from jaxserve.server.schemas import DetokenizeRequest, TokenizeRequest
+from jaxserve.server.served_model import ServedModel
+
+MAX_TOKENS = 2**21
+
+
+def tokenizer_routes(model: ServedModel) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/tokenize")
+    def tokenize(request: TokenizeRequest) -> Response:
+        model.check_name(request.model)
+        tokenizer = model.intake.require_tokenizer("prompt")
+        if (request.prompt is None) == (not request.messages):
+            raise RequestError("prompt", "or messages is required, and not both")
+        text = model.render_chat(request) if request.prompt is None else request.prompt
+        adds_special = request.add_special_tokens
+        if adds_special is None:
+            adds_special = request.prompt is not None
+        tokens = tokenizer.encode(text, adds_special)
+        _check_count("prompt", tokens)
+        spellings = list(map(tokenizer.spelling, tokens)) if request.return_token_strs else None
+        counts = {"count": len(tokens), "max_model_len": model.limits.max_model_len}
+        return json_response(counts | {"tokens": tokens, "token_strs": spellings})
+
+    @router.post("/detokenize")
+    def detokenize(request: DetokenizeRequest) -> Response:
+        model.check_name(request.model)
+        tokenizer = model.intake.require_tokenizer("tokens")
+        _check_count("tokens", request.tokens)
+        model.intake.check_ids("tokens", request.tokens)
+        return json_response({"prompt": tokenizer.decode(request.tokens)})
+
+    @router.get("/tokenizer_info")
+    def describe_tokenizer() -> Response:
+        loaded = model.intake.require_tokenizer("tokenizer_info").hugging_face
+        return json_response(
+            {
+                "tokenizer_class": type(loaded).__name__,
+                "model_max_length": loaded.model_max_length,
+                "chat_template": model.options.chat_template or loaded.chat_template,
+                **loaded.special_tokens_map,
+            }
+        )
+
+    return router
+
+
+def _check_count(field: str, tokens: list[int]) -> None:
+    if len(tokens) > MAX_TOKENS:
+        raise RequestError(field, f"has {len(tokens)} tokens, and the limit is {MAX_TOKENS}")

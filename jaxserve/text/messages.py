@@ -1,0 +1,52 @@
+"""Chat messages as clients send them, turned into what chat templates expect."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from jaxserve.checks import brief
+from jaxserve.errors import RequestError
+
+Message = Mapping[str, Any]
+
+
+def for_template(message: Message) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError("messages", "must each be an object with a role")
+    plain = {key: value for key, value in message.items() if value is not None}
+    plain["content"] = plain_content(message)
+    if calls := plain.pop("tool_calls", None):  # Some templates take an empty list for a call.
+        if not isinstance(calls, list):
+            raise RequestError("messages", f"must hold tool_calls as a list, not {brief(calls)}")
+        plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
+    return plain
+
+
+def plain_content(message: Message) -> str:
+    content = message.get("content")
+    if content is None and message["role"] == "assistant":
+        return ""
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise RequestError("messages", "must each have content: a string, or a list of text parts")
+    return content
+
+
+def _is_text_part(part: Any) -> bool:
+    is_text = isinstance(part, Mapping) and part.get("type") == "text"
+    return is_text and isinstance(part.get("text"), str)
+
+
+def _with_parsed_arguments(call: Any) -> dict[str, Any]:
+    """The API has arguments as JSON text, and templates write them as JSON again."""
+    try:
+        arguments = call["function"].get("arguments") or {}
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+    except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
+        problem = f"hold a tool call without a function that has JSON arguments: {brief(call)}"
+        raise RequestError("messages", problem) from None

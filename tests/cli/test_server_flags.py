@@ -1,0 +1,78 @@
+import logging
+
+import pytest
+
+YAML = """\
+# A comment
+port: 9000
+api-key: 0123
+served_model_name: [1.10, no]
+enable-prefix-caching: false
+disable-log-stats: true
+enforce-eager: true
+trust-remote-code: false
+tokenizer:
+max-model-len: 1k
+chat-template: |
+  {{ "é" }}
+speculative-config: {method: ngram, num_speculative_tokens: 3}
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_config_file_gives_flags_as_they_were_written(served, tmp_path, encoding, ending):
+    (path := tmp_path / "flags.yaml").write_text(YAML, encoding, newline=ending)
+    engine, options = served(f"--config {path}")
+    assert (options.port, options.api_keys, options.model_names) == (
+        9000,
+        ("0123",),
+        ("1.10", "no"),
+    )
+    assert (options.logs_stats, options.chat_template) == (False, '{{ "é" }}\n')
+    assert (engine.enable_prefix_caching, engine.max_model_len, engine.tokenizer) == (
+        False,
+        1000,
+        None,
+    )
+    assert engine.speculative_config.num_speculative_tokens == 3
+
+    engine, options = served(f"--api_key a b --config={path} --enable-prefix-caching --port=1")
+    assert (options.port, options.api_keys, engine.enable_prefix_caching) == (1, ("a", "b"), True)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("port: 1\nport: 2", "line 2 gives --port again"),
+        ("api-key: [secret", "line 1 is not valid YAML"),
+        ("- port", "lines like"),
+        ("swap-space: 4", "--kv-cache-memory-bytes"),
+        ("tensor-parallel-size: 2", "only 1"),
+        ("api-key: ''", "can't be empty"),
+        ("chat-template: no/such.jinja", "can't read no/such.jinja"),
+        ("chat-template: '{% if %}'", "line 1"),
+        ("default-chat-template-kwargs: 3", "JSON object"),
+        ("hf-overrides: nothing", "hf_overrides"),
+        ("ssl-certfile: no/such.pem", "--ssl-certfile"),
+    ],
+)
+def test_a_mistake_gets_one_line(jaxserve, tmp_path, content, cause):
+    (path := tmp_path / "flags.yaml").write_text(content)
+    status, _, errors = jaxserve("serve", "./no/model", "--config", path, "--port", 0)
+    [line] = errors.splitlines()
+    assert status == 1 and cause in line and "secret" not in line
+
+
+def test_flags_with_no_meaning_here_are_accepted_with_a_note(served, caplog):
+    flags = "--enforce-eager -O3 --cudagraph-capture-sizes 1 2 -tp 1 --compilation_config.mode=3"
+    with caplog.at_level(logging.INFO, "jaxserve"):
+        assert served(f"{flags} --seed 4") == served("--seed 4")
+    assert len(caplog.messages) == 4 and "--enforce-eager has no effect" in caplog.text
+
+
+def test_origins_and_keys_are_taken_as_vllm_takes_them(served, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    _, options = served('--allowed-origins ["https://a.example/","*"]')
+    assert (options.allowed_origins, options.api_keys) == (("https://a.example", "*"), ("key",))

@@ -1,0 +1,90 @@
+import json
+import random
+from functools import partial
+
+import pytest
+
+from jaxserve.text.reasoning import Thinking
+from jaxserve.text.reply import ReplyParser, read_plain
+from jaxserve.text.tool_calls import read_arguments, read_hermes, read_json_calls
+
+HERMES, LLAMA = partial(read_hermes, ["f"]), partial(read_json_calls, ["f", "g"])
+TRICKY = json.dumps({"a": 'é "}{" \\ </tool_call>', "b": {"c": [1]}}, ensure_ascii=False)
+TAGGED = f'<tool_call>\n{{"name": "f", "arguments": {TRICKY}}}\n</tool_call>'
+BARE = f'{{"name": "f", "parameters": {TRICKY}}}'
+
+
+def parse(pieces, answer, thinking):
+    parser, reasoning, content, calls = ReplyParser(thinking, answer), "", "", []
+    for index, piece in enumerate(pieces, 1):
+        parts = parser.feed(piece, is_last=index == len(pieces))
+        reasoning, content = reasoning + parts.reasoning, content + parts.content
+        for call in parts.calls:
+            if call.name is not None:
+                calls.append([call.name, ""])
+            assert call.index == len(calls) - 1
+            calls[-1][1] += call.arguments
+    return reasoning, content, calls
+
+
+def every_cut(text):
+    return [[*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))]
+
+
+@pytest.mark.parametrize(
+    ("answer", "text", "content", "calls"),
+    [
+        (HERMES, f"Sure <tool. {TAGGED}\n{TAGGED}", "Sure <tool. ", [["f", TRICKY]] * 2),
+        (HERMES, '<tool_call>{"arguments": {}, "name": "g"}', "", [["g", "{}"]]),
+        (HERMES, '<tool_call>{"name": "f"}</tool_call> Done', "Done", [["f", "{}"]]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\":1}"}', "", [["f", '{"a": 1}']]),
+        (HERMES, "<tool_call> {oops}</tool_call>", None, []),
+        (HERMES, TAGGED[:50], None, []),
+        (HERMES, "a <tool_cal", None, []),
+        (LLAMA, f'<|python_tag|>{BARE}; {{"name": "g"}}\n', "", [["f", TRICKY], ["g", "{}"]]),
+        (LLAMA, f"{BARE} and so on", " and so on", [["f", TRICKY]]),
+        (LLAMA, ' {"name": "Ada", "parameters": {}} is a person', None, []),
+        (LLAMA, f" See {BARE}", None, []),
+        (LLAMA, BARE[:-1], None, []),
+        (partial(read_arguments, "f"), TRICKY, "", [["f", TRICKY]]),
+    ],
+)
+def test_calls_are_found_wherever_the_text_is_cut(answer, text, content, calls):
+    expected = "", text if content is None else content, calls
+    for pieces in every_cut(text):
+        assert parse(pieces, answer, Thinking.MAY) == expected, pieces
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [
+        ("assistant\n", f"\n<think>a </b></think>\n\nHi {TAGGED}", ("a </b>", "Hi ", 1)),
+        ("assistant\n<think>\n", f"{TAGGED}</think>Hi", (TAGGED, "Hi", 0)),
+        ("<think>\n\n</think>\n\n", "<think>a</think>", ("", "<think>a</think>", 0)),
+        ("assistant\n", " Hi <think>", ("", " Hi <think>", 0)),
+        ("assistant\n", "<think>cut short</thi", ("cut short</thi", "", 0)),
+    ],
+)
+def test_reasoning_is_split_off_wherever_the_text_is_cut(prompt, text, expected):
+    for pieces in every_cut(text):
+        reasoning, content, calls = parse(pieces, HERMES, Thinking.after(prompt))
+        assert (reasoning, content, len(calls)) == expected, pieces
+
+
+@pytest.mark.parametrize("answer", [HERMES, LLAMA, partial(read_arguments, "f"), read_plain])
+def test_any_jumble_reads_the_same_in_pieces_as_whole(answer):
+    rng = random.Random(0)
+    scraps = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name":"f"}', *'{}"\\ ;<a\n']
+    for _ in range(150):
+        text, thinking = "".join(rng.choices(scraps, k=8)), rng.choice(list(Thinking))
+        whole = parse([text], answer, thinking)
+        assert all(parse(pieces, answer, thinking) == whole for pieces in every_cut(text)), text
+        if thinking is Thinking.NEVER and not whole[2]:
+            assert whole[1] == text
+
+
+def test_text_is_released_as_soon_as_it_is_settled():
+    parser = ReplyParser(Thinking.MAY, HERMES)
+    assert parser.feed("<think>ab", False).reasoning == "ab"
+    assert parser.feed("</think>Hi <to", False).content == "Hi "
+    assert parser.feed("p>", False).content == "<top>"
