@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +34,7 @@ class Server:
     model: str
     pid: int
     seconds_to_ready: float
+    read_log: Callable[[], str]
 
     def send(
         self,
@@ -99,16 +100,16 @@ def _running(model: str, *command: str | Path) -> Iterator[Server]:
     url, start = f"http://127.0.0.1:{port}", time.perf_counter()
     address = ["--host", "127.0.0.1", "--port", str(port)]
     with (
-        tempfile.TemporaryFile() as log,
+        tempfile.NamedTemporaryFile() as log,
         subprocess.Popen([*command, *address], stdout=log, stderr=log) as process,
     ):
+        read_log = Path(log.name).read_text
         try:
             while not _is_healthy(url):
                 if process.poll() is not None:
-                    log.seek(0)
-                    raise RuntimeError(f"{command[0]} exited: {log.read()[-2000:].decode()}")
+                    raise RuntimeError(f"{command[0]} exited: {read_log()[-2000:]}")
                 time.sleep(0.1)
-            yield Server(url, model, process.pid, time.perf_counter() - start)
+            yield Server(url, model, process.pid, time.perf_counter() - start, read_log)
         finally:
             process.terminate()
 

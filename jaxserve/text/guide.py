@@ -44,8 +44,10 @@ class TokenGuide:
         if self._matcher and self._matcher is self._rules.matcher:
             self._matcher = self._matcher.deep_copy()
         self._output += new_tokens
-        if matcher := self._matcher:
-            matcher.consume_tokens(list(new_tokens))
+        matcher = self._matcher
+        for token in new_tokens:
+            if matcher and not matcher.is_stopped():  # Once it is, only the end of text follows.
+                matcher.consume_token(token)
         recent = self._output[-max(self._opening_lengths, default=0) - 1 :]
         yield self._mask(matcher, recent)
         matcher = matcher.deep_copy() if matcher and drafts else matcher

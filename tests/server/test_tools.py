@@ -82,6 +82,7 @@ def test_a_required_call_is_to_one_of_the_tools(both):
     names = set()
     for seed in range(8):
         options = {"temperature": 50, "seed": seed, "parallel_tool_calls": False}
+        options["chat_template_kwargs"] = {"opening": "<think></think>"}
         _, _, [[name, arguments]], reason = reply(
             both[seed % 2], tools=TOOLS, tool_choice="required", **options
         )
