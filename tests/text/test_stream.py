@@ -3,16 +3,36 @@ import random
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers
+from transformers import PreTrainedTokenizerFast
 
 from jaxserve import SamplingParams
 from jaxserve.text.stream import TextStream
-from jaxserve.text.token_bytes import TokenBytes
 from jaxserve.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny_folder):
     return Tokenizer(tiny_folder)
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    vocabulary = [
+        "▁",
+        "a",
+        "▁a",
+        "\N{REPLACEMENT CHARACTER}",
+        *map("<0x{:02X}>".format, range(256)),
+    ]
+    ids = {token: index for index, token in enumerate(vocabulary)}
+    tokenizer = tokenizers.Tokenizer(models.BPE(ids, [("▁", "a")], byte_fallback=True))
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    stages = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*stages, decoders.Strip(" ", 1, 0)])
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return Tokenizer(folder)
 
 
 def pieces(tokenizer, token_ids, **options):
@@ -50,23 +70,25 @@ def test_text_ends_at_the_stop_string_that_completes_first(tokenizer, keeps):
         assert "".join(streamed) == text[: end if keeps else start]
 
 
-def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
-    vocabulary = ["▁", "a", "▁a", "<0xC3>", "<0xA9>", "\N{REPLACEMENT CHARACTER}"]
-    ids = {token: index for index, token in enumerate(vocabulary)}
-    tokenizer = tokenizers.Tokenizer(models.BPE(ids, [("▁", "a")], byte_fallback=True))
-    tokenizer.normalizer = normalizers.Prepend("▁")
-    stages = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*stages, decoders.Strip(" ", 1, 0)])
-    table = TokenBytes(tokenizer)
-    assert [table[i] for i in range(7)] == [
-        b" ",
-        b"a",
-        b" a",
-        b"\xc3",
-        b"\xa9",
-        b"\xef\xbf\xbd",
-        b"",
-    ]
+def test_sentencepiece_tokens_keep_their_spaces_and_bytes(sentencepiece):
+    spellings = ["▁", "a", "▁a", "<0xC3>", "\N{REPLACEMENT CHARACTER}"]
+    ids = [*sentencepiece.hugging_face.convert_tokens_to_ids(spellings), 9999]
+    expected = [b" ", b"a", b" a", b"\xc3", b"\xef\xbf\xbd", b""]
+    assert [sentencepiece.token_bytes[i] for i in ids] == expected
+
+
+@pytest.mark.parametrize("style", ["tokenizer", "sentencepiece"])
+def test_a_reply_continues_its_prompt_wherever_the_text_is_cut(request, style):
+    tokenizer, rng = request.getfixturevalue(style), random.Random(2)
+    for _ in range(20):
+        text = "a" + "".join(rng.choices("aa  é🦩\n\N{REPLACEMENT CHARACTER}", k=12))
+        for cut in range(1, len(text)):
+            prompt, whole = (tokenizer.encode(part, False) for part in (text[:cut], text))
+            if whole[: len(prompt)] == prompt:
+                assert "".join(pieces(tokenizer, whole[len(prompt) :])) == text[cut:]
+            stop = text[cut : cut + 3]
+            written = "".join(pieces(tokenizer, whole))
+            assert "".join(pieces(tokenizer, whole, stop=[stop])) == written.split(stop)[0]
 
 
 @pytest.mark.parametrize(
