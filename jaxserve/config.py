@@ -80,7 +80,7 @@ class EngineConfig:
             raise StartupError("max_model_len must be positive, or -1 for the most that fit")
         if self.long_prefill_token_threshold and not self.enable_chunked_prefill:
             raise StartupError("long_prefill_token_threshold needs enable_chunked_prefill")
-        for name in ("long_prefill_token_threshold", "max_num_batched_tokens"):
+        for name in ("long_prefill_token_threshold", "max_num_batched_tokens", "block_size"):
             if self.speculative_config and getattr(self, name) == 1:
                 raise StartupError(f"speculative_config has no room for a draft if {name} is 1")
 

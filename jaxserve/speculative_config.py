@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ _NO_EFFECT: dict[str, tuple[Any, ...]] = {
     "draft_tensor_parallel_size": (1,),
     "enforce_eager": (True, False),
     "parallel_drafting": (False,),
+    "disable_padded_drafter_batch": (True, False),
+    "use_local_argmax_reduction": (True, False),
+    "revision": ("main",),
 }
 _ALIASES = {"ngram_gpu": "ngram", "mimo_mtp": "mtp"}
 
@@ -40,7 +44,7 @@ class SpeculativeConfig:
         options = {name: v for name, v in _as_mapping(value).items() if v is not None}
         for name in options.keys() - {field.name for field in fields(SpeculativeConfig)}:
             if (given := options.pop(name)) not in _NO_EFFECT.get(name, ()):
-                raise _error(f"{name}={brief(given)} is not implemented")
+                raise _error(f"{name}={brief(given)} is unknown or not implemented")
         if options.get("model") in ("ngram", "[ngram]"):
             options.setdefault("method", "ngram")
             del options["model"]
@@ -48,7 +52,7 @@ class SpeculativeConfig:
             options["method"] = _ALIASES.get(method, method)
         bounds = "prompt_lookup_min", "prompt_lookup_max"
         for name, other in (bounds, bounds[::-1]):
-            if other in options:
+            if is_integer(options.get(other)) and 1 <= options[other] <= 32:
                 options.setdefault(name, options[other])
         options.setdefault("num_speculative_tokens", None)
         return SpeculativeConfig(**options)
@@ -58,6 +62,8 @@ class SpeculativeConfig:
             raise _error(f"method must be one of {', '.join(METHODS)}, not {brief(self.method)}")
         if self.method not in ("ngram", "mtp") and not (self.model and isinstance(self.model, str)):
             raise _error("model must be the drafter's Hub name or folder")
+        if self.method == "ngram" and self.model:
+            raise _error(f"ngram takes no model, and is given {brief(self.model)}")
         self._check_integer("num_speculative_tokens", 1, MOST_DRAFTS)
         self._check_integer("prompt_lookup_max", 1, 32)
         self._check_integer("prompt_lookup_min", 1, self.prompt_lookup_max)
@@ -68,6 +74,8 @@ class SpeculativeConfig:
         table = self.num_speculative_tokens_per_batch_size
         if not isinstance(table, list | tuple) or not all(map(_is_range, table)):
             raise _error("num_speculative_tokens_per_batch_size must hold [from, to, drafts] lists")
+        if any(a[1] >= b[0] for a, b in pairwise(sorted(map(tuple, table)))):
+            raise _error("the ranges of num_speculative_tokens_per_batch_size overlap")
 
     def most_drafts(self, batch_size: int) -> int:
         """A size that the table leaves out takes the entry before it."""

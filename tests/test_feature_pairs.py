@@ -3,6 +3,7 @@
 A new feature joins one of the three lists. On the CPU kernels, equal means bit for bit.
 """
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,7 @@ from tests.speculation import checkpoints as kinds
 from tests.speculation.conftest import target  # noqa: F401
 
 DRAFTERS = [kinds.ngram, kinds.draft_model, kinds.eagle3, kinds.mtp, kinds.dflash]
-# Between them, these turn each engine feature both on and off.
+# Between them, these have each pair of engine features in all four states.
 ENGINES = {
     "overlapped, cached, chunked": {},
     "in lockstep, uncached, whole": {
@@ -23,7 +24,11 @@ ENGINES = {
         "max_num_batched_tokens": 128,
         "scheduling_policy": "priority",
     },
+    "in lockstep, cached, chunked": {"async_scheduling": False},
+    "overlapped, uncached, chunked": {"enable_prefix_caching": False},
+    "overlapped, cached, whole": {"enable_chunked_prefill": False, "max_num_batched_tokens": 128},
 }
+FIRST, SECOND, *MIXED = ENGINES
 FEW = list(range(295, 300))  # So few tokens that the text repeats, and lookups succeed.
 REQUESTS = [
     {"temperature": 0},
@@ -36,7 +41,8 @@ REQUESTS = [
     {"temperature": 6, "max_tokens": None, "ignore_eos": True},
     {"temperature": 6, "max_tokens": 2},
     {"temperature": 2, "n": 2, "structured_outputs": StructuredOutputsParams(regex="(a|b ){30}")},
-    {"temperature": 6, "structured_outputs": StructuredOutputsParams(json_object=True)},
+    {"temperature": 6, "structured_outputs": StructuredOutputsParams(json_object=True)}
+    | {"logprobs": 2, "frequency_penalty": 1, "stop": ["}"], "min_tokens": 4},
     {"temperature": 3, "allowed_token_ids": FEW, "bad_words": ["ekek", "emel", "en"]},
 ]
 
@@ -62,7 +68,7 @@ def run(llm, together):
 
 @pytest.fixture(scope="module")
 def plain(target):  # noqa: F811
-    with target.engine(**ENGINES["in lockstep, uncached, whole"]) as llm:
+    with target.engine(**ENGINES[SECOND]) as llm:
         outputs = run(llm, together=False)
     assert {output.outputs[0].finish_reason for output in outputs} == {"stop", "length"}
     return outputs
@@ -71,9 +77,9 @@ def plain(target):  # noqa: F811
 @pytest.mark.parametrize(
     ("drafter", "adaptive", "engine"),
     [
-        (None, False, next(iter(ENGINES))),
-        *((drafter, False, engine) for drafter in DRAFTERS for engine in ENGINES),
-        *((drafter, True, next(iter(ENGINES))) for drafter in DRAFTERS[:3]),
+        (None, False, FIRST),
+        *((drafter, False, engine) for drafter in DRAFTERS for engine in (FIRST, SECOND)),
+        *((drafter, True, engine) for drafter, engine in zip(DRAFTERS, MIXED, strict=False)),
     ],
 )
 def test_output_is_unchanged(target, plain, tmp_path, drafter, adaptive, engine):  # noqa: F811
@@ -81,10 +87,15 @@ def test_output_is_unchanged(target, plain, tmp_path, drafter, adaptive, engine)
         "adaptive": adaptive
     }
     with target.engine(setting, **ENGINES[engine]) as llm:
+        if adaptive:  # The real choice depends on timings, and might never draft.
+            rng = random.Random(0)
+            llm._engine.speculator._length.choose = lambda requests, _, most: {
+                request: rng.randint(1, most) for request in requests if rng.random() < 0.5
+            }
         assert run(llm, together=True) == plain
         scheduler = llm._engine.scheduler
     assert scheduler.num_preemptions > 0
     assert (scheduler.cache.hit_tokens > 0) == ("uncached" not in engine)
-    if drafter and not adaptive:
+    if drafter:
         assert any(accepted == 0 for _, accepted in llm.outcomes)
         assert any(accepted > 0 for _, accepted in llm.outcomes)

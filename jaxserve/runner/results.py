@@ -20,11 +20,14 @@ class StepResult(NamedTuple):
 
     @property
     def draft_outcomes(self) -> list[tuple[int, int]]:
-        """How many were drafted and how many accepted, for each request that had drafts."""
+        """How many were drafted and how many accepted, for each request that had drafts.
+
+        Read it before the step is committed. It leaves out a request that had ended already.
+        """
         return [
             (len(grant.drafts), len(ids) - 1)
             for grant, ids, _ in self.samples
-            if grant.drafts and ids
+            if grant.drafts and ids and not grant.request.finish_reason
         ]
 
 

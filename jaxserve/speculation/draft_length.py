@@ -11,6 +11,7 @@ _LEAST_GAIN = 1.03  # Below this, a promised gain is within the estimates' noise
 _STEPS_BETWEEN_PROBES = 24
 _STEPS_BETWEEN_IDLE_PROBES = 8
 _PROBING_SHARE = 0.01
+_CATCHING_UP_SHARE = 0.025  # An idle drafter falls behind, and even a probe needs it to catch up.
 _HORIZON = 256  # The most tokens that a request is expected to go on for.
 
 
@@ -20,7 +21,7 @@ class AdaptiveLength:
         self._acceptance, self._costs = Acceptance(max_drafts), StepCosts()
         self._steps_since_probe = 0
         self._probes = itertools.cycle((1, -max_drafts, -1))
-        self._probing_credit = 0.0
+        self._probing_credit = self._catching_up_credit = 0.0
 
     def choose(self, requests: Sequence[Request], num_tokens: int, most: int) -> dict[Request, int]:
         """Drafts for some of `requests`, in a step that has `num_tokens` without them."""
@@ -51,14 +52,17 @@ class AdaptiveLength:
         drafting = self._drafting_seconds(len(draft_counts), max(draft_counts, default=0))
         self._costs.record(num_tokens, max(seconds - drafting, seconds / 4))
         self._probing_credit += _PROBING_SHARE * seconds
+        self._catching_up_credit += _CATCHING_UP_SHARE * seconds
 
     def _idle_probe(self, requests: Sequence[Request], num_tokens: int) -> dict[Request, int]:
         """One draft each, for as many requests as a small share of the time spent pays for."""
         if self._steps_since_probe < _STEPS_BETWEEN_IDLE_PROBES:
             return {}
         chosen: dict[Request, int] = {}
-        plain, catching_up, cost = self._costs.seconds(num_tokens), 0.0, 0.0
-        for request in sorted(requests, key=self._drafter.backlog)[:8]:
+        nearest = sorted(requests, key=self._drafter.backlog)[:8]
+        prepaid = min(self._catch_up_seconds(nearest[0]), self._catching_up_credit)
+        plain, catching_up, cost = self._costs.seconds(num_tokens), -prepaid, 0.0
+        for request in nearest:
             catching_up += self._catch_up_seconds(request)
             with_it = self._seconds(num_tokens, len(chosen) + 1, 1) - plain + catching_up
             if with_it > self._probing_credit:
@@ -67,6 +71,7 @@ class AdaptiveLength:
         if chosen:
             self._steps_since_probe = 0
             self._probing_credit -= cost
+            self._catching_up_credit -= prepaid
         return chosen
 
     def _seconds(self, num_tokens: int, count: int, drafts: int) -> float:

@@ -27,6 +27,8 @@ def open_drafter(target: Target) -> Recipe:
 def _method_of(model: str) -> str:
     config = read_json(locate(model, SMALL_FILES) / "config.json")
     kind = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    if config.get("num_nextn_predict_layers"):
+        return "mtp"
     if "dflash" in kind or "dflash_config" in config:
         return "dflash"
     return "eagle3" if "eagle3" in kind or "draft_vocab_size" in config else "draft_model"

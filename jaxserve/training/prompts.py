@@ -1,11 +1,14 @@
 """The prompts to train on."""
 
+import re
 from pathlib import Path
 
 from jaxserve.checks import brief
 from jaxserve.errors import InputFileError, RequestError
 from jaxserve.json_records import parse_records, read_text
 from jaxserve.text.tokenizer import Tokenizer
+
+_OPENS_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def read_prompts(path: Path, tokenizer: Tokenizer) -> list[list[int]]:
@@ -14,7 +17,9 @@ def read_prompts(path: Path, tokenizer: Tokenizer) -> list[list[int]]:
     A prompt is a user's turn, if the model has a chat template. Repeats are dropped.
     """
     text = read_text(path)
-    if path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith('{"'):
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise InputFileError(f"{path} is a table: save its prompts as lines of text, or JSON Lines")
+    if path.suffix.lower() in (".json", ".jsonl") or _OPENS_RECORDS.match(text):
         records = list(parse_records(text, path))
     else:
         lines = enumerate(map(str.strip, text.split("\n")), 1)
@@ -27,11 +32,16 @@ def _encode(place: str, record: dict, tokenizer: Tokenizer) -> list[int]:
     prompt, messages = record.get("prompt"), record.get("messages")
     try:
         if messages is None:
+            if prompt is None:
+                raise RequestError("prompt", "or messages is required")
             if not (isinstance(prompt, str) and prompt):
                 raise RequestError("prompt", f"must be text, not {brief(prompt)}")
             if not tokenizer.hugging_face.chat_template:
                 return tokenizer.encode(prompt)
             messages = [{"role": "user", "content": prompt}]
+        match messages:
+            case [*earlier, {"role": "assistant"}]:  # The model is to write its own reply.
+                messages = earlier
         return tokenizer.encode(tokenizer.render_chat(messages), add_special_tokens=False)
     except RequestError as error:
         raise InputFileError(f"{place}: {error}") from error

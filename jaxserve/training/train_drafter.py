@@ -54,13 +54,15 @@ def train_drafter(config: EngineConfig, training: Training) -> list[float]:
     _claim(training.output)
     config_json = read_json(locate(config.model, SMALL_FILES) / "config.json")
     spec = families.read_spec(config_json | (config.hf_overrides or {}))
-    held_out, prompts = _split_prompts(config, spec, training)
+    tokenizer = Tokenizer(locate(config.tokenizer or config.model, SMALL_FILES))
+    prompts = read_prompts(training.prompts, tokenizer)
     taps = tuple(min(max(layer, 0), spec.num_layers) for layer in default_taps(spec))
 
     started = start_engine(
         replace(config, enable_prefix_caching=False), favours_latency=False, taps=taps
     )
     with closing(started.engine.runner):
+        held_out, prompts = _split(prompts, started.limits.max_model_len, training, config.seed)
         params = SamplingParams(temperature=_TEMPERATURE, max_tokens=training.max_tokens)
         room = psutil.virtual_memory().available // 4
         corpus = record_replies(started, prompts, params, _WRITING_SHARE * seconds, room)
@@ -90,12 +92,9 @@ def _claim(folder: Path) -> None:
         raise StartupError(f"can't make {folder}: {error.strerror}") from error
 
 
-def _split_prompts(
-    config: EngineConfig, spec: ModelSpec, training: Training
+def _split(
+    prompts: list[list[int]], window: int, training: Training, seed: int
 ) -> tuple[list[list[int]], list[list[int]]]:
-    tokenizer = Tokenizer(locate(config.tokenizer or config.model, SMALL_FILES))
-    prompts = read_prompts(training.prompts, tokenizer)
-    window = max(config.max_model_len or 0, 0) or spec.max_positions
     usable = [ids for ids in prompts if 0 < len(ids) <= window - training.max_tokens]
     if len(usable) < len(prompts):
         logger.warning(
@@ -105,7 +104,7 @@ def _split_prompts(
         raise InputFileError(
             f"{training.prompts} needs at least 2 usable prompts, and has {len(usable)}"
         )
-    random.Random(config.seed).shuffle(usable)
+    random.Random(seed).shuffle(usable)
     count = min(max(len(usable) // 10, 1), _MOST_HELD_OUT)
     return usable[:count], usable[count:]
 
@@ -137,8 +136,9 @@ def _acceptance(
     started = start_engine(replace(config, speculative_config=speculation), favours_latency=False)
     engine, params = started.engine, SamplingParams(temperature=0, max_tokens=training.max_tokens)
     with closing(engine.runner):
-        for ids in prompts:
-            engine.add(started.intake.job({"prompt_token_ids": ids}, params, ""))
+        for ids in prompts:  # The head's share of the pool may have narrowed the window.
+            if len(ids) + training.max_tokens <= started.limits.max_model_len:
+                engine.add(started.intake.job({"prompt_token_ids": ids}, params, ""))
         while engine.has_work:
             engine.step()
     outcomes = engine.take_stats().draft_outcomes

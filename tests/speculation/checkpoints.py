@@ -132,6 +132,19 @@ def dflash(folder):
     return {"model": write(folder, config, tensors)}, tensors, reference
 
 
+def dflash_speculators(folder):
+    """The wrapped format counts the layers whose inputs it reads."""
+    _, tensors, reference = dflash(folder)
+    config = {
+        "speculators_model_type": "dflash",
+        "transformer_layer_config": PLAIN | {"model_type": "qwen3"},
+        "aux_hidden_state_layer_ids": [1, 4],
+        "mask_token_id": 7,
+        "block_size": 4,
+    }
+    return {"model": write(folder, config, tensors)}, tensors, reference
+
+
 def mtp(folder):
     return {"method": "mtp"}, {}, dense.mtp
 

@@ -19,6 +19,7 @@ class Simulation:
         self.free_tokens, self.rng = free_tokens, random.Random(0)
         self.drafter = Drafter()
         self.drafter.cost = lambda drafts: drafts * draft_share
+        self.backlog = 0
         self.length = AdaptiveLength(self.drafter, MOST)
         self.length.time(256, [], self.seconds(256))
         self.requests = [
@@ -35,6 +36,7 @@ class Simulation:
         users, tokens, elapsed = len(self.requests), 0, 0
         for _ in range(steps):
             counts = list(self.length.choose(self.requests, users, MOST).values())
+            self.backlog = 0 if counts else self.backlog + 1
             passed = [[self.rng.random() < acceptance for _ in range(n)] + [False] for n in counts]
             outcomes = [(n, draws.index(False)) for n, draws in zip(counts, passed, strict=True)]
             seconds = self.seconds(users + sum(counts), max(counts, default=0), len(counts))
@@ -68,3 +70,11 @@ def test_it_keeps_probing_and_follows_a_change():
     assert simulation.speed_up(0.9) > 3
     simulation.speed_up(0, steps=50)
     assert simulation.speed_up(0) > 0.97
+
+
+@pytest.mark.parametrize("free_tokens", [4, 8])
+def test_it_probes_though_an_idle_drafter_falls_behind(free_tokens):
+    simulation = Simulation(users=1, free_tokens=free_tokens)
+    simulation.drafter.backlog = lambda request: simulation.backlog
+    simulation.speed_up(0, steps=100)
+    assert simulation.speed_up(0.9, steps=1000) > 2

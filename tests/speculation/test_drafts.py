@@ -52,7 +52,12 @@ def noise(seed, positions):
         *((kind, "float32") for kind in (kinds.eagle3, kinds.mtp, kinds.dflash, kinds.draft_model)),
         *(
             (kind, "bfloat16")
-            for kind in (kinds.eagle3_speculators, kinds.mtp, kinds.dflash, kinds.draft_model)
+            for kind in (
+                kinds.eagle3_speculators,
+                kinds.mtp,
+                kinds.dflash_speculators,
+                kinds.draft_model,
+            )
         ),
     ],
 )
@@ -96,7 +101,12 @@ def test_drafts_equal_the_dense_ones(target, tmp_path, kind, dtype):
 
 def test_an_idle_draft_model_does_nothing_and_then_catches_up(target):
     """The target drafts for itself, so one wrong slot of the drafter's KV shows as a rejection."""
-    setting = {"model": str(target.folder), "num_speculative_tokens": 3, "adaptive": False}
+    setting = {
+        "method": "draft_model",
+        "model": str(target.folder),
+        "num_speculative_tokens": 3,
+        "adaptive": False,
+    }
     with target.engine(setting) as llm:
         speculator, executor = llm._engine.speculator, llm._engine.runner.executor
         wanted, execute, steps = speculator.wanted, executor.execute, []
@@ -114,3 +124,28 @@ def test_an_idle_draft_model_does_nothing_and_then_catches_up(target):
     assert not any(program.startswith("draft") for step in steps[:10] for program in step)
     assert len(llm.outcomes) > 20
     assert all(drafted == accepted for drafted, accepted in llm.outcomes)
+
+
+@pytest.mark.parametrize("kind", [kinds.draft_model, kinds.eagle3, kinds.dflash])
+def test_steps_overlap_when_drafts_are_made_on_the_device(target, tmp_path, kind):
+    with target.engine(kinds.write_drafter(kind, tmp_path, None).setting) as llm:
+        engine, overlapped = llm._engine, []
+        launch = engine.runner.launch
+
+        def recording(plan):
+            if plan.grants[0].drafts:
+                overlapped.append(engine._in_flight is not None)
+            return launch(plan)
+
+        engine.runner.launch = recording
+        generate(llm, prompt(5), SamplingParams(max_tokens=20, ignore_eos=True))
+    assert overlapped and all(overlapped)
+
+
+def test_drafts_past_the_end_of_a_request_are_not_counted(target):
+    setting = {"method": "draft_model", "model": str(target.folder), "adaptive": False}
+    ending = SamplingParams(logit_bias={9: 100}, stop_token_ids=[9], min_tokens=1, max_tokens=40)
+    with target.engine(setting | {"num_speculative_tokens": 3}) as llm:
+        generate(llm, prompt(5), ending)
+        generate(llm, prompt(5), SamplingParams(max_tokens=1))  # The wasted step is in by now.
+    assert len(llm.outcomes) == 1

@@ -1,8 +1,11 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from jaxserve import LLM
+from jaxserve.speculation.heads.drafter import HeadDrafter
+from jaxserve.speculation.heads.eagle3 import default_taps
 from jaxserve.speculative_config import SpeculativeConfig
 from tests.engine.helpers import generate, greedy, prompt
 from tests.server.servers import force, server_thread
@@ -34,6 +37,9 @@ def test_vllms_json_is_read():
         (NGRAM | {"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "prompt_lookup_min"),
         (NGRAM | {"rejection_sample_method": "synthetic"}, "rejection_sample_method"),
         (NGRAM | {"adaptive": "no"}, "adaptive"),
+        (NGRAM | {"prompt_lookup_min": 0}, "prompt_lookup_min"),
+        (NGRAM | {"model": "some/drafter"}, "takes no model"),
+        (NGRAM | {"num_speculative_tokens_per_batch_size": [[1, 4, 2], [4, 8, 1]]}, "overlap"),
     ],
 )
 def test_a_bad_setting_is_refused_by_name(tiny_folder, setting, cause):
@@ -41,9 +47,19 @@ def test_a_bad_setting_is_refused_by_name(tiny_folder, setting, cause):
         LLM(tiny_folder, speculative_config=setting)
 
 
-def test_a_budget_with_no_room_for_drafts_is_refused(tiny_folder):
-    with pytest.raises(ValueError, match="long_prefill_token_threshold"):
-        LLM(tiny_folder, speculative_config=NGRAM, long_prefill_token_threshold=1)
+@pytest.mark.parametrize("name", ["long_prefill_token_threshold", "block_size"])
+def test_a_size_with_no_room_for_drafts_is_refused(tiny_folder, name):
+    with pytest.raises(ValueError, match=name):
+        LLM(tiny_folder, speculative_config=NGRAM, **{name: 1})
+
+
+def test_a_target_named_as_its_own_drafter_uses_its_mtp_head(target):
+    with target.engine({"model": f"{target.folder}/", "num_speculative_tokens": 1}) as llm:
+        assert isinstance(llm._engine.speculator.drafter, HeadDrafter)
+
+
+def test_eagle3_reads_the_published_layers_by_default():
+    assert default_taps(SimpleNamespace(num_layers=32)) == (2, 16, 29)
 
 
 def test_another_vocabulary_is_refused(tiny_folder, tmp_path):
@@ -67,6 +83,8 @@ def test_another_vocabulary_is_refused(tiny_folder, tmp_path):
         (kinds.eagle3, {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}, "has 4 layers"),
         (kinds.eagle3, {"fc_norm": True}, "fc_norm.0.weight"),
         (kinds.dflash, {"dflash_config": {"use_swa": True}}, "use_swa"),
+        (kinds.dflash, {"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
+        (kinds.dflash, {"block_size": 3}, "allows 2 drafts"),
         (kinds.dflash, {"dflash_config": {"target_layer_ids": [0, 1]}}, "mask_token_id"),
     ],
 )

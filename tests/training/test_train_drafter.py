@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -6,16 +7,21 @@ from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.training.prompts import read_prompts
 from tests.cli.conftest import jaxserve  # noqa: F401
 
+ANSWERED = [{"role": "user", "content": "two"}, {"role": "assistant", "content": "2"}]
+
 
 def test_a_trained_head_is_served_and_beats_an_untrained_one(jaxserve, tiny_folder, tmp_path):  # noqa: F811
-    (prompts := tmp_path / "prompts.txt").write_text("".join(f"count to {n}\n" for n in range(200)))
+    (prompts := tmp_path / "prompts.txt").write_text(
+        "".join(f"count to {n}\n" for n in range(200)) + "too long " * 40
+    )
 
     def train(name, epochs):
         flags = (
             f"--epochs {epochs} --max-tokens 16 --draft-vocab-size 400 --max-num-batched-tokens 64"
         )
+        sizes = ["--max-num-seqs", 8, "--num-gpu-blocks-override", 8]
         paths = ["--prompts", prompts, "--output", tmp_path / name]
-        return jaxserve("train-drafter", tiny_folder, *paths, *flags.split(), "--max-num-seqs", 8)
+        return jaxserve("train-drafter", tiny_folder, *paths, *flags.split(), *sizes)
 
     code, out, err = train("head", 10)
     assert code == 0, err
@@ -30,6 +36,7 @@ def test_a_trained_head_is_served_and_beats_an_untrained_one(jaxserve, tiny_fold
     [
         ("a.txt", "\ufeff[é] one \r\n\r\ntwo\r\ntwo"),
         ("a.jsonl", '{"prompt": "[é] one"}\n{"messages": [{"role": "user", "content": "two"}]}\n'),
+        ("a.txt", json.dumps([{"prompt": "[é] one"}, {"messages": ANSWERED}], indent=1)),
     ],
 )
 def test_prompts_read_alike_in_either_form(tiny_folder, tmp_path, name, text):

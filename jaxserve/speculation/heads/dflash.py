@@ -121,12 +121,19 @@ def open_dflash(target: Target) -> Recipe:
     options: dict[str, Any] = config | (config.get("dflash_config") or {})
     if refused := [name for name in _NOT_IMPLEMENTED if options.get(name)]:
         raise StartupError(f"the DFlash drafter's {refused[0]} is not implemented")
+    if "sliding_attention" in (config.get("layer_types") or ()):
+        raise StartupError("the DFlash drafter's sliding_attention layers are not implemented")
+    block_size = options.get("block_size")
+    if isinstance(block_size, int) and target.speculation.num_speculative_tokens >= block_size:
+        raise StartupError(f"the DFlash drafter's block_size allows {block_size - 1} drafts")
     spec = head.read_head_spec(config | {"model_type": "qwen3"}, families.QWEN3, target.spec)
     # Its own format counts the layers whose outputs it reads, and the speculators format inputs.
     outputs = options.get("target_layer_ids")
     if isinstance(outputs, list) and all(map(is_integer, outputs)):
         options["aux_hidden_state_layer_ids"] = [layer + 1 for layer in outputs]
-    taps = head.check_taps(options.get("aux_hidden_state_layer_ids"), target.spec)
+    if "aux_hidden_state_layer_ids" not in options:
+        raise StartupError("the drafter is not in a DFlash layout: it lists no target_layer_ids")
+    taps = head.check_taps(options["aux_hidden_state_layer_ids"], target.spec)
     mask = options.get("mask_token_id")
     if not (isinstance(mask, int) and 0 <= mask < spec.vocab_size):
         raise StartupError("the DFlash drafter needs a mask_token_id within the vocabulary")

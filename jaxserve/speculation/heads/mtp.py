@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import jax.numpy as jnp
 from flax import nnx
@@ -55,7 +56,7 @@ class MtpHead(nnx.Module):
 
 
 def open_mtp(target: Target) -> Recipe:
-    if target.speculation.model not in (None, target.config.model):
+    if Path(target.speculation.model or target.config.model) != Path(target.config.model):
         raise StartupError("mtp takes no model: its head is in the target's checkpoint")
     if not read_json(target.folder / "config.json").get("num_nextn_predict_layers"):
         raise StartupError("mtp needs a model with num_nextn_predict_layers, such as MiMo-7B")
