@@ -56,8 +56,8 @@ def _for_typer(arguments: list[str]) -> list[str]:
         return repeat_list_flags(arguments, bench_serve.LIST_FLAGS)
     flags = typer.main.get_command(app).commands["serve"].params  # type: ignore[attr-defined]
     takes_value = [flag.opts[0] for flag in flags if not getattr(flag, "is_flag", False)]
-    has_negative = [flag.opts[0] for flag in flags if flag.secondary_opts]
-    arguments = with_config_file(arguments, takes_value, has_negative)
+    plain_switches = [flag.opts[0] for flag in flags if not flag.secondary_opts]
+    arguments = with_config_file(arguments, takes_value, plain_switches)
     return repeat_list_flags(without_vllm_flags(arguments), LIST_FLAGS)
 
 

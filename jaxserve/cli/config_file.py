@@ -13,24 +13,31 @@ _BOOLEAN, _NULL = "tag:yaml.org,2002:bool", "tag:yaml.org,2002:null"
 
 
 def with_config_file(
-    arguments: Sequence[str], takes_value: Collection[str], has_negative: Collection[str]
+    arguments: Sequence[str], takes_value: Collection[str], plain_switches: Collection[str]
 ) -> list[str]:
-    """Adds the file's flags, but for those that the arguments give themselves."""
+    """Adds the file's flags, but for those that the arguments give themselves.
+
+    `plain_switches` are those that have no `--no-` form.
+    """
     given = {}
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         name, has_value, value = argument.partition("=")
         given[name.replace("_", "-").replace("--no-", "--")] = value if has_value else following
     if not given.get("--config"):
         return list(arguments)
-    added = []
-    for flag, node in _entries(Path(given["--config"]).expanduser()):
-        if flag in given or node.tag == _NULL:
+    added, path = [], Path(given["--config"]).expanduser()
+    for flag, node in _entries(path):
+        if flag in given:
+            continue
+        if node.tag == _NULL or node.value == []:
+            if flag == "--api-key":  # Likely a secret that was never filled in.
+                raise InputFileError(f"{path}: an API key can't be empty")
             continue
         if node.tag != _BOOLEAN or flag in takes_value:
             added += [f"{flag}={value}" for value in _values(node)]
         elif yaml.SafeLoader.bool_values[node.value.lower()]:
             added.append(flag)
-        elif flag in has_negative:
+        elif flag not in plain_switches:
             added.append(f"--no-{flag[2:]}")
     return [*arguments, *added]
 

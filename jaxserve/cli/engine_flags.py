@@ -93,7 +93,7 @@ def _parse(value: Any, field: dataclasses.Field) -> Any:
 
 def _size(text: str) -> int:
     """1k is 1000 and 1K is 1024, as in vLLM."""
-    match = _SIZE.fullmatch(text)
+    match = _SIZE.fullmatch(text.replace("_", ""))
     if not match or (size := Fraction(match[1]) * _UNITS[match[2]]).denominator != 1:
         raise ValueError(text)
     return int(size)

@@ -28,6 +28,7 @@ IDLE_SWITCHES = {
 IDLE_OPTIONS = {
     "--compilation-config": _XLA,
     "-cc": _XLA,
+    "-O": _XLA,
     "--optimization-level": _XLA,
     "--cudagraph-capture-sizes": _XLA,
     "--max-cudagraph-capture-size": _XLA,
@@ -56,6 +57,20 @@ ONLY_VALUES = {
     "--chat-template-content-format": ("auto", "string"),
     "--cpu-offload-gb": ("0",),
 }
+NOT_IMPLEMENTED = {
+    "--quantization": "weights are bfloat16 or float32",
+    "-q": "weights are bfloat16 or float32",
+    "--enable-lora": "merge the adapter into the model",
+    "--lora-modules": "merge the adapter into the model",
+    "--enable-sleep-mode": "stop the server to free its memory",
+    "--kv-offloading-size": "size the pool with --kv-cache-memory-bytes",
+    "--structured-outputs-config": "a request's structured_outputs takes the whitespace options",
+    "--download-dir": "set HF_HUB_CACHE",
+    "--root-path": "have the proxy strip the prefix",
+}
+# vLLM's word for what a setting of jaxserve's spells otherwise.
+RESPELT = {("--max-model-len", "auto"): "-1", ("--dtype", "float"): "float32"}
+_CUDA_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
 REMOVED = {
     "--swap-space": "a preempted request is recomputed, so size the pool: --kv-cache-memory-bytes",
     "--preemption-mode": "a preempted request is always recomputed",
@@ -75,6 +90,16 @@ def without_vllm_flags(arguments: Sequence[str]) -> list[str]:
         flag = name.replace("_", "-").partition(".")[0]
         if flag in REMOVED:
             raise StartupError(f"{flag} is gone, as in vLLM V1: {REMOVED[flag]}")
+        if flag in NOT_IMPLEMENTED:
+            raise StartupError(f"{flag} is not implemented: {NOT_IMPLEMENTED[flag]}")
+        given = value if has_value else "".join(remaining[:1])
+        if flag == "--attention-backend" and given.upper() in _CUDA_BACKENDS:
+            logger.info("%s %s has no effect: jaxserve has kernels of its own", flag, given)
+            del remaining[: not has_value]
+            continue
+        if (flag, given) in RESPELT:
+            argument = f"{flag}={RESPELT[flag, given]}"
+            del remaining[: not has_value]
         if (flag in IDLE_OPTIONS or flag in ONLY_VALUES) and not has_value and remaining:
             value = remaining.pop(0)
             while flag.endswith("-sizes") and remaining and remaining[0].isdecimal():
@@ -93,4 +118,6 @@ def without_vllm_flags(arguments: Sequence[str]) -> list[str]:
 def _why_idle(flag: str) -> str | None:
     if flag in ("-O0", "-O1", "-O2", "-O3"):
         return _XLA
-    return IDLE_OPTIONS.get(flag) or IDLE_SWITCHES.get(flag.replace("--no-", "--"))
+    if (positive := flag.replace("--no-", "--")) in NOT_IMPLEMENTED:
+        return "it is always off"
+    return IDLE_OPTIONS.get(flag) or IDLE_SWITCHES.get(positive)

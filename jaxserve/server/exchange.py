@@ -6,11 +6,13 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 
 from jaxserve.engine.job import Job
+from jaxserve.errors import RequestError
 from jaxserve.outputs import RequestOutput
 from jaxserve.server.encoding import Json
 from jaxserve.server.errors import GenerationError
 from jaxserve.server.schemas import GenerationRequest
 from jaxserve.server.served_model import ServedModel
+from jaxserve.text.guide import GRAMMAR_FAILED
 
 
 class Exchange(ABC):
@@ -47,7 +49,7 @@ class Exchange(ABC):
             async for job_index, output in outputs:
                 for sample in output.outputs:
                     if sample.finish_reason == "error":
-                        raise GenerationError(sample.stop_reason)
+                        raise _failure(str(sample.stop_reason))
                 yield job_index, output
 
     @abstractmethod
@@ -57,3 +59,9 @@ class Exchange(ABC):
     @abstractmethod
     def chunks(self, job_index: int, output: RequestOutput) -> Iterator[Json]:
         """The chunks without their header and usage, from what a job has added."""
+
+
+def _failure(reason: str) -> Exception:
+    if reason.startswith(GRAMMAR_FAILED):
+        return RequestError("structured_outputs", f"is too complex to follow: {reason}")
+    return GenerationError(reason)

@@ -14,7 +14,11 @@ def requested_form(request: GenerationRequest) -> StructuredOutputsParams | None
     given = {k: v for k, v in (request.structured_outputs or {}).items() if v is not None}
     if unknown := [key for key, value in given.items() if value and key not in _KEYS]:
         raise RequestError("structured_outputs", f"doesn't support {brief(unknown[0])}")
-    if (wanted := request.response_format).type == "json_object":
+    if (wanted := request.response_format).misplaced_schema is not None:
+        raise RequestError(
+            "response_format", 'takes a schema as json_schema.schema, with type "json_schema"'
+        )
+    if wanted.type == "json_object":
         given["json_object"] = True
     elif wanted.type == "json_schema":
         if (schema := wanted.json_schema.get("schema")) is None:

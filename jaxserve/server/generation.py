@@ -3,7 +3,9 @@
 import asyncio
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Request, Response
@@ -22,6 +24,8 @@ R = TypeVar("R", bound=GenerationRequest)
 # Below this, handing work to a thread delays a request by more than the work delays others.
 _LARGE_BODY_BYTES = 2048
 _CLIENT_CLOSED_REQUEST = 499
+# A grammar can take seconds to compile, and requests without one must not queue behind it.
+_GRAMMAR_THREADS = ThreadPoolExecutor(thread_name_prefix="jaxserve-grammar")
 
 
 async def generate(
@@ -31,11 +35,15 @@ async def generate(
     http: Request,
 ) -> Response:
     request_id = http.headers.get("X-Request-Id") or request.request_id or uuid.uuid4().hex
+    make = partial(make_exchange, model, request, request_id)
     with model.capacity.hold(1, 0):
         if len(await http.body()) > _LARGE_BODY_BYTES or request.may_need_a_grammar:
-            exchange = await asyncio.to_thread(make_exchange, model, request, request_id)
+            threads = _GRAMMAR_THREADS if request.may_need_a_grammar else None
+            exchange = await unless_client_leaves(_run_on(threads, make), http.receive)
         else:
-            exchange = make_exchange(model, request, request_id)
+            exchange = make()
+    if exchange is None:
+        return Response(status_code=_CLIENT_CLOSED_REQUEST)
     if model.loop.stopped.done():
         raise model.loop.stopped.result().with_traceback(None)
     with ExitStack() as held:
@@ -44,6 +52,10 @@ async def generate(
             return EventStream(exchange, held.pop_all())
         response = await unless_client_leaves(_whole_reply(exchange), http.receive)
     return response or Response(status_code=_CLIENT_CLOSED_REQUEST)
+
+
+async def _run_on(threads: Executor | None, make: Callable[[], Exchange]) -> Exchange:
+    return await asyncio.get_running_loop().run_in_executor(threads, make)
 
 
 async def _whole_reply(exchange: Exchange) -> Response:

@@ -98,8 +98,9 @@ def _token_id(key: str) -> int:
 
 
 class ResponseFormat(_Schema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] = {}
+    misplaced_schema: Any = Field(None, alias="schema")
 
 
 class Function(_Schema):
@@ -162,7 +163,7 @@ class GenerationRequest(_ModelRequest, SamplingFields):
     return_tokens_as_token_ids: bool = False
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
-    response_format: ResponseFormat = ResponseFormat()
+    response_format: ResponseFormat = ResponseFormat(type="text", schema=None)
     structured_outputs: dict[str, Any] | None = None
 
     @property

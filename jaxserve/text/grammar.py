@@ -9,11 +9,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from jaxserve.errors import RequestError
 from jaxserve.structured_outputs import StructuredOutputsParams
+from jaxserve.text.grammar_trial import try_grammar
 from jaxserve.text.json_grammar import json_rule
 from jaxserve.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from jaxserve.text.tokenizer import Tokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # A verbose error quotes the reply so far.
+# An optional property takes four items of a row. A verbose error quotes the reply so far.
+_LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
 
 
 class GrammarCompiler:
@@ -28,6 +30,7 @@ class GrammarCompiler:
             if thinking is not Thinking.NEVER:
                 grammars.insert(0, {"lark_grammar": self._thought_then_answer(thinking)})
             source = json.dumps({"grammars": grammars})
+            try_grammar(source)
             matcher = LLMatcher(self.vocabulary(), source, log_level=0, limits=_LIMITS)
             matcher.compute_bitmask()  # A grammar that allows no text fails only here.
             if matcher.is_error():
@@ -71,7 +74,8 @@ class GrammarCompiler:
 
 def _lark(form: StructuredOutputsParams) -> str:
     if form.choice is not None:
-        return "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in form.choice)
+        strings = (json.dumps(text, ensure_ascii=False) for text in form.choice)
+        return "start: " + " | ".join(strings).replace("\x7f", r"\u007f")
     if form.regex is not None:
         return json.loads(grammar_from("regex", form.regex))["grammars"][0]["lark_grammar"]
     if form.grammar is not None:

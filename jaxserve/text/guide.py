@@ -9,6 +9,8 @@ import numpy as np
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+GRAMMAR_FAILED = "the grammar failed: "
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -36,7 +38,7 @@ class TokenGuide:
     @property
     def failure(self) -> str | None:
         if self._matcher and self._matcher.is_error():
-            return "the grammar failed: " + self._matcher.get_error().partition("\n")[0][:200]
+            return GRAMMAR_FAILED + self._matcher.get_error().partition("\n")[0][:200]
         return None
 
     def masks(self, new_tokens: Sequence[int], drafts: Sequence[int]) -> Iterator[np.ndarray]:

@@ -16,6 +16,8 @@ def json_rule(schema: Schema, whitespace: str | None = None, is_compact: bool = 
     options: dict[str, Any] = {"whitespace_pattern": whitespace or _WHITESPACE}
     if is_compact:
         options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    if isinstance(own := schema.get("x-guidance"), Mapping):  # llguidance's errors advise these.
+        options |= {key: own[key] for key in ("coerce_one_of", "lenient") if key in own}
     return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
 
 

@@ -26,18 +26,24 @@ def for_template(message: Message) -> dict[str, Any]:
 
 def plain_content(message: Message) -> str:
     content = message.get("content")
-    if content is None and message["role"] == "assistant":
+    if content is None and message["role"] in ("assistant", "tool"):
         return ""
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        return "\n".join(part["text"] for part in content)
+    if isinstance(content, list):
+        texts = list(map(_text_of_part, content))
+        if all(isinstance(text, str) for text in texts):
+            return "\n".join(texts)
     if not isinstance(content, str):
         raise RequestError("messages", "must each have content: a string, or a list of text parts")
     return content
 
 
-def _is_text_part(part: Any) -> bool:
-    is_text = isinstance(part, Mapping) and part.get("type") == "text"
-    return is_text and isinstance(part.get("text"), str)
+def _text_of_part(part: Any) -> Any:
+    match part:
+        case {"type": "text" | "input_text" | "output_text", "text": text}:
+            return text
+        case {"type": "refusal", "refusal": text}:
+            return text
+    return part
 
 
 def _with_parsed_arguments(call: Any) -> dict[str, Any]:

@@ -11,8 +11,9 @@ enable-prefix-caching: false
 disable-log-stats: true
 enforce-eager: true
 trust-remote-code: false
+enable-lora: false
 tokenizer:
-max-model-len: 1k
+max-model-len: 1_000
 chat-template: |
   {{ "é" }}
 speculative-config: {method: ngram, num_speculative_tokens: 3}
@@ -50,7 +51,8 @@ def test_a_config_file_gives_flags_as_they_were_written(served, tmp_path, encodi
         ("- port", "lines like"),
         ("swap-space: 4", "--kv-cache-memory-bytes"),
         ("tensor-parallel-size: 2", "only 1"),
-        ("api-key: ''", "can't be empty"),
+        *((f"api-key: {empty}", "can't be empty") for empty in ("''", "", "[]")),
+        ("enable-lora: true", "not implemented"),
         ("chat-template: no/such.jinja", "can't read no/such.jinja"),
         ("chat-template: '{% if %}'", "line 1"),
         ("default-chat-template-kwargs: 3", "JSON object"),
@@ -67,12 +69,19 @@ def test_a_mistake_gets_one_line(jaxserve, tmp_path, content, cause):
 
 def test_flags_with_no_meaning_here_are_accepted_with_a_note(served, caplog):
     flags = "--enforce-eager -O3 --cudagraph-capture-sizes 1 2 -tp 1 --compilation_config.mode=3"
+    flags += " --attention-backend FLASH_ATTN -O 2 --max-model-len auto"
     with caplog.at_level(logging.INFO, "jaxserve"):
-        assert served(f"{flags} --seed 4") == served("--seed 4")
-    assert len(caplog.messages) == 4 and "--enforce-eager has no effect" in caplog.text
+        assert served(f"{flags} --seed 4") == served("--seed 4 --max-model-len=-1")
+    assert len(caplog.messages) == 6 and "--enforce-eager has no effect" in caplog.text
 
 
 def test_origins_and_keys_are_taken_as_vllm_takes_them(served, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "key")
     _, options = served('--allowed-origins ["https://a.example/","*"]')
     assert (options.allowed_origins, options.api_keys) == (("https://a.example", "*"), ("key",))
+
+
+def test_a_misspelt_switch_is_refused_even_when_off(jaxserve, tmp_path):
+    (path := tmp_path / "flags.yaml").write_text("enable-prefix-cachin: false")
+    status, _, errors = jaxserve("serve", "./no/model", "--config", path)
+    assert status == 2 and "enable-prefix-cachin" in errors

@@ -7,6 +7,7 @@ import tokenizers
 
 from jaxserve import LLM, SamplingParams
 from jaxserve import StructuredOutputsParams as Form
+from jaxserve.text import grammar_trial
 from jaxserve.text.grammar import GrammarCompiler
 from jaxserve.text.reasoning import Thinking
 from jaxserve.text.tokenizer import Tokenizer
@@ -20,6 +21,7 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"age": {"type": "integer", "minimum": 0, "maximum": 99}},
 }
+OVERLAPPING = {"oneOf": [{"type": "integer", "minimum": 1, "maximum": n} for n in (1, 2)]}
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +52,8 @@ def test_every_sample_fits_the_schema(llm, schema):
     [
         (Form(regex=r"[0-9]{3}/🦩"), r"[0-9]{3}/🦩"),
         (Form(choice=['say "a"', "b|c\n", "🦩"]), r'say "a"|b\|c\n|🦩'),
+        (Form(choice=["\x7f\x00"]), "\x7f\x00"),
+        (Form(json=OVERLAPPING | {"x-guidance": {"coerce_one_of": True}}), r"\s*[12]\s*"),
         (Form(grammar='root ::= "a" digit digit\ndigit ::= [1-3]'), "a[1-3]{2}"),
         (Form(grammar='start: "(" start ")" | "x"'), r"\(*x\)*"),
         (Form(json=SCHEMA, disable_any_whitespace=True), r'\{"name": ".*", "age": \d+\}'),
@@ -57,6 +61,32 @@ def test_every_sample_fits_the_schema(llm, schema):
 )
 def test_every_sample_fits_its_form(llm, form, pattern):
     assert all(re.fullmatch(pattern, text) for text in samples(llm, form))
+
+
+def chain_of_references(length):
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
+    return Form(json={"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"const": 7}}})
+
+
+def test_a_chain_that_would_overflow_the_stack_is_refused(llm):
+    rules = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(20_000))
+    for form in (chain_of_references(5000), Form(grammar=f'start: r0\n{rules}r20000: "b"')):
+        with pytest.raises(ValueError, match="too long a chain"):
+            samples(llm, form)
+    assert samples(llm, chain_of_references(100), n=1) == ["7"]
+
+
+def test_a_grammar_that_is_slow_to_compile_is_refused(llm, monkeypatch):
+    monkeypatch.setattr(grammar_trial, "_SECONDS", 0.001)
+    with pytest.raises(ValueError, match="takes more than"):
+        samples(llm, Form(regex="a?" * 50_000))
+
+
+def test_a_wide_schema_is_followed(llm):
+    properties = {f"p{i}": {"const": i} for i in range(600)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    [text] = samples(llm, Form(json=schema), n=1, logit_bias={ids_of(llm, '"')[0]: 20})
+    jsonschema.validate(json.loads(text), schema)
 
 
 def test_a_model_that_loves_spaces_still_ends_its_json(llm):

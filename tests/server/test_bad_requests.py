@@ -39,6 +39,8 @@ BAD_ANYWHERE = [
     ("tools", [{"type": "web_search"}]),
     *(("response_format", {"type": kind}) for kind in ("xml", "json_schema", "structural_tag")),
     ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}),
+    ("response_format", {"json_schema": {"schema": {}}}),
+    ("response_format", {"type": "json_object", "schema": {}}),
     *(("structured_outputs", form) for form in BAD_FORMS),
     *(("truncate_prompt_tokens", value) for value in (0, -2, 257)),
     ("guided_json", {}),

@@ -4,7 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import openai
 import pytest
+from llguidance import LLParserLimits
 
+from jaxserve.text import grammar
 from tests.server.servers import HI, server_thread
 from tests.tiny_model import CHAT_TEMPLATE
 
@@ -157,3 +159,10 @@ def test_drafts_that_break_the_schema_are_never_kept(both):
 def test_a_character_of_several_tokens_is_streamed_whole(api):
     stream = api.complete("Say", stream=True, structured_outputs={"regex": "🦩鑫"})
     assert [text for chunk in stream for text in chunk.choices[0].text] == ["🦩", "鑫"]
+
+
+def test_a_grammar_that_fails_as_it_is_followed_is_the_requests_fault(both, monkeypatch):
+    monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(max_items_in_row=20))
+    schema = {"type": "object", "properties": {f"p{i}": {"const": i} for i in range(50)}}
+    with pytest.raises(openai.BadRequestError, match="too complex"):
+        both[0].chat(structured_outputs={"json": schema}, max_tokens=30)

@@ -97,3 +97,9 @@ def test_a_reply_continues_its_prompt_wherever_the_text_is_cut(request, style):
 def test_malformed_messages_are_refused_by_name(tokenizer, messages):
     with pytest.raises(ValueError, match=r"^messages"):
         tokenizer.render_chat(messages)
+
+
+def test_text_parts_of_every_kind_are_joined(tokenizer):
+    parts = ["a", {"type": "input_text", "text": "b"}, {"type": "refusal", "refusal": "c"}]
+    joined, plain = ([{"role": "user", "content": content}] for content in (parts, "a\nb\nc"))
+    assert tokenizer.render_chat(joined) == tokenizer.render_chat(plain)
