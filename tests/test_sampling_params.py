@@ -21,7 +21,7 @@ BAD_VALUES = {
     "repetition_penalty": [0, *NOT_NUMBERS],
     "logit_bias": [{"5": 1}, {5: math.nan}, {5: "1"}, [5]],
     "allowed_token_ids": [[], 5, [1.5], "5"],
-    "bad_words": ["a", [""], [5]],
+    "bad_words": [5, [""], [5]],
     "structured_outputs": [{"regex": "a"}, "a"],
     "max_tokens": [0, -1, 1.5],
     "min_tokens": [-1, 17, None],
