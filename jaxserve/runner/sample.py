@@ -42,7 +42,8 @@ def sample(
     row, positions = jnp.where(is_live, trace.rows[picks], NO_ROW), trace.positions[picks] + 1
     drafts = jnp.roll(jnp.where(depths > 0, inputs, NO_DRAFT), -1)
     settings = jax.tree.map(lambda column: column[row], all_settings)
-    logits = model.decoder(weights).head(trace.hidden[picks], live)
+    hidden = trace.hidden[picks]
+    logits = model.decoder(weights).head(hidden, live)
 
     @jax.named_scope("adjust")
     def adjusted() -> Array:
@@ -72,7 +73,9 @@ def sample(
         tokens=rows.tokens.at[last, :FIRST_DRAFT].set(last_two, mode="drop"),
     )
     counts = tables.output_counts.at[row, token_ids].add(is_kept.astype(jnp.int32), mode="drop")
-    outcomes = jnp.where(jnp.isfinite(logits.sum(axis=1)), token_ids, BROKEN)
+    # Finite weights turn a finite state into finite logits, and this saves a pass over those.
+    is_sound = jnp.isfinite(hidden).all(axis=1) & jnp.isfinite(logits[index, token_ids])
+    outcomes = jnp.where(is_sound, token_ids, BROKEN)
     result = result.at[:, 0].set(jnp.where(is_kept, outcomes, REJECTED))
     return rows, tables._replace(output_counts=counts), result
 
