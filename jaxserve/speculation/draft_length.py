@@ -22,11 +22,16 @@ class AdaptiveLength:
         self._steps_since_probe = 0
         self._probes = itertools.cycle((1, -max_drafts, -1))
         self._probing_credit = self._catching_up_credit = 0.0
+        self._probe_seconds: float | None = None  # What an idle probe in flight was paid for.
+        self._first_tries_left = 6  # Steps near a compilation aren't timed.
 
     def choose(self, requests: Sequence[Request], num_tokens: int, most: int) -> dict[Request, int]:
         """Drafts for some of `requests`, in a step that has `num_tokens` without them."""
         if not self._costs.knows(num_tokens):
             return {}  # A plain step is what any other must beat, so that is measured first.
+        if self._first_tries_left and not self._costs.knows_beyond(num_tokens):
+            self._first_tries_left -= 1  # Until a larger step is timed, no draft looks worthwhile.
+            return dict.fromkeys(requests, most)
         gains, count = self._acceptance.expected(), len(requests)
         catching_up = sum(self._catch_up_seconds(r) / _tokens_left(r) for r in requests)
 
@@ -51,6 +56,9 @@ class AdaptiveLength:
         """The drafter's part is an estimate. What that misses lands in the target's part."""
         drafting = self._drafting_seconds(len(draft_counts), max(draft_counts, default=0))
         self._costs.record(num_tokens, max(seconds - drafting, seconds / 4))
+        if draft_counts and self._probe_seconds is not None:
+            self._probing_credit -= max(seconds - self._probe_seconds, 0)
+            self._probe_seconds = None
         self._probing_credit += _PROBING_SHARE * seconds
         self._catching_up_credit += _CATCHING_UP_SHARE * seconds
 
@@ -71,6 +79,7 @@ class AdaptiveLength:
         if chosen:
             self._steps_since_probe = 0
             self._probing_credit -= cost
+            self._probe_seconds = self._seconds(num_tokens, len(chosen), 1)
             self._catching_up_credit -= prepaid
         return chosen
 

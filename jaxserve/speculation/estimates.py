@@ -10,7 +10,8 @@ import numpy as np
 _FIRST_GUESS = 0.7
 _GUESS_WEIGHT = 2
 _MEMORY = 0.96  # What a step with drafts leaves of the counts before it.
-_TIMINGS_KEPT = 3
+_TIMINGS_KEPT = 7
+_GAP_THAT_RESTARTS = 24  # Steps. After this, one new timing says more than several old ones.
 _TIMING_LIFE = 128  # Steps. Contexts grow, and a shared machine's speed drifts.
 
 
@@ -53,6 +54,8 @@ class StepCosts:
     def record(self, num_tokens: int, seconds: float) -> None:
         self._num_steps += 1
         size = _size_class(num_tokens)
+        if self._num_steps - self._last_seen.get(size, 0) > _GAP_THAT_RESTARTS:
+            self._timings.pop(size, None)
         self._timings.setdefault(size, deque(maxlen=_TIMINGS_KEPT)).append((num_tokens, seconds))
         self._last_seen[size] = self._num_steps
         self._tokens, self._seconds = [], []
@@ -67,6 +70,9 @@ class StepCosts:
 
     def knows(self, num_tokens: int) -> bool:
         return _size_class(num_tokens) in self._timings
+
+    def knows_beyond(self, num_tokens: int) -> bool:
+        return self._tokens[-1] > num_tokens
 
     def seconds(self, num_tokens: float) -> float:
         if num_tokens > self._tokens[-1]:

@@ -18,7 +18,6 @@ class Speculator:
         self._length = AdaptiveLength(drafter, config.num_speculative_tokens)
         self._prefill_tokens = 0
         self._last_finish = 0.0
-        self._num_compiled = 0
         self._steps_to_ignore = 0
 
     def wanted(self, running: Iterable[Request]) -> dict[Request, int]:
@@ -48,18 +47,18 @@ class Speculator:
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         self._prefill_tokens = sum([grant.length for grant in plan.grants if not grant.samples])
-        start_time = time.monotonic()
+        start_time, num_compiled = time.monotonic(), self._executor.num_compiled
         self.drafter.propose(plan)
         step = self._runner.launch(plan)
         self.drafter.observe(plan)
+        if self._executor.num_compiled != num_compiled:
+            self._steps_to_ignore = 3
         return step._replace(start_time=start_time)
 
     def finished(self, step: LaunchedStep, result: StepResult) -> None:
         now = time.monotonic()
         seconds, self._last_finish = now - max(self._last_finish, step.start_time), now
         self._length.record(outcomes := result.draft_outcomes)
-        if self._num_compiled != self._executor.num_compiled:
-            self._num_compiled, self._steps_to_ignore = self._executor.num_compiled, 2
         if self._steps_to_ignore:
             self._steps_to_ignore -= 1
         else:

@@ -15,13 +15,15 @@ MOST = 8
 class Simulation:
     """A step takes 1 second for up to `free_tokens`, and in proportion beyond that."""
 
-    def __init__(self, users, free_tokens=10, draft_share=0.08):
+    def __init__(self, users, free_tokens=10, draft_share=0.08, has_seen_prefill=True):
         self.free_tokens, self.rng = free_tokens, random.Random(0)
         self.drafter = Drafter()
         self.drafter.cost = lambda drafts: drafts * draft_share
         self.backlog = 0
         self.length = AdaptiveLength(self.drafter, MOST)
-        self.length.time(256, [], self.seconds(256))
+        self.hidden_cost = 0  # Of any step with drafts, unknown to the drafter.
+        if has_seen_prefill:
+            self.length.time(256, [], self.seconds(256))
         self.requests = [
             Request(token_ids=[1], prompt_len=1, max_len=10**6, params=SamplingParams())
             for _ in range(users)
@@ -40,6 +42,7 @@ class Simulation:
             passed = [[self.rng.random() < acceptance for _ in range(n)] + [False] for n in counts]
             outcomes = [(n, draws.index(False)) for n, draws in zip(counts, passed, strict=True)]
             seconds = self.seconds(users + sum(counts), max(counts, default=0), len(counts))
+            seconds += self.hidden_cost * bool(counts)
             self.length.record(outcomes)
             self.length.time(users + sum(counts), counts, seconds * self.rng.uniform(0.9, 1.1))
             tokens += users + sum(accepted for _, accepted in outcomes)
@@ -78,3 +81,13 @@ def test_it_probes_though_an_idle_drafter_falls_behind(free_tokens):
     simulation.drafter.backlog = lambda request: simulation.backlog
     simulation.speed_up(0, steps=100)
     assert simulation.speed_up(0.9, steps=1000) > 2
+
+
+def test_it_drafts_from_the_start_though_no_large_step_was_timed():
+    assert Simulation(users=1, has_seen_prefill=False).speed_up(0.9, steps=30) > 2
+
+
+def test_probes_are_charged_what_they_turn_out_to_cost():
+    simulation = Simulation(users=32)
+    simulation.hidden_cost = 2
+    assert simulation.speed_up(0, steps=1000) > 0.975
