@@ -10,6 +10,7 @@ from jaxserve.bench.workload import BenchError
 from jaxserve.cli import bench_serve
 from jaxserve.cli.bench import bench
 from jaxserve.cli.config_file import with_config_file
+from jaxserve.cli.dotted_flags import join_dotted_flags
 from jaxserve.cli.flag_groups import repeat_list_flags
 from jaxserve.cli.process import exit_on_signals, set_up_logging
 from jaxserve.cli.serve import LIST_FLAGS, serve
@@ -53,12 +54,12 @@ def main() -> None:
 
 def _for_typer(arguments: list[str]) -> list[str]:
     if arguments[:1] != ["serve"]:
-        return repeat_list_flags(arguments, bench_serve.LIST_FLAGS)
+        return repeat_list_flags(join_dotted_flags(arguments), bench_serve.LIST_FLAGS)
     flags = typer.main.get_command(app).commands["serve"].params  # type: ignore[attr-defined]
     takes_value = [flag.opts[0] for flag in flags if not getattr(flag, "is_flag", False)]
     plain_switches = [flag.opts[0] for flag in flags if not flag.secondary_opts]
     arguments = with_config_file(arguments, takes_value, plain_switches)
-    return repeat_list_flags(without_vllm_flags(arguments), LIST_FLAGS)
+    return repeat_list_flags(join_dotted_flags(without_vllm_flags(arguments)), LIST_FLAGS)
 
 
 def _fail(message: str) -> NoReturn:

@@ -22,7 +22,8 @@ def with_config_file(
     given = {}
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         name, has_value, value = argument.partition("=")
-        given[name.replace("_", "-").replace("--no-", "--")] = value if has_value else following
+        flag = name.replace("_", "-").replace("--no-", "--").partition(".")[0]
+        given[flag] = value if has_value else following
     if not given.get("--config"):
         return list(arguments)
     added, path = [], Path(given["--config"]).expanduser()

@@ -2,6 +2,8 @@ import logging
 
 import pytest
 
+from jaxserve.cli.dotted_flags import join_dotted_flags
+
 YAML = """\
 # A comment
 port: 9000
@@ -73,6 +75,31 @@ def test_flags_with_no_meaning_here_are_accepted_with_a_note(served, caplog):
     with caplog.at_level(logging.INFO, "jaxserve"):
         assert served(f"{flags} --seed 4") == served("--seed 4 --max-model-len=-1")
     assert len(caplog.messages) == 6 and "--enforce-eager has no effect" in caplog.text
+
+
+def test_a_json_flag_can_be_given_an_entry_at_a_time(served, tmp_path):
+    (path := tmp_path / "flags.yaml").write_text("speculative-config: {method: mtp}")
+    dotted = "--speculative-config.method ngram --speculative_config.num_speculative_tokens=3"
+    dotted += f" --hf-overrides.rope_parameters.rope_theta 1e4 --config {path}"
+    whole = '--speculative-config {"method":"ngram","num_speculative_tokens":3}'
+    whole += ' --hf-overrides {"rope_parameters":{"rope_theta":1e4}}'
+    assert served(dotted) == served(whole)
+    assert join_dotted_flags(["--a.b=1", "--", "--c.d"]) == ['--a={"b": 1}', "--", "--c.d"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--hf-overrides.a", "needs a value"),
+        ("--hf-overrides.a --seed 1", "needs a value"),
+        ("--hf-overrides.a 1 --hf-overrides.a.b 2", "a has a value already"),
+        ("--hf-overrides.a 1 --hf_overrides={}", "not both"),
+    ],
+)
+def test_entries_that_make_no_object_get_one_line(jaxserve, flags, cause):
+    status, _, errors = jaxserve("serve", "./no/model", *flags.split())
+    [line] = errors.splitlines()
+    assert status == 1 and cause in line
 
 
 def test_origins_and_keys_are_taken_as_vllm_takes_them(served, monkeypatch):
