@@ -41,15 +41,21 @@ def _without_lone_surrogates(text: str) -> str:
 Text = Annotated[str, AfterValidator(_without_lone_surrogates)]
 
 
+def _whole(value: Any) -> Any:
+    is_exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_exact else value
+
+
 class _Schema(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _take_null_as_absent(cls, body: Any) -> Any:
+    def _read_as_clients_mean(cls, body: Any) -> Any:
+        """Null is absent, and 3.0 is 3."""
         if not isinstance(body, dict):
             return body
-        return {name: value for name, value in body.items() if value is not None}
+        return {name: _whole(value) for name, value in body.items() if value is not None}
 
 
 class StreamOptions(_Schema):

@@ -50,6 +50,7 @@ def test_stream_is_framed_as_events(api):
         (force(7042) | {"max_tokens": 1}, " Paris", "length", None),
         (force(7042) | {"max_tokens": 1, "echo": True}, FRANCE + " Paris", "length", None),
         (force(1) | {"skip_special_tokens": False}, "<|im_start|>" * 3, "length", None),
+        (CAT | {"max_tokens": 2.0, "top_k": -1.0}, " cat cat", "length", None),
         ({"allowed_token_ids": [2644]}, " cat cat cat", "length", None),
         ({"max_tokens": 0, "echo": True}, FRANCE, "length", None),
     ],
