@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from jaxserve.cli.flag_groups import flag_name
 from jaxserve.errors import InputFileError
 from jaxserve.json_records import read_text
 
@@ -21,9 +22,8 @@ def with_config_file(
     """
     given = {}
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        name, has_value, value = argument.partition("=")
-        flag = name.replace("_", "-").replace("--no-", "--").partition(".")[0]
-        given[flag] = value if has_value else following
+        _, has_value, value = argument.partition("=")
+        given[flag_name(argument).replace("--no-", "--")] = value if has_value else following
     if not given.get("--config"):
         return list(arguments)
     added, path = [], Path(given["--config"]).expanduser()

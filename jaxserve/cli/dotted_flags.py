@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from jaxserve.cli.flag_groups import flag_name
 from jaxserve.errors import StartupError
 
 _DOTTED = re.compile(r"(--[\w-]+)\.([\w.]+)(?:=(.*))?", re.DOTALL)
@@ -22,13 +23,13 @@ def join_dotted_flags(arguments: Sequence[str]) -> list[str]:
         flag, path, value = match.groups()
         if value is None and (value := next(remaining, "--")).startswith("--"):
             raise StartupError(f"{argument} needs a value")
-        *parents, key = f"{flag.replace('_', '-')}.{path}".split(".")
+        *parents, key = f"{flag_name(flag)}.{path}".split(".")
         entries: Any = objects
         for parent in parents:
             if not isinstance(entries := entries.setdefault(parent, {}), dict):
                 raise StartupError(f"{flag}.{path}: {parent} has a value already")
         entries[key] = _json_or_text(value)
-    if both := objects.keys() & {word.partition("=")[0].replace("_", "-") for word in kept}:
+    if both := objects.keys() & set(map(flag_name, kept)):
         raise StartupError(f"give {min(both)} whole or an entry at a time, not both")
     joined = [f"{flag}={json.dumps(entries)}" for flag, entries in objects.items()]
     return [*kept, *joined, *arguments[end:]]

@@ -44,6 +44,11 @@ def with_flag_groups(command: Command) -> Command:
     return run
 
 
+def flag_name(argument: str) -> str:
+    """`--hf_overrides.a=1` names `--hf-overrides`."""
+    return argument.partition("=")[0].partition(".")[0].replace("_", "-")
+
+
 def repeat_list_flags(arguments: Sequence[str], flags: Collection[str]) -> list[str]:
     """`--flag a b` becomes `--flag a --flag b`, which is the only form that typer reads."""
     repeated: list[str] = []

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from jaxserve.cli.flag_groups import flag_name
 from jaxserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -80,34 +81,32 @@ REMOVED = {
     "--speculative-model": "use --speculative-config",
     "--num-speculative-tokens": "use --speculative-config",
 }
+_READS_VALUE = {*IDLE_OPTIONS, *ONLY_VALUES, *(flag for flag, _ in RESPELT), "--attention-backend"}
 
 
 def without_vllm_flags(arguments: Sequence[str]) -> list[str]:
     kept, remaining = [], list(arguments)
     while remaining:
         argument = remaining.pop(0)
-        name, has_value, value = argument.partition("=")
-        flag = name.replace("_", "-").partition(".")[0]
+        flag = flag_name(argument)
         if flag in REMOVED:
             raise StartupError(f"{flag} is gone, as in vLLM V1: {REMOVED[flag]}")
         if flag in NOT_IMPLEMENTED:
             raise StartupError(f"{flag} is not implemented: {NOT_IMPLEMENTED[flag]}")
-        given = value if has_value else "".join(remaining[:1])
-        if flag == "--attention-backend" and given.upper() in _CUDA_BACKENDS:
-            logger.info("%s %s has no effect: jaxserve has kernels of its own", flag, given)
-            del remaining[: not has_value]
-            continue
-        if (flag, given) in RESPELT:
-            argument = f"{flag}={RESPELT[flag, given]}"
-            del remaining[: not has_value]
-        if (flag in IDLE_OPTIONS or flag in ONLY_VALUES) and not has_value and remaining:
+        _, has_value, value = argument.partition("=")
+        if flag in _READS_VALUE and not has_value and remaining:
             value = remaining.pop(0)
+            argument += f"={value}"
             while flag.endswith("-sizes") and remaining and remaining[0].isdecimal():
                 remaining.pop(0)
         if flag in ONLY_VALUES:
             if value not in ONLY_VALUES[flag]:
                 allowed = " or ".join(ONLY_VALUES[flag])
                 raise StartupError(f"{flag} {value} is not supported, only {allowed}")
+        elif flag == "--attention-backend" and value.upper() in _CUDA_BACKENDS:
+            logger.info("%s %s has no effect: jaxserve has kernels of its own", flag, value)
+        elif (flag, value) in RESPELT:
+            kept.append(f"{flag}={RESPELT[flag, value]}")
         elif reason := _why_idle(flag):
             logger.info("%s has no effect: %s", flag, reason)
         else:
