@@ -1,17 +1,17 @@
 """Stops work that nobody is waiting for."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable
+from typing import TypeVar
 
 from starlette.types import Receive
 
 T = TypeVar("T")
 
 
-async def unless_client_leaves(work: Coroutine[Any, Any, T], receive: Receive) -> T | None:
+async def unless_client_leaves(work: Awaitable[T], receive: Receive) -> T | None:
     """The work's result. If the client leaves first, the work is cancelled and this is None."""
-    working = asyncio.create_task(work)
+    working = asyncio.ensure_future(work)
     watching = asyncio.create_task(_client_left(receive))
     try:
         done, _ = await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)

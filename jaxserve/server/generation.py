@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
 from functools import partial
 from typing import TypeVar
@@ -39,7 +39,8 @@ async def generate(
     with model.capacity.hold(1, 0):
         if len(await http.body()) > _LARGE_BODY_BYTES or request.may_need_a_grammar:
             threads = _GRAMMAR_THREADS if request.may_need_a_grammar else None
-            exchange = await unless_client_leaves(_run_on(threads, make), http.receive)
+            making = asyncio.get_running_loop().run_in_executor(threads, make)
+            exchange = await unless_client_leaves(making, http.receive)
         else:
             exchange = make()
     if exchange is None:
@@ -52,10 +53,6 @@ async def generate(
             return EventStream(exchange, held.pop_all())
         response = await unless_client_leaves(_whole_reply(exchange), http.receive)
     return response or Response(status_code=_CLIENT_CLOSED_REQUEST)
-
-
-async def _run_on(threads: Executor | None, make: Callable[[], Exchange]) -> Exchange:
-    return await asyncio.get_running_loop().run_in_executor(threads, make)
 
 
 async def _whole_reply(exchange: Exchange) -> Response:
