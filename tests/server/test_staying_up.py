@@ -110,12 +110,14 @@ def test_other_requests_are_served_while_a_large_prompt_is_tokenised(poisoned, m
     monkeypatch.setattr(
         model.intake.tokenizer, "encode", lambda *_: has_begun.set() or (may_end.wait() and [7])
     )
-    with open_request(api, messages=[{"role": "user", "content": "a " * 2000}], max_tokens=1):
+    large = [{"role": "user", "content": "a " * 2000}]
+    with open_request(api, messages=large, max_tokens=1) as connection:
         has_begun.wait()
         try:
             api.http.post("/v1/completions", json={"prompt": [7], **force(8)}).raise_for_status()
         finally:
             may_end.set()
+        assert connection.recv(99).startswith(b"HTTP/1.1 200")
 
 
 def test_the_log_line_tells_of_work_and_not_of_idleness(poisoned, caplog):
