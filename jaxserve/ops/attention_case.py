@@ -23,6 +23,8 @@ class AttentionCase:
     keys: np.ndarray  # [pages, page size, kv_heads, D]
     values: np.ndarray
     batch: RaggedBatch
+    stored_as: DTypeLike | None = None
+    """A quantised type for the pool, in place of the keys' own."""
 
     @staticmethod
     def random(
@@ -32,6 +34,7 @@ class AttentionCase:
         page: PageShape,
         dtype: DTypeLike = jnp.bfloat16,
         padding: int = 3,
+        stored_as: DTypeLike | None = None,
     ) -> "AttentionCase":
         rng = np.random.default_rng(0)
         counts = [-(-length // page.tokens) for length in kv_lens]
@@ -59,6 +62,7 @@ class AttentionCase:
             normal(is_written, page.kv_heads),
             normal(is_written, page.kv_heads),
             batch,
+            stored_as,
         )
 
     @property
@@ -71,7 +75,7 @@ class AttentionCase:
 
         @jax.jit
         def store(keys: Array, values: Array) -> LayerKV:
-            kv = backend.allocate(num_pages, PageShape(*page), keys.dtype)
+            kv = backend.allocate(num_pages, PageShape(*page), self.stored_as or keys.dtype)
             return backend.write_kv(kv, keys, values, jnp.arange(len(keys), dtype=jnp.int32))
 
         return store(keys, values)
@@ -89,7 +93,7 @@ class AttentionCase:
         table, kv_lens, starts = (np.asarray(field) for field in self.batch)
         page_size, kv_heads = self.keys.shape[1:3]
         group = self.queries.shape[1] // kv_heads
-        results = []
+        pools, results = [self._rounded(pool) for pool in (self.keys, self.values)], []
         for pages, length, start, end in zip(table, kv_lens, starts, starts[1:], strict=False):
             if start == end:
                 continue
@@ -97,7 +101,7 @@ class AttentionCase:
             query_at = key_at[start - end :, None]
             keys, values = (
                 pool[pages[key_at // page_size], key_at % page_size].astype(float).repeat(group, 1)
-                for pool in (self.keys, self.values)
+                for pool in pools
             )
             queries = self.queries[start:end].astype(float)
             scores = self.scale * np.einsum("qhd,khd->hqk", queries, keys, optimize=True)
@@ -106,3 +110,10 @@ class AttentionCase:
             weights /= weights.sum(axis=-1, keepdims=True)
             results.append(np.einsum("hqk,khd->qhd", weights, values, optimize=True))
         return np.concatenate(results)
+
+    def _rounded(self, pool: np.ndarray) -> np.ndarray:
+        if self.stored_as != np.int8:
+            return pool.astype(self.stored_as or pool.dtype)
+        pool = pool.astype(np.float32)
+        scales = np.abs(pool).max(axis=-1, keepdims=True) / 127
+        return np.round(pool / scales) * scales

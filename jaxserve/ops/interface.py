@@ -5,10 +5,12 @@ Batches are padded to a bucket. Padding rows of an input may hold anything, NaN 
 an output are unspecified; `live`, an int32 scalar, counts the leading rows that matter.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -38,7 +40,8 @@ class AttentionOps(Protocol):
     @property
     def name(self) -> str: ...
 
-    def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> LayerKV: ...
+    def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> LayerKV:
+        """`dtype` may be int8 or float8_e4m3fn, which hold what `ops.quantize` gives."""
 
     def write_kv(self, kv: LayerKV, keys: Array, values: Array, slots: Array) -> LayerKV:
         """Store `[T, kv_heads, D]` in place at `slots`: page * page size + offset; -1 skips."""
@@ -53,7 +56,10 @@ class AttentionOps(Protocol):
         window: int | None = None,
         causal: bool = True,
     ) -> Array:
-        """Attend `[T, heads, D]`. With a window, position p sees no key before p - window + 1."""
+        """Attend `[T, heads, D]`. With a window, position p sees no key before p - window + 1.
+
+        Pages that lie wholly before a request's first window may hold anything.
+        """
 
 
 @jax.tree_util.register_dataclass
@@ -65,6 +71,22 @@ class PackedWeight:
     outputs: tuple[int, ...] = field(metadata={"static": True})
     inputs: int = field(metadata={"static": True})
     gated: bool = field(metadata={"static": True})
+    dtype: np.dtype = field(metadata={"static": True})
+    """Of the matrices that were packed."""
+    scales: Array | None = None
+    """One for each output, if `data` is int8."""
+
+
+class LowRank(NamedTuple):
+    """A change to a product that each token chooses: LoRA's `x @ a.T @ b.T`."""
+
+    factors: Any
+    """Results of `pack_factors`, with each leaf stacked along a new first axis of slots."""
+    slots: Array  # int32[T]; -1 for no change
+
+
+Activation = Literal["silu", "gelu"]
+"""GELU is its tanh approximation."""
 
 
 class DenseOps(Protocol):
@@ -74,26 +96,69 @@ class DenseOps(Protocol):
     @property
     def name(self) -> str: ...
 
-    def pack(self, *matrices: Array, gated: bool = False) -> PackedWeight:
-        """Fuse matrices that share an input. A gated pair is (gate, up). Can be jitted."""
+    def pack(self, *matrices: Array, gated: bool = False, int8: bool = False) -> PackedWeight:
+        """Fuse matrices that share an input. A gated pair is (gate, up). Can be jitted and vmapped.
+
+        `int8` rounds each row by `quantize.to_int8`. Activations are never rounded to int8.
+        """
 
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]: ...
+
+    def pack_factors(self, pairs: Sequence[tuple[Array, Array]], gated: bool = False) -> Any:
+        """One adapter's `[rank, inputs]` and `[outputs, rank]` for each fused matrix."""
 
     def embed(self, token_ids: Array, weight: PackedWeight) -> Array:
         """Rows of a packed matrix, so that tied embeddings are stored once."""
 
-    def rms_norm(self, x: Array, scale: Array, epsilon: float, live: Array) -> Array: ...
+    def rms_norm(
+        self, x: Array, scale: Array, epsilon: float, live: Array, offset: float = 0
+    ) -> Array:
+        """Multiplies by `offset + scale`, added in float32."""
 
     def rotate(self, x: Array, cos: Array, sin: Array, live: Array) -> Array:
         """RoPE on `[T, heads, D]`, pairing dimension i with i + D/2, by float32 `[T, D/2]`."""
 
-    def linear(self, x: Array, weight: PackedWeight, live: Array) -> tuple[Array, ...]:
+    def linear(
+        self, x: Array, weight: PackedWeight, live: Array, low_rank: LowRank | None = None
+    ) -> tuple[Array, ...]:
         """`x @ matrix.T` for each of the packed matrices."""
 
-    def gated_linear(self, x: Array, weight: PackedWeight, live: Array) -> Array:
-        """`silu(x @ gate.T) * (x @ up.T)`."""
+    def gated_linear(
+        self,
+        x: Array,
+        weight: PackedWeight,
+        live: Array,
+        low_rank: LowRank | None = None,
+        activation: Activation = "silu",
+    ) -> Array:
+        """`activation(x @ gate.T) * (x @ up.T)`."""
 
-    def add_linear(self, residual: Array, x: Array, weight: PackedWeight, live: Array) -> Array: ...
+    def add_linear(
+        self,
+        residual: Array,
+        x: Array,
+        weight: PackedWeight,
+        live: Array,
+        low_rank: LowRank | None = None,
+    ) -> Array: ...
+
+    def add_experts(
+        self,
+        residual: Array,
+        x: Array,
+        router_logits: Array,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        live: Array,
+        *,
+        top_k: int,
+        renormalize: bool,
+    ) -> Array:
+        """Adds each token's `top_k` SiLU MLPs, weighted by the softmax of its float32 `[T, E]`.
+
+        The weights are `jax.vmap(pack)`'s, with a first axis of experts. Ties go to the lower
+        index. `renormalize` makes the chosen weights add up to 1.
+        """
 
     def logits(self, x: Array, weight: PackedWeight, live: Array) -> Array: ...
 

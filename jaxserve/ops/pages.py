@@ -2,27 +2,47 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxserve.ops.interface import PageShape
+from jaxserve.ops.quantize import FP8, to_fp8, to_int8
 
 
 class Pages(NamedTuple):
     keys: Array
     values: Array
+    scales: tuple[Array, Array] | None = None
+    """Of int8 keys and of int8 values: float32 `[pages, kv_heads, page size]`."""
 
 
 def allocate_pages(num_pages: int, page: PageShape, dtype: DTypeLike) -> Pages:
-    shape = (num_pages, *page)
-    return Pages(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+    pools = jnp.zeros((num_pages, *page), dtype), jnp.zeros((num_pages, *page), dtype)
+    if jnp.dtype(dtype) != jnp.int8:
+        return Pages(*pools)
+    shape = num_pages, page.kv_heads, page.tokens
+    return Pages(*pools, (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)))
 
 
-def write_pages(pages: Pages, keys: Array, values: Array, slots: Array) -> Pages:
+def write_pages(
+    pages: Pages, keys: Array, values: Array, slots: Array, dtype: DTypeLike | None = None
+) -> Pages:
+    """`dtype` is the type whose bits the pages hold, if it isn't their own."""
+    dtype, page_size = jnp.dtype(dtype or pages.keys.dtype), pages.keys.shape[1]
+
     def write(pool: Array, new: Array) -> Array:
         flat = pool.reshape(-1, *pool.shape[2:])
-        flat = flat.at[slots].set(new.astype(pool.dtype), mode="drop", wrap_negative_indices=False)
-        return flat.reshape(pool.shape)
+        new = (to_fp8(new) if dtype == FP8 else new.astype(dtype)).view(pool.dtype)
+        return flat.at[slots].set(new, mode="drop", wrap_negative_indices=False).reshape(pool.shape)
 
-    return Pages(write(pages.keys, keys), write(pages.values, values))
+    def write_scales(pool: Array, new: Array) -> Array:
+        at = pool.at[slots // page_size, :, slots % page_size]
+        return at.set(new, mode="drop", wrap_negative_indices=False)
+
+    scales = None
+    if pages.scales:
+        (keys, key_scales), (values, value_scales) = to_int8(keys), to_int8(values)
+        scales = jax.tree.map(write_scales, pages.scales, (key_scales, value_scales))
+    return Pages(write(pages.keys, keys), write(pages.values, values), scales)

@@ -52,6 +52,25 @@ def test_masks(backend, mask):
     assert_attends(backend, case, **mask)
 
 
+@pytest.mark.parametrize("stored_as", [jnp.int8, jnp.float8_e4m3fn])
+def test_quantised_pages(backend, stored_as):
+    case = AttentionCase.random([1, 37], [300, 77], 4, PageShape(16, 2, 64), stored_as=stored_as)
+    # Each token and head has a size of its own, so that a misplaced scale shows.
+    sizes = np.random.default_rng(1).uniform(0.2, 1.2, (2, *case.keys.shape[:3], 1))
+    keys, values = (sizes * (case.keys, case.values)).astype(jnp.bfloat16)
+    assert_attends(backend, case := replace(case, keys=keys, values=values))
+    stored = sum(leaf.nbytes for leaf in jax.tree.leaves(case.stored_by(backend)))
+    assert 1.85 * stored <= keys.nbytes + values.nbytes
+
+
+def test_pages_before_the_window_may_hold_anything_at_head_size_256(backend):
+    case = AttentionCase.random([1, 20], [150, 100], 2, PageShape(16, 1, 256))
+    expected, table = case.expected(window=30), np.array(case.batch.page_table)
+    for request, expired in ((0, 7), (1, 3)):
+        case.keys[table[request, :expired]] = case.values[table[request, :expired]] = np.nan
+    np.testing.assert_allclose(case.run(backend, window=30), expected, atol=BFLOAT16_BOUND)
+
+
 def test_skipped_slots_and_neighbours_are_not_written(backend):
     case = AttentionCase.random([1], [32], 2, PageShape(16, 1, 64), padding=0)
     page = int(case.batch.page_table[0, 1])
@@ -72,8 +91,9 @@ def test_skipped_slots_and_neighbours_are_not_written(backend):
     np.testing.assert_allclose(np.asarray(result, float), expected, atol=BFLOAT16_BOUND)
 
 
-def test_every_leaf_leads_with_the_page_axis(backend):
-    kv = backend.allocate(7, PageShape(16, 2, 64), jnp.bfloat16)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8, jnp.float8_e4m3fn])
+def test_every_leaf_leads_with_the_page_axis(backend, dtype):
+    kv = backend.allocate(7, PageShape(16, 2, 64), dtype)
     assert {len(leaf) for leaf in jax.tree.leaves(kv)} == {7}
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxserve.ops.interface import LowRank
 from tests.ops.backends import HOST_BACKENDS, dense_backend
 
 
@@ -87,3 +88,111 @@ def test_rotate(ops, normal, head_dim):
     first, second = np.split(x, 2, axis=-1)
     turned = (first + 1j * second) * np.exp(1j * angle[:, None])
     assert_close(result, np.concatenate([turned.real, turned.imag], axis=-1))
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+def exact_in_int8(matrix):
+    """A matrix like it, whose rows are whole multiples of a power of two, up to 127."""
+    largest = np.abs(matrix := matrix.astype(float)).max(axis=-1, keepdims=True)
+    codes = np.round(matrix / largest * 127)
+    return (codes * 2 ** np.floor(np.log2(largest / 127))).astype(jnp.bfloat16)
+
+
+def test_int8_rounds_to_the_nearest_step_and_keeps_zeros(ops, normal):
+    matrix = normal(70, 99, scale=np.linspace(0, 3, 70)[:, None])
+    rows = np.asarray(ops.embed(np.arange(70, dtype=np.int32), ops.pack(matrix, int8=True)))
+    steps = np.abs(matrix.astype(float)).max(axis=1, keepdims=True) / 127
+    assert (np.abs(rows - matrix.astype(float)) <= 0.501 * steps).all()
+
+
+def test_gelu_and_a_norm_with_an_offset(ops, normal):
+    x, gate, up = normal(5, 40), normal(9, 40, scale=0.3), normal(9, 40, scale=0.3)
+    live, weight, z = jnp.int32(5), ops.pack(gate, up, gated=True), product(x, gate)
+    gelu = z / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (z + 0.044715 * z**3)))
+    assert_close(ops.gated_linear(x, weight, live, activation="gelu"), gelu * product(x, up))
+    scale, x = normal(40), x.astype(np.float32)
+    expected = x / np.sqrt((x**2).mean(1, keepdims=True)) * (1 + scale.astype(float))
+    assert_close(ops.rms_norm(x, scale, 1e-9, live, offset=1), expected)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 576, 192), (45, 401, 77)])
+def test_int8_weights(ops, normal, rows, inputs, outputs):
+    x, ids = normal(rows, inputs), np.int32([outputs - 1, 0, 64])
+    sizes = np.linspace(0.1, 2, outputs)[:, None] * inputs**-0.5
+    a, b = (exact_in_int8(normal(outputs, inputs, scale=sizes)) for _ in range(2))
+
+    @jax.jit
+    def run(x, a, b, live):
+        alone, fused = ops.pack(a, int8=True), ops.pack(a, b, int8=True)
+        gated = ops.gated_linear(x, ops.pack(a, b, gated=True, int8=True), live)
+        results = ops.linear(x, fused, live)[1], ops.logits(x, alone, live), ops.embed(ids, alone)
+        return alone, gated, *results, ops.unpack(fused)[1]
+
+    packed, gated, xb, logits, embedded, unpacked = run(padded(x), a, b, np.int32(rows))
+    assert packed.data.dtype == jnp.int8
+    assert_close(gated, silu(product(x, a)) * product(x, b), 0.02)
+    assert_close(xb, product(x, b))
+    assert_close(logits, product(x, a), 1e-4)
+    assert_close(embedded, a[ids].astype(float), 1e-6)
+    assert_close(unpacked, b.astype(float), 1e-6)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("rows", "inputs", "outputs", "rank"), [(9, 70, 90, 16), (200, 33, 5, 1)])
+def test_each_token_takes_its_own_low_rank_change(ops, normal, rows, inputs, outputs, rank, int8):
+    x, slots = normal(rows, inputs), np.random.default_rng(0).integers(-1, 3, rows + 3, np.int32)
+    base = [exact_in_int8(normal(outputs, inputs, scale=inputs**-0.5)) for _ in range(2)]
+    pairs = [
+        (normal(3, rank, inputs, scale=inputs**-0.5), normal(3, outputs, rank, scale=0.2))
+        for _ in base
+    ]
+
+    @jax.jit
+    def run(x, base, pairs, live):
+        def operands(count, gated=False):
+            factors = jax.vmap(lambda pairs: ops.pack_factors(pairs, gated))(pairs[:count])
+            return x, ops.pack(*base[:count], gated=gated, int8=int8), live, LowRank(factors, slots)
+
+        added = ops.add_linear(jnp.ones((len(x), outputs)), *operands(1))
+        return *ops.linear(*operands(2)), ops.gated_linear(*operands(2, gated=True)), added
+
+    results, own = run(padded(x), base, pairs, np.int32(rows)), slots[:rows]
+    first, second = (
+        product(x, matrix)
+        + np.einsum("t,ti,tri,tor->to", own >= 0, *(y.astype(float) for y in (x, a[own], b[own])))
+        for matrix, (a, b) in zip(base, pairs, strict=True)
+    )
+    expected = first, second, silu(first) * second, 1 + first
+    for result, right in zip(results, expected, strict=True):
+        assert_close(result, right, 0.025)
+
+
+@pytest.mark.parametrize(
+    ("rows", "experts", "top_k", "renormalize", "int8"),
+    [(1, 8, 2, True, False), (70, 5, 3, False, False), (20, 70, 4, True, True)],
+)
+def test_experts(ops, normal, rows, experts, top_k, renormalize, int8):
+    x, router = normal(rows, 64), normal(rows, experts).astype(np.float32)
+    gate, up, down = (
+        exact_in_int8(normal(experts, *shape, scale=0.15))
+        for shape in ((96, 64), (96, 64), (64, 96))
+    )
+
+    @jax.jit
+    def run(x, router, gate, up, down, live):
+        gate_up = jax.vmap(lambda *pair: ops.pack(*pair, gated=True, int8=int8))(gate, up)
+        down, ones = jax.vmap(lambda one: ops.pack(one, int8=int8))(down), jnp.ones(x.shape)
+        return ops.add_experts(
+            ones, x, router, gate_up, down, live, top_k=top_k, renormalize=renormalize
+        )
+
+    result = run(padded(x), padded(router), gate, up, down, np.int32(rows))
+    weights = np.exp(router) / np.exp(router).sum(axis=1, keepdims=True)
+    np.put_along_axis(weights, np.argsort(-router, kind="stable")[:, top_k:], 0, axis=1)
+    if renormalize:
+        weights /= weights.sum(axis=1, keepdims=True)
+    each = [product(silu(product(x, gate[e])) * product(x, up[e]), down[e]) for e in range(experts)]
+    assert_close(result, 1 + np.einsum("te,eto->to", weights, each))

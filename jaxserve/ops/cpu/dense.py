@@ -31,7 +31,7 @@ class CpuDense:
             return bits.reshape(len(bits) // width, width, -1, 2).swapaxes(1, 2)
 
         data = jnp.concatenate([panels_of(matrix) for matrix in matrices], axis=2 if gated else 0)
-        return PackedWeight(data, tuple(map(len, matrices)), inputs, gated)
+        return PackedWeight(data, tuple(map(len, matrices)), inputs, gated, matrices[0].dtype)
 
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]:
         if weight.gated:

@@ -14,9 +14,13 @@ from jax.typing import DTypeLike
 
 from jaxserve.ops.interface import PageShape, RaggedBatch
 from jaxserve.ops.pages import Pages, allocate_pages, write_pages
+from jaxserve.ops.quantize import FP8
 
 _CHUNK_TOKENS = 128
 _MASKED = -1e30
+# On the CPU, XLA scatters into narrow floats by converting the whole pool; integers avoid that.
+_BITS = {jnp.dtype(jnp.bfloat16): jnp.dtype(jnp.uint16), jnp.dtype(FP8): jnp.dtype(jnp.uint8)}
+_FLOATS = {bits: dtype for dtype, bits in _BITS.items()}
 
 
 @dataclass(frozen=True)
@@ -25,15 +29,10 @@ class XlaAttention:
     name: str = "xla"
 
     def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> Pages:
-        # On the CPU, XLA scatters into bfloat16 by converting the whole pool; integers avoid that.
-        stored = jnp.uint16 if jnp.dtype(dtype) == jnp.bfloat16 else dtype
-        return allocate_pages(num_pages, page, stored)
+        return allocate_pages(num_pages, page, _BITS.get(jnp.dtype(dtype), dtype))
 
     def write_kv(self, kv: Pages, keys: Array, values: Array, slots: Array) -> Pages:
-        def stored(x: Array) -> Array:
-            return x.astype(_dtype_of(kv)).view(kv.keys.dtype)
-
-        return write_pages(kv, stored(keys), stored(values), slots)
+        return write_pages(kv, keys, values, slots, _dtype_of(kv))
 
     def attend(
         self,
@@ -47,7 +46,7 @@ class XlaAttention:
     ) -> Array:
         num_tokens, num_heads, head_dim = queries.shape
         _, page_size, kv_heads, _ = kv.keys.shape
-        dtype = _dtype_of(kv)
+        dtype = queries.dtype if kv.keys.dtype.itemsize == 1 else _dtype_of(kv)
         grouped = queries.astype(dtype).reshape(num_tokens, kv_heads, -1, head_dim)
         pages_per_chunk = -(-_CHUNK_TOKENS // page_size)
         chunk_size = pages_per_chunk * page_size
@@ -69,6 +68,8 @@ class XlaAttention:
             query_at = (tile.first_position[:, None] + offsets)[:, :, None]
             key_at = chunk[:, None] * chunk_size + jnp.arange(chunk_size)
             is_written = key_at < batch.kv_lens[tile.request, None]
+            if window is not None:  # Earlier pages may be another request's by now.
+                is_written &= key_at > tile.first_position[:, None] - window
             visible = is_written[:, None]
             if causal:
                 visible &= key_at[:, None] <= query_at
@@ -78,8 +79,8 @@ class XlaAttention:
             columns = chunk[:, None] * pages_per_chunk + jnp.arange(pages_per_chunk)
             pages = batch.page_table[tile.request[:, None], columns]
             keys, values = (
-                pool[pages].reshape(pass_size, chunk_size, kv_heads, head_dim).view(dtype)
-                for pool in kv
+                part.reshape(pass_size, chunk_size, kv_heads, head_dim).astype(dtype)
+                for part in _read(kv, pages)
             )
             # A weight of zero would not stop a stale NaN.
             values = jnp.where(is_written[:, :, None, None], values, 0)
@@ -160,7 +161,15 @@ class _Softmax(NamedTuple):
 
 
 def _dtype_of(kv: Pages) -> DTypeLike:
-    return jnp.bfloat16 if kv.keys.dtype == jnp.uint16 else kv.keys.dtype
+    return _FLOATS.get(kv.keys.dtype, kv.keys.dtype)
+
+
+def _read(kv: Pages, pages: Array) -> list[Array]:
+    parts = [pool[pages].view(_dtype_of(kv)) for pool in (kv.keys, kv.values)]
+    if kv.scales is None:
+        return parts
+    scales = (pool[pages].swapaxes(-1, -2)[..., None] for pool in kv.scales)
+    return [codes.astype(jnp.float32) * scale for codes, scale in zip(parts, scales, strict=True)]
 
 
 def _segment_of(indices: Array, ends: Array) -> Array:

@@ -1,13 +1,24 @@
 """The dense layers in plain XLA. They are differentiable, and compute padding rows too."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.ops.interface import PackedWeight
+from jaxserve.ops.interface import Activation, LowRank, PackedWeight
+from jaxserve.ops.quantize import to_int8
+from jaxserve.ops.xla.experts import Routes, route
+
+_ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
+
+
+class _Factors(NamedTuple):
+    shrink: Array  # [matrices * rank, inputs]
+    expand: tuple[Array, ...]  # [rank, outputs] for each matrix
 
 
 @dataclass(frozen=True)
@@ -16,20 +27,26 @@ class XlaDense:
     """The CPU converts bfloat16 weights on every step without this; a GPU moves more with it."""
     name: str = "xla"
 
-    def pack(self, *matrices: Array, gated: bool = False) -> PackedWeight:
-        outputs = tuple(len(matrix) for matrix in matrices)
-        return PackedWeight(jnp.concatenate(matrices), outputs, matrices[0].shape[1], gated)
+    def pack(self, *matrices: Array, gated: bool = False, int8: bool = False) -> PackedWeight:
+        outputs, fused = tuple(len(matrix) for matrix in matrices), jnp.concatenate(matrices)
+        data, scales = to_int8(fused) if int8 else (fused, None)
+        return PackedWeight(data, outputs, fused.shape[1], gated, fused.dtype, scales)
 
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]:
-        return _split(weight.data, weight, axis=0)
+        return _split(_rows(weight, slice(None)).astype(weight.dtype), weight, axis=0)
+
+    def pack_factors(self, pairs: Sequence[tuple[Array, Array]], gated: bool = False) -> _Factors:
+        return _Factors(jnp.concatenate([a for a, _ in pairs]), tuple(b.T for _, b in pairs))
 
     def embed(self, token_ids: Array, weight: PackedWeight) -> Array:
-        return weight.data[token_ids].astype(jnp.float32)
+        return _rows(weight, token_ids).astype(jnp.float32)
 
-    def rms_norm(self, x: Array, scale: Array, epsilon: float, live: Array) -> Array:
+    def rms_norm(
+        self, x: Array, scale: Array, epsilon: float, live: Array, offset: float = 0
+    ) -> Array:
         x = x.astype(jnp.float32)
         normed = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
-        return (normed * scale.astype(jnp.float32)[None]).astype(scale.dtype)
+        return (normed * (offset + scale.astype(jnp.float32))[None]).astype(scale.dtype)
 
     def rotate(self, x: Array, cos: Array, sin: Array, live: Array) -> Array:
         first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
@@ -37,30 +54,110 @@ class XlaDense:
         halves = [first * cos - second * sin, second * cos + first * sin]
         return jnp.concatenate(halves, axis=-1).astype(x.dtype)
 
-    def linear(self, x: Array, weight: PackedWeight, live: Array) -> tuple[Array, ...]:
-        return _split(_matmul(x, weight, self.float32_products), weight, axis=1)
+    def linear(
+        self, x: Array, weight: PackedWeight, live: Array, low_rank: LowRank | None = None
+    ) -> tuple[Array, ...]:
+        parts = _split(self.matmul(x, weight, self.float32_products), weight, axis=1)
+        if low_rank is None:
+            return parts
+        changes = _low_rank_changes(x, low_rank)
+        return tuple((p + c).astype(p.dtype) for p, c in zip(parts, changes, strict=True))
 
-    def gated_linear(self, x: Array, weight: PackedWeight, live: Array) -> Array:
-        gate, up = (part.astype(jnp.float32) for part in self.linear(x, weight, live))
-        return (jax.nn.silu(gate) * up).astype(weight.data.dtype)
+    def gated_linear(
+        self,
+        x: Array,
+        weight: PackedWeight,
+        live: Array,
+        low_rank: LowRank | None = None,
+        activation: Activation = "silu",
+    ) -> Array:
+        gate, up = self.linear(x, weight, live, low_rank)
+        return _gate(gate, up, activation).astype(weight.dtype)
 
-    def add_linear(self, residual: Array, x: Array, weight: PackedWeight, live: Array) -> Array:
-        return residual + _matmul(x, weight, self.float32_products).astype(jnp.float32)
+    def add_linear(
+        self,
+        residual: Array,
+        x: Array,
+        weight: PackedWeight,
+        live: Array,
+        low_rank: LowRank | None = None,
+    ) -> Array:
+        return residual + self.linear(x, weight, live, low_rank)[0].astype(jnp.float32)
+
+    def add_experts(
+        self,
+        residual: Array,
+        x: Array,
+        router_logits: Array,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        live: Array,
+        *,
+        top_k: int,
+        renormalize: bool,
+    ) -> Array:
+        height = self.tile_height(len(x) * top_k // router_logits.shape[1])
+        routes = route(router_logits, live, top_k, renormalize, height)
+        fused = self.tiled_matmul(x.astype(gate_up.dtype)[routes.tokens], gate_up, routes)
+        gate, up = _split(fused, gate_up, axis=2)
+        gated = _gate(gate, up, "silu").astype(down.dtype)
+        return residual + routes.combine(self.tiled_matmul(gated, down, routes))
 
     def logits(self, x: Array, weight: PackedWeight, live: Array) -> Array:
-        return _matmul(x, weight, float32_result=True)
+        return self.matmul(x, weight, float32_result=True)
+
+    def matmul(self, x: Array, weight: PackedWeight, float32_result: bool) -> Array:
+        """Every product of a packed weight ends here or in `tiled_matmul`."""
+        dtype = jnp.float32 if float32_result else weight.dtype
+        if weight.scales is None:
+            return _product("ti,oi->to", x, weight.data, dtype)
+        unscaled = _product("ti,oi->to", x, weight.data.astype(weight.dtype), jnp.float32)
+        return (unscaled * weight.scales[None]).astype(dtype)
+
+    def tile_height(self, tokens_per_expert: int) -> int:
+        """An expert's last tile is half empty on average, so a tile is well under its share."""
+        return min(max(tokens_per_expert // 2, 1), 256)
+
+    def tiled_matmul(self, tiles: Array, weights: PackedWeight, routes: Routes) -> Array:
+        """Each tile `[height, inputs]` by its own expert. Tiles not in use are unspecified."""
+
+        def multiply(tile: Array, expert: Array) -> Array:
+            own = jax.tree.map(lambda stacked: stacked[expert], weights)
+            return self.matmul(tile, own, float32_result=True)
+
+        def skip(tile: Array, expert: Array) -> Array:
+            return jnp.zeros((len(tile), sum(weights.outputs)), jnp.float32)
+
+        in_use = jnp.arange(len(tiles)) < routes.num_tiles
+        return lax.map(
+            lambda item: lax.cond(item[0], multiply, skip, *item[1:]),
+            (in_use, tiles, routes.experts),
+        )
 
 
-def _matmul(x: Array, weight: PackedWeight, float32_result: bool) -> Array:
-    dtype = weight.data.dtype
-    return lax.dot_general(
-        x.astype(dtype),
-        weight.data,
-        (((1,), (1,)), ((), ())),
-        # A GPU's default for float32 is TF32, which keeps 10 bits.
-        precision=lax.Precision.HIGHEST if dtype == jnp.float32 else None,
-        preferred_element_type=jnp.float32 if float32_result else dtype,
-    )
+def _low_rank_changes(x: Array, low_rank: LowRank) -> list[Array]:
+    """All slots in one product. That is cheap while slots times rank is well below the width."""
+    (shrink, expand), slots = low_rank
+    narrow = _product("ti,sri->tsr", x, shrink, jnp.float32)
+    is_own = slots[:, None] == jnp.arange(len(shrink))[None]
+    parts = jnp.split(jnp.where(is_own[..., None], narrow, 0), len(expand), axis=2)
+    return [_product("tsr,sro->to", *pair, jnp.float32) for pair in zip(parts, expand, strict=True)]
+
+
+def _product(spec: str, x: Array, matrix: Array, dtype: jnp.dtype) -> Array:
+    # A GPU's default for float32 is TF32, which keeps 10 bits.
+    precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
+    x = x.astype(matrix.dtype)
+    return jnp.einsum(spec, x, matrix, precision=precision, preferred_element_type=dtype)
+
+
+def _gate(gate: Array, up: Array, activation: Activation) -> Array:
+    return _ACTIVATIONS[activation](gate.astype(jnp.float32)) * up.astype(jnp.float32)
+
+
+def _rows(weight: PackedWeight, which: Array | slice) -> Array:
+    rows = weight.data[which]
+    return rows if weight.scales is None else rows.astype(jnp.float32) * weight.scales[which, None]
 
 
 def _split(fused: Array, weight: PackedWeight, axis: int) -> tuple[Array, ...]:

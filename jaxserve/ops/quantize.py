@@ -1,0 +1,20 @@
+"""Rounding to one byte a value. Every backend stores what these give."""
+
+import jax.numpy as jnp
+from jax import Array
+
+FP8 = jnp.float8_e4m3fn
+_FP8_LARGEST = 448
+
+
+def to_int8(x: Array) -> tuple[Array, Array]:
+    """Codes, and a float32 scale for each vector along the last axis. A NaN goes to the scale."""
+    x = x.astype(jnp.float32)
+    scales = jnp.abs(x).max(axis=-1) / 127
+    codes = jnp.round(x / jnp.where(scales > 0, scales, 1)[..., None])
+    return codes.astype(jnp.int8), scales
+
+
+def to_fp8(x: Array) -> Array:
+    """The format has no infinity, and would overflow to NaN."""
+    return jnp.clip(x, -_FP8_LARGEST, _FP8_LARGEST).astype(FP8)
