@@ -157,7 +157,7 @@ class ItemPass {
       tile.clear();
       for (Index i = 0; i < problem_.head_dim; i += 2) {
         prefetcher.advance<tile.kLines>();
-        tile.add_pair(queries_[first] + i, kQueryStride,
+        tile.add_pair([&](int row) { return queries_[first + row] + i; },
                       [&](int column) { return keys[column / kLanes] + i * kBlockTokens; });
       }
       tile.store_to(scores_[0] + key, kChunkTokens);
@@ -235,7 +235,7 @@ class ItemPass {
 #pragma GCC unroll 1
       for (Index token = key; token < key + kBlockTokens; token += 2, values += 2 * dim) {
         prefetcher.advance<tile.kLines>();
-        tile.add_pair(weights_[0] + token, kChunkTokens,
+        tile.add_pair([&](int row) { return weights_[row] + token; },
                       [&](int column) { return values + 2 * column; });
       }
     }

@@ -49,8 +49,29 @@ Matrix<const T> live_rows(const Buffer& buffer, IntArray live) {
   return rows;
 }
 
-PackedWeight packed_weight(Packed weight) {
-  return {weight.typed_data(), weight.dimensions()[0], 2 * weight.dimensions()[1]};
+// Reads a call's last operands in order. Their number depends on how the weights are stored.
+class Operands {
+ public:
+  explicit Operands(ffi::RemainingArgs operands) : operands_(operands) {}
+
+  PackedWeight weight() {
+    ffi::AnyBuffer data = next();
+    auto shape = data.dimensions().last(4);
+    void* scales = data.element_type() == ffi::S8 ? next().untyped_data() : nullptr;
+    return {data.untyped_data(), static_cast<float*>(scales), shape[0], 2 * shape[1]};
+  }
+
+ private:
+  ffi::AnyBuffer next() { return *operands_.get<ffi::AnyBuffer>(position_++); }
+
+  ffi::RemainingArgs operands_;
+  size_t position_ = 0;
+};
+
+template <class Multiply>
+Error with_product(Bf16Array x, IntArray live, ffi::RemainingArgs rest, Multiply multiply) {
+  multiply(Product{live_rows<Bf16>(x, live), Operands(rest).weight()});
+  return Error::Success();
 }
 
 KvPool kv_pool(Packed kv) {
@@ -69,14 +90,14 @@ Error for_live_logits(ffi::ThreadPool pool, FloatArray logits, IntArray live, T*
   return Error::Success();
 }
 
-Error Embed(ffi::ThreadPool pool, IntArray ids, Packed weight, Out<FloatArray> out) {
-  embed(Threads(pool), ids.typed_data(), packed_weight(weight), matrix<float>(*out));
+Error Embed(ffi::ThreadPool pool, IntArray ids, ffi::RemainingArgs weight, Out<FloatArray> out) {
+  embed(Threads(pool), ids.typed_data(), Operands(weight).weight(), matrix<float>(*out));
   return Error::Success();
 }
 
 Error RmsNorm(ffi::ThreadPool pool, FloatArray x, Bf16Array scale, IntArray live,
-              Out<Bf16Array> out, float epsilon) {
-  rms_norm(Threads(pool), live_rows<float>(x, live), scale.typed_data(), epsilon,
+              Out<Bf16Array> out, float offset, float epsilon) {
+  rms_norm(Threads(pool), live_rows<float>(x, live), scale.typed_data(), offset, epsilon,
            matrix<Bf16>(*out));
   return Error::Success();
 }
@@ -92,31 +113,33 @@ Error Rotate(ffi::ThreadPool pool, ffi::AnyBuffer x, FloatArray cos, FloatArray 
   return Error::Success();
 }
 
-Error Linear(ffi::ThreadPool pool, Bf16Array x, Packed weight, IntArray live,
+Error Linear(ffi::ThreadPool pool, Bf16Array x, IntArray live, ffi::RemainingArgs rest,
              ffi::RemainingRets results) {
   std::vector<Matrix<Bf16>> outs(results.size());
   for (size_t i = 0; i < outs.size(); ++i) outs[i] = matrix<Bf16>(**results.get<Bf16Array>(i));
-  linear(Threads(pool), live_rows<Bf16>(x, live), packed_weight(weight), outs);
-  return Error::Success();
+  return with_product(x, live, rest,
+                      [&](const Product& product) { linear(Threads(pool), product, outs); });
 }
 
-Error GatedLinear(ffi::ThreadPool pool, Bf16Array x, Packed weight, IntArray live,
-                  Out<Bf16Array> out) {
-  gated_linear(Threads(pool), live_rows<Bf16>(x, live), packed_weight(weight), matrix<Bf16>(*out));
-  return Error::Success();
+Error GatedLinear(ffi::ThreadPool pool, Bf16Array x, IntArray live, ffi::RemainingArgs rest,
+                  Out<Bf16Array> out, int64_t activation) {
+  return with_product(x, live, rest, [&](const Product& product) {
+    gated_linear(Threads(pool), product, Activation(activation), matrix<Bf16>(*out));
+  });
 }
 
-Error AddLinear(ffi::ThreadPool pool, FloatArray, Bf16Array x, Packed weight, IntArray live,
-                Out<FloatArray> residual) {
-  add_linear(Threads(pool), live_rows<Bf16>(x, live), packed_weight(weight),
-             matrix<float>(*residual));
-  return Error::Success();
+Error AddLinear(ffi::ThreadPool pool, FloatArray, Bf16Array x, IntArray live,
+                ffi::RemainingArgs rest, Out<FloatArray> residual) {
+  return with_product(x, live, rest, [&](const Product& product) {
+    add_linear(Threads(pool), product, matrix<float>(*residual));
+  });
 }
 
-Error ComputeLogits(ffi::ThreadPool pool, Bf16Array x, Packed weight, IntArray live,
+Error ComputeLogits(ffi::ThreadPool pool, Bf16Array x, IntArray live, ffi::RemainingArgs rest,
                     Out<FloatArray> out) {
-  logits(Threads(pool), live_rows<Bf16>(x, live), packed_weight(weight), matrix<float>(*out));
-  return Error::Success();
+  return with_product(x, live, rest, [&](const Product& product) {
+    logits(Threads(pool), product, matrix<float>(*out));
+  });
 }
 
 Error AllocateKv(ffi::ThreadPool pool, Out<Packed> out) {
@@ -201,15 +224,20 @@ auto takes() {
       XLA_FFI_CallFrame*);                                                          \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_##name, function, (__VA_ARGS__))
 
-EXPORT(embed, Embed, takes<IntArray, Packed>().Ret<FloatArray>());
+EXPORT(embed, Embed, takes<IntArray>().RemainingArgs().Ret<FloatArray>());
 EXPORT(rms_norm, RmsNorm,
-       takes<FloatArray, Bf16Array, IntArray>().Ret<Bf16Array>().Attr<float>("epsilon"));
+       takes<FloatArray, Bf16Array, IntArray>()
+           .Ret<Bf16Array>()
+           .Attr<float>("offset")
+           .Attr<float>("epsilon"));
 EXPORT(rotate, Rotate,
        takes<ffi::AnyBuffer, FloatArray, FloatArray, IntArray>().Ret<ffi::AnyBuffer>());
-EXPORT(linear, Linear, takes<Bf16Array, Packed, IntArray>().RemainingRets());
-EXPORT(gated_linear, GatedLinear, takes<Bf16Array, Packed, IntArray>().Ret<Bf16Array>());
-EXPORT(add_linear, AddLinear, takes<FloatArray, Bf16Array, Packed, IntArray>().Ret<FloatArray>());
-EXPORT(logits, ComputeLogits, takes<Bf16Array, Packed, IntArray>().Ret<FloatArray>());
+EXPORT(linear, Linear, takes<Bf16Array, IntArray>().RemainingArgs().RemainingRets());
+EXPORT(gated_linear, GatedLinear,
+       takes<Bf16Array, IntArray>().RemainingArgs().Ret<Bf16Array>().Attr<int64_t>("activation"));
+EXPORT(add_linear, AddLinear,
+       takes<FloatArray, Bf16Array, IntArray>().RemainingArgs().Ret<FloatArray>());
+EXPORT(logits, ComputeLogits, takes<Bf16Array, IntArray>().RemainingArgs().Ret<FloatArray>());
 EXPORT(allocate_kv, AllocateKv, takes_pool().Ret<Packed>());
 EXPORT(write_kv, WriteKv, takes<Packed, Bf16Array, Bf16Array, IntArray>().Ret<Packed>());
 EXPORT(attend, Attend,

@@ -6,8 +6,8 @@
 
 namespace jaxserve {
 
-void rms_norm(const ThreadPool& pool, Matrix<const float> x, const Bf16* scale, float epsilon,
-              Matrix<Bf16> out) {
+void rms_norm(const ThreadPool& pool, Matrix<const float> x, const Bf16* scale, float offset,
+              float epsilon, Matrix<Bf16> out) {
   parallel_rows(pool, x.rows, x.columns, [&](Index row) {
     const float* from = x[row];
     Bf16* to = out[row];
@@ -18,7 +18,7 @@ void rms_norm(const ThreadPool& pool, Matrix<const float> x, const Bf16* scale, 
     });
     float factor = 1 / std::sqrt(sum_of(squares) / x.columns + epsilon);
     for_vectors(x.columns, [&](Index i, int count) {
-      store(to + i, load(from + i, count) * factor * load(scale + i, count), count);
+      store(to + i, load(from + i, count) * factor * (offset + load(scale + i, count)), count);
     });
   });
 }

@@ -5,8 +5,8 @@
 
 namespace jaxserve {
 
-void rms_norm(const ThreadPool&, Matrix<const float> x, const Bf16* scale, float epsilon,
-              Matrix<Bf16> out);
+void rms_norm(const ThreadPool&, Matrix<const float> x, const Bf16* scale, float offset,
+              float epsilon, Matrix<Bf16> out);
 
 // A row of `x` is whole heads, each twice as wide as `cos`. T is Bf16 or float.
 template <class T>

@@ -7,6 +7,8 @@
 #include <arm_neon.h>
 #endif
 
+#include <type_traits>
+
 #include "common.h"
 
 namespace jaxserve {
@@ -23,7 +25,9 @@ constexpr int kLanes = 4, kRegisters = 16;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Mask = int32_t __attribute__((vector_size(4 * kLanes)));  // What a comparison gives.
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Mask = Ints;  // What a comparison gives.
+using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
 using Bf16s = Bf16 __attribute__((vector_size(2 * kLanes)));
 
 template <class T>
@@ -31,6 +35,11 @@ ALWAYS_INLINE T read(const void* from) {
   T value;
   std::memcpy(&value, from, sizeof value);
   return value;
+}
+
+template <class T>
+ALWAYS_INLINE void write(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
 }
 
 ALWAYS_INLINE Floats splat(float x) { return x - Floats{}; }
@@ -67,6 +76,49 @@ ALWAYS_INLINE Floats widen(Bf16s x) {
   return Floats(__builtin_convertvector(x, Words) << 16);
 #endif
 }
+
+ALWAYS_INLINE Ints sign_extend(Shorts x) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtepi16_epi32(__m256i(x)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepi16_epi32(__m128i(x)));
+#else
+  return __builtin_convertvector(x, Ints);
+#endif
+}
+
+// The two bytes of the bfloat16 that each non-negative one-byte code stands for.
+constexpr int kMagnitudes = 128;
+struct alignas(64) MagnitudeTable {
+  uint8_t low[kMagnitudes], high[kMagnitudes];
+};
+
+// Decodes a cache line. A code is its sign and magnitude, or in two's complement if it is int8_t.
+template <class Code>
+ALWAYS_INLINE void look_up_line(const Code* from, const MagnitudeTable&, Bf16* to);
+
+#if defined(__AVX512VBMI__)
+
+constexpr bool kHasByteLookup = true;
+
+template <class Code>
+ALWAYS_INLINE void look_up_line(const Code* from, const MagnitudeTable& table, Bf16* to) {
+  // Unpacking works within 16 bytes, and this order makes up for it.
+  __m512i codes = _mm512_permutexvar_epi64(__m512i{0, 4, 1, 5, 2, 6, 3, 7}, read<__m512i>(from));
+  __m512i index = std::is_same_v<Code, int8_t> ? _mm512_abs_epi8(codes) : codes;
+  auto look_up = [&](const uint8_t* bytes) {
+    return _mm512_permutex2var_epi8(read<__m512i>(bytes), index, read<__m512i>(bytes + 64));
+  };
+  __m512i low = look_up(table.low), high = look_up(table.high) | (codes & _mm512_set1_epi8(-128));
+  write(to, _mm512_unpacklo_epi8(low, high));
+  write(to + kLineElements, _mm512_unpackhi_epi8(low, high));
+}
+
+#else
+
+constexpr bool kHasByteLookup = false;
+
+#endif
 
 // Products take their right side as vectors of bfloat16 pairs, consecutive along the summed axis,
 // and their left side as `Left` scalars. `add_product` covers a pair in `kPairSteps` steps.

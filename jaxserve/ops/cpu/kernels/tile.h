@@ -8,13 +8,9 @@
 
 #include "vectors.h"
 
-#define UNROLLED _Pragma("GCC unroll 16")
-
 namespace jaxserve {
 
-constexpr int kTileRows = 6;
 constexpr int kMaxTileColumns = 64;
-constexpr int kLineElements = 64 / sizeof(Bf16);
 
 // The widest tile whose sums and operands stay in registers.
 constexpr int tile_vectors(int rows) {
@@ -49,16 +45,17 @@ struct Tile {
     for_each([&](Floats& sum, int row, int column) { store(to + row * stride + column, sum); });
   }
 
-  // Adds two terms to every sum. `pairs_at(column)` locates a vector of the right side.
-  template <class PairsAt>
-  ALWAYS_INLINE void add_pair(const Left* left, Index stride, PairsAt pairs_at) {
+  // Adds two terms to every sum. `left_at(row)` locates a pair of the left side, and
+  // `pairs_at(column)` a vector of the right side.
+  template <class LeftAt, class PairsAt>
+  ALWAYS_INLINE void add_pair(LeftAt left_at, PairsAt pairs_at) {
     UNROLLED for (int step = 0; step < kPairSteps; ++step) {
       decltype(right_operand(nullptr, 0)) right[Vectors];
       UNROLLED for (int v = 0; v < Vectors; ++v) {
         right[v] = right_operand(pairs_at(v * kLanes), step);
       }
       UNROLLED for (int row = 0; row < Rows; ++row) {
-        auto scalar = left_operand(left + row * stride, step);
+        auto scalar = left_operand(left_at(row), step);
         UNROLLED for (int v = 0; v < Vectors; ++v) {
           sums[row][v] = add_product(sums[row][v], scalar, right[v]);
         }
@@ -78,7 +75,7 @@ ALWAYS_INLINE void with_constant_rows(int rows, Body body) {
 template <class Visit>
 ALWAYS_INLINE void for_row_tiles(int rows, Visit visit) {
   for (int first = 0, tiles = ceil_div(rows, kTileRows); tiles > 0; --tiles) {
-    int count = ceil_div(rows - first, tiles);
+    int count = tiles == 1 ? rows - first : ceil_div(rows - first, tiles);
     visit(first, count);
     first += count;
   }
@@ -88,7 +85,11 @@ ALWAYS_INLINE void copy_to_left(const Bf16* from, Index size, Left* to) {
   for_vectors(size, [&](Index i, int count) { store(to + i, load(from + i, count), count); });
 }
 
-// Into the second-level cache. An address outside any buffer is harmless.
-ALWAYS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+// The same values as a left side, in `spare` if they need converting.
+ALWAYS_INLINE const Left* as_left(const Bf16* from, Index size, Left* spare) {
+  if constexpr (std::is_same_v<Left, Bf16>) return reinterpret_cast<const Left*>(from);
+  copy_to_left(from, size, spare);
+  return spare;
+}
 
 }  // namespace jaxserve

@@ -1,0 +1,70 @@
+#include "block.h"
+
+#include <algorithm>
+
+#include "vectors.h"
+
+namespace jaxserve {
+namespace {
+
+ALWAYS_INLINE Floats activate(Floats x, Activation activation) {
+  // Both are x * sigmoid(z), since (1 + tanh(y)) / 2 is sigmoid(2 * y).
+  Floats z = activation == Activation::kSilu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
+  return x / (1 + power_of_two(minimum(z * -kLog2E, splat(127))));
+}
+
+}  // namespace
+
+Block::Block(const LeftRows& x, const PackedWeight& weight, Index panel, Index next_panel)
+    : rows_(x.count) {
+  auto multiply_as = [&](auto element) {
+    using Element = decltype(element);
+    multiply_panel<kPanelColumns>(x, weight.panel<Element>(panel), weight.inputs,
+                                  weight.panel<Element>(next_panel), sums_[0]);
+  };
+  if (!weight.scales) {
+    multiply_as(Bf16{});
+    return;
+  }
+  const float* scales = weight.scales + panel * kPanelColumns;
+  for (int i = 0; i < kPanelColumns; i += kLineBytes / sizeof *scales) prefetch(scales + i);
+  multiply_as(int8_t{});
+  for (int i = 0; i < kPanelColumns; i += kLanes) {
+    Floats scale = load(scales + i);
+    for (Index row = 0; row < rows_; ++row) store(sums_[row] + i, load(sums_[row] + i) * scale);
+  }
+}
+
+// Stores `value(sums, destination, count)` in up to `width` columns.
+template <class T, class Value>
+void Block::write_rows(Matrix<T> out, Index first, Index width, Value value) const {
+  Index columns = std::min(width, out.columns - first);
+  for (Index row = 0; row < rows_; ++row) {
+    T* to = out[row] + first;
+    for_vectors(columns, [&](Index i, int count) {
+      store(to + i, value(sums_[row] + i, to + i, count), count);
+    });
+  }
+}
+
+template <class T>
+void Block::store_to(Matrix<T> out, Index first) const {
+  write_rows(out, first, kPanelColumns, [](const float* sums, T*, int) { return load(sums); });
+}
+
+template void Block::store_to(Matrix<Bf16>, Index) const;
+template void Block::store_to(Matrix<float>, Index) const;
+
+void Block::store_gated_to(Matrix<Bf16> out, Index first, Activation activation) const {
+  write_rows(out, first, kHalfPanel, [=](const float* gate, Bf16*, int) {
+    return activate(load(gate), activation) * load(gate + kHalfPanel);
+  });
+}
+
+void Block::add_to(Matrix<float> out, Index first) const {
+  write_rows(out, first, kPanelColumns, [](const float* sums, float* old, int count) {
+    return load(old, count) + load(sums);
+  });
+}
+
+}  // namespace jaxserve

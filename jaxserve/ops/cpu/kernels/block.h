@@ -1,0 +1,49 @@
+// A packed weight, and the unit of work in every product with one.
+#pragma once
+
+#include "panel.h"
+
+namespace jaxserve {
+
+constexpr int kPanelColumns = 64, kHalfPanel = kPanelColumns / 2;
+constexpr Index kBlockRows = 192;
+
+// `[panels][inputs / 2][kPanelColumns][2]`, padded with zeros. Each fused matrix starts a new
+// panel. In a gated weight, a panel is half gate columns and half the matching up columns.
+struct PackedWeight {
+  const void* data;     // int8 if there are scales, and else bfloat16.
+  const float* scales;  // `[panels][kPanelColumns]`, or null.
+  Index panels, inputs;
+
+  template <class Element>
+  const Element* panel(Index index) const {
+    return static_cast<const Element*>(data) + index * inputs * kPanelColumns;
+  }
+};
+
+enum class Activation { kSilu, kGelu };
+
+// The sums of up to kBlockRows rows against one panel.
+class Block {
+ public:
+  // `next_panel` is the one that this thread is likely to want next.
+  Block(const LeftRows& x, const PackedWeight&, Index panel, Index next_panel);
+
+  Index rows() const { return rows_; }
+  float* operator[](Index row) { return sums_[row]; }
+
+  // Row 0 of `out` takes the block's first row, from column `first` on and as far as it reaches.
+  template <class T>
+  void store_to(Matrix<T> out, Index first) const;
+  void store_gated_to(Matrix<Bf16> out, Index first, Activation) const;
+  void add_to(Matrix<float> out, Index first) const;
+
+ private:
+  template <class T, class Value>
+  void write_rows(Matrix<T> out, Index first, Index width, Value) const;
+
+  Index rows_;
+  alignas(64) float sums_[kBlockRows][kPanelColumns];
+};
+
+}  // namespace jaxserve

@@ -1,0 +1,87 @@
+#include "panel.h"
+
+#include "codes.h"
+#include "tile.h"
+
+namespace jaxserve {
+namespace {
+
+// A slice of a panel stays in the first-level cache while all the rows pass over it.
+constexpr Index kSliceInputs = 192;
+
+// Walks the next slice while this one is in use, slowly enough to keep memory busy throughout.
+struct Prefetcher {
+  const char* next;
+  Index stride;
+
+  template <int Steps>
+  ALWAYS_INLINE void advance() {
+    UNROLLED for (int step = 0; step < Steps; ++step) prefetch(next + step * stride);
+    next += Steps * stride;
+  }
+};
+
+template <int Rows, int Columns>
+NEVER_INLINE void multiply_tile(const Left* const* x, const Bf16* slice, Index inputs,
+                                bool is_first, float* sums, Prefetcher& shared) {
+  Prefetcher prefetcher = shared;
+  Tile<Rows, std::min(tile_vectors(Rows), Columns / kLanes)> tile;
+  for (int first = 0; first < Columns; first += tile.kColumns) {
+    is_first ? tile.clear() : tile.load_from(sums + first, Columns);
+    for (Index input = 0; input < inputs; input += 2) {
+      const Bf16* pairs = slice + input * Columns + 2 * first;
+      prefetcher.advance<tile.kLines>();
+      tile.add_pair([&](int row) { return x[row] + input; },
+                    [&](int column) { return pairs + 2 * column; });
+    }
+    tile.store_to(sums + first, Columns);
+  }
+  shared.next = prefetcher.next;
+}
+
+template <int Columns>
+ALWAYS_INLINE void multiply_slice(const LeftRows& x, const Bf16* slice, Index start, Index inputs,
+                                  float* sums, Prefetcher& prefetcher) {
+  for_row_tiles(x.count, [&](int first, int rows) {
+    alignas(64) Left widened[kTileRows][kSliceInputs];
+    const Left* left[kTileRows];
+    for (int row = 0; row < rows; ++row) {
+      left[row] = as_left(x[first + row] + start, inputs, widened[row]);
+    }
+    with_constant_rows(rows, [&](auto rows) {
+      multiply_tile<rows, Columns>(left, slice, inputs, start == 0, sums + first * Columns,
+                                   prefetcher);
+    });
+  });
+}
+
+}  // namespace
+
+template <int Columns, class Element>
+void multiply_panel(const LeftRows& x, const Element* panel, Index inputs, const Element* next,
+                    float* sums) {
+  constexpr bool kIsCoded = sizeof(Element) == 1;
+  // The prefetcher steps once for each line that is read, of codes or of bfloat16.
+  Index tiles = ceil_div(x.count, kTileRows);
+  Index stride = ceil_div(kLineBytes, kIsCoded ? 1 + 2 * tiles : tiles);
+  Index slice_inputs = round_up(even_share(inputs, kSliceInputs), 2);
+
+  for (Index start = 0; start < inputs; start += slice_inputs) {
+    Index end = start + slice_inputs, size = std::min(end, inputs) - start;
+    const Element* slice = panel + start * Columns;
+    const Element* ahead = end < inputs ? panel + end * Columns : next + (end - inputs) * Columns;
+    Prefetcher prefetcher{reinterpret_cast<const char*>(ahead), stride};
+    if constexpr (kIsCoded) {
+      alignas(64) Bf16 decoded[kSliceInputs * Columns];
+      decode(slice, size * Columns, decoded, [&] { prefetcher.advance<1>(); });
+      multiply_slice<Columns>(x, decoded, start, size, sums, prefetcher);
+    } else {
+      multiply_slice<Columns>(x, slice, start, size, sums, prefetcher);
+    }
+  }
+}
+
+template void multiply_panel<64>(const LeftRows&, const Bf16*, Index, const Bf16*, float*);
+template void multiply_panel<64>(const LeftRows&, const int8_t*, Index, const int8_t*, float*);
+
+}  // namespace jaxserve
