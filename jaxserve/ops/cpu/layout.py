@@ -9,6 +9,11 @@ from jax import Array
 PANEL = 64
 
 
+def bits(matrix: Array) -> Array:
+    """Of its bfloat16. XLA moves integers as they are, but narrow floats by way of float32."""
+    return matrix.astype(jnp.bfloat16).view(jnp.uint16)
+
+
 def fuse_outputs(parts: Sequence[Array], gated: bool) -> Array:
     """From `[outputs, ...]` each to `[panels, PANEL, ...]`."""
     if gated:

@@ -12,7 +12,8 @@ from jax import Array
 from jaxserve.ops.cpu.build import BuildError, build_library
 
 _HANDLERS = (
-    *("embed", "rms_norm", "rotate", "linear", "gated_linear", "add_linear", "logits"),
+    *("embed", "rms_norm", "rotate"),
+    *("linear", "gated_linear", "add_linear", "add_experts", "logits"),
     *("allocate_kv", "write_kv", "attend"),
     *("cutoff", "draw", "log_normalizer"),
 )

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "choice.h"
+#include "experts.h"
 #include "matmul.h"
 #include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
@@ -49,7 +50,7 @@ Matrix<const T> live_rows(const Buffer& buffer, IntArray live) {
   return rows;
 }
 
-// Reads a call's last operands in order. Their number depends on how the weights are stored.
+// Reads a call's last operands in order. Their number depends on the weights' type and on LoRA.
 class Operands {
  public:
   explicit Operands(ffi::RemainingArgs operands) : operands_(operands) {}
@@ -61,6 +62,14 @@ class Operands {
     return {data.untyped_data(), static_cast<float*>(scales), shape[0], 2 * shape[1]};
   }
 
+  LowRank low_rank() {
+    if (position_ == operands_.size()) return {};
+    ffi::AnyBuffer slots = next(), shrink = next(), expand = next();
+    return {slots.typed_data<int32_t>(),   shrink.typed_data<Bf16>(), expand.typed_data<Bf16>(),
+            shrink.dimensions()[0],        shrink.dimensions()[1],    expand.dimensions()[1] / 2,
+            2 * expand.dimensions()[2]};
+  }
+
  private:
   ffi::AnyBuffer next() { return *operands_.get<ffi::AnyBuffer>(position_++); }
 
@@ -70,7 +79,12 @@ class Operands {
 
 template <class Multiply>
 Error with_product(Bf16Array x, IntArray live, ffi::RemainingArgs rest, Multiply multiply) {
-  multiply(Product{live_rows<Bf16>(x, live), Operands(rest).weight()});
+  Operands operands(rest);
+  Product product{live_rows<Bf16>(x, live), operands.weight(), operands.low_rank()};
+  if (!product.low_rank.has_slots_of(product.x.rows)) {
+    return Error::InvalidArgument("a slot is outside the low-rank factors");
+  }
+  multiply(product);
   return Error::Success();
 }
 
@@ -133,6 +147,20 @@ Error AddLinear(ffi::ThreadPool pool, FloatArray, Bf16Array x, IntArray live,
   return with_product(x, live, rest, [&](const Product& product) {
     add_linear(Threads(pool), product, matrix<float>(*residual));
   });
+}
+
+Error AddExperts(ffi::ThreadPool pool, FloatArray, Bf16Array x, FloatArray router_logits,
+                 IntArray live, ffi::RemainingArgs rest, Out<FloatArray> residual, int64_t top_k,
+                 bool renormalize) {
+  Operands operands(rest);
+  Mixture mixture{live_rows<Bf16>(x, live),
+                  matrix<const float>(router_logits),
+                  operands.weight(),
+                  operands.weight(),
+                  top_k,
+                  renormalize};
+  add_experts(Threads(pool), mixture, matrix<float>(*residual));
+  return Error::Success();
 }
 
 Error ComputeLogits(ffi::ThreadPool pool, Bf16Array x, IntArray live, ffi::RemainingArgs rest,
@@ -237,6 +265,12 @@ EXPORT(gated_linear, GatedLinear,
        takes<Bf16Array, IntArray>().RemainingArgs().Ret<Bf16Array>().Attr<int64_t>("activation"));
 EXPORT(add_linear, AddLinear,
        takes<FloatArray, Bf16Array, IntArray>().RemainingArgs().Ret<FloatArray>());
+EXPORT(add_experts, AddExperts,
+       takes<FloatArray, Bf16Array, FloatArray, IntArray>()
+           .RemainingArgs()
+           .Ret<FloatArray>()
+           .Attr<int64_t>("top_k")
+           .Attr<bool>("renormalize"));
 EXPORT(logits, ComputeLogits, takes<Bf16Array, IntArray>().RemainingArgs().Ret<FloatArray>());
 EXPORT(allocate_kv, AllocateKv, takes_pool().Ret<Packed>());
 EXPORT(write_kv, WriteKv, takes<Packed, Bf16Array, Bf16Array, IntArray>().Ret<Packed>());

@@ -23,24 +23,30 @@ void multiply(const ThreadPool& pool, const Product& product,
 }  // namespace
 
 void linear(const ThreadPool& pool, const Product& product, const std::vector<Matrix<Bf16>>& outs) {
+  LowRankChange change(pool, product.x, product.low_rank);
   multiply(pool, product, [&](Block& block, Index first_row, Index panel) {
     Index matrix = 0, column = panel * kPanelColumns;
     while (column >= outs[matrix].columns) {
       column -= round_up(outs[matrix++].columns, kPanelColumns);
     }
+    change.add_to(block, first_row, panel, {matrix, matrix});
     block.store_to(outs[matrix].from(first_row), column);
   });
 }
 
 void gated_linear(const ThreadPool& pool, const Product& product, Activation activation,
                   Matrix<Bf16> out) {
+  LowRankChange change(pool, product.x, product.low_rank);
   multiply(pool, product, [&](Block& block, Index first_row, Index panel) {
+    change.add_to(block, first_row, panel, {0, 1});
     block.store_gated_to(out.from(first_row), panel * kHalfPanel, activation);
   });
 }
 
 void add_linear(const ThreadPool& pool, const Product& product, Matrix<float> residual) {
+  LowRankChange change(pool, product.x, product.low_rank);
   multiply(pool, product, [&](Block& block, Index first_row, Index panel) {
+    change.add_to(block, first_row, panel, {0, 0});
     block.add_to(residual.from(first_row), panel * kPanelColumns);
   });
 }

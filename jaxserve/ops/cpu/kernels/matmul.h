@@ -3,14 +3,14 @@
 
 #include <vector>
 
-#include "block.h"
-#include "parallel.h"
+#include "low_rank.h"
 
 namespace jaxserve {
 
 struct Product {
   Matrix<const Bf16> x;
   PackedWeight weight;
+  LowRank low_rank;
 };
 
 // All of these compute `x.rows` rows.

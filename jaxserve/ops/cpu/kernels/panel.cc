@@ -64,7 +64,7 @@ void multiply_panel(const LeftRows& x, const Element* panel, Index inputs, const
   // The prefetcher steps once for each line that is read, of codes or of bfloat16.
   Index tiles = ceil_div(x.count, kTileRows);
   Index stride = ceil_div(kLineBytes, kIsCoded ? 1 + 2 * tiles : tiles);
-  Index slice_inputs = round_up(even_share(inputs, kSliceInputs), 2);
+  Index slice_inputs = round_up(even_share(inputs, kSliceInputs), kLineElements);
 
   for (Index start = 0; start < inputs; start += slice_inputs) {
     Index end = start + slice_inputs, size = std::min(end, inputs) - start;
@@ -83,5 +83,7 @@ void multiply_panel(const LeftRows& x, const Element* panel, Index inputs, const
 
 template void multiply_panel<64>(const LeftRows&, const Bf16*, Index, const Bf16*, float*);
 template void multiply_panel<64>(const LeftRows&, const int8_t*, Index, const int8_t*, float*);
+template void multiply_panel<32>(const LeftRows&, const Bf16*, Index, const Bf16*, float*);
+template void multiply_panel<16>(const LeftRows&, const Bf16*, Index, const Bf16*, float*);
 
 }  // namespace jaxserve

@@ -1,0 +1,128 @@
+// A route is one token's choice of one expert. Routes are sorted by expert, so a token adds up its
+// experts in rising order, whichever tokens are beside it.
+#include "experts.h"
+
+#include <cmath>
+#include <memory>
+
+#include "choice.h"
+#include "grouping.h"
+#include "vectors.h"
+
+namespace jaxserve {
+namespace {
+
+// Groups run in waves, whose hidden activations stay in cache between the two products.
+constexpr Index kWaveRoutes = kBlockRows;
+
+// Keeps a sorted list of the best so far. It fills up with distinct experts even if all are NaN.
+void choose_experts(Logits logits, Index top_k, int32_t* chosen) {
+  for (Index expert = 0; expert < logits.size; ++expert) {
+    Index place = std::min(expert, top_k);
+    for (; place > 0 && logits.data[expert] > logits.data[chosen[place - 1]]; --place) {
+      if (place < top_k) chosen[place] = chosen[place - 1];
+    }
+    if (place < top_k) chosen[place] = expert;
+  }
+}
+
+void weigh_experts(Logits logits, const int32_t* chosen, const Mixture& mixture, float* weights) {
+  float normalizer = log_normalizer(logits), total = 0;
+  for (Index i = 0; i < mixture.top_k; ++i) {
+    total += weights[i] = std::exp(logits.data[chosen[i]] - normalizer);
+  }
+  for (Index i = 0; mixture.renormalize && i < mixture.top_k; ++i) weights[i] /= total;
+}
+
+struct Routes {
+  std::vector<Group> groups;
+  std::vector<int32_t> tokens;
+  std::vector<float> weights;
+};
+
+Routes route(const ThreadPool& pool, const Mixture& mixture) {
+  Index top_k = mixture.top_k, count = mixture.x.rows * top_k;
+  Index experts = mixture.router_logits.columns;
+  std::vector<int32_t> chosen(count);
+  std::vector<float> weights(count);
+  parallel_rows(pool, mixture.x.rows, experts * kLanes, [&](Index token) {
+    Logits logits{mixture.router_logits[token], experts};
+    choose_experts(logits, top_k, &chosen[token * top_k]);
+    weigh_experts(logits, &chosen[token * top_k], mixture, &weights[token * top_k]);
+  });
+
+  Grouping by_expert(chosen.data(), count, experts, kBlockRows);
+  Routes routes{by_expert.groups, std::vector<int32_t>(count), std::vector<float>(count)};
+  for (Index i = 0; i < count; ++i) {
+    routes.tokens[i] = by_expert.members[i] / top_k;
+    routes.weights[i] = weights[by_expert.members[i]];
+  }
+  return routes;
+}
+
+struct Wave {
+  const Mixture& mixture;
+  const Routes& routes;
+  const Group* groups;
+  Index num_groups;
+  Matrix<Bf16> hidden;
+
+  Matrix<Bf16> hidden_of(const Group& group) const {
+    return hidden.from(group.first - groups[0].first);
+  }
+
+  void compute_hidden(const ThreadPool& pool) const {
+    Index panels = mixture.gate_up.panels, items = num_groups * panels;
+    auto panel_of = [&](Index item) { return groups[item / panels].key * panels + item % panels; };
+    parallel_for(pool, items, [&](Index item) {
+      const Group& group = groups[item / panels];
+      LeftRows x{mixture.x.data, mixture.x.columns, group.size, &routes.tokens[group.first]};
+      Block block(x, mixture.gate_up, panel_of(item), panel_of(std::min(item + 1, items - 1)));
+      block.store_gated_to(hidden_of(group), item % panels * kHalfPanel, Activation::kSilu);
+    });
+  }
+
+  // One thread takes a run of columns through all the groups, as they may share tokens.
+  void add_outputs(const ThreadPool& pool, Matrix<float> residual) const {
+    Index panels = mixture.down.panels;
+    parallel_for(pool, panels, [&](Index panel) {
+      for (Index i = 0; i < num_groups; ++i) {
+        const Group& group = groups[i];
+        Index next = i + 1 < num_groups ? groups[i + 1].key * panels + panel
+                                        : groups[0].key * panels + std::min(panel + 1, panels - 1);
+        Block block({hidden_of(group).data, hidden.columns, group.size}, mixture.down,
+                    group.key * panels + panel, next);
+        add_weighted(block, group, residual, panel * kPanelColumns);
+      }
+    });
+  }
+
+  void add_weighted(Block& block, const Group& group, Matrix<float> residual, Index first) const {
+    Index columns = std::min<Index>(kPanelColumns, residual.columns - first);
+    for (Index row = 0; row < group.size; ++row) {
+      float* to = residual[routes.tokens[group.first + row]] + first;
+      Floats weight = splat(routes.weights[group.first + row]);
+      for_vectors(columns, [&](Index i, int count) {
+        store(to + i, multiply_add(load(block[row] + i), weight, load(to + i, count)), count);
+      });
+    }
+  }
+};
+
+}  // namespace
+
+void add_experts(const ThreadPool& pool, const Mixture& mixture, Matrix<float> residual) {
+  Routes routes = route(pool, mixture);
+  Index rows = std::min<Index>(kWaveRoutes, routes.tokens.size()), width = mixture.down.inputs;
+  std::unique_ptr<Bf16[]> hidden(new Bf16[rows * width]);
+  const Group *group = routes.groups.data(), *end = group + routes.groups.size();
+  while (group < end) {
+    const Group* first = group;
+    while (group < end && group->first + group->size - first->first <= kWaveRoutes) ++group;
+    Wave wave{mixture, routes, first, group - first, {hidden.get(), rows, width}};
+    wave.compute_hidden(pool);
+    wave.add_outputs(pool, residual);
+  }
+}
+
+}  // namespace jaxserve
