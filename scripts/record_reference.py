@@ -1,6 +1,6 @@
 """Records what transformers computes in float32, so that the tests need no torch.
 
-Run it from the repository's root, in an environment with torch and transformers:
+Run it from the repository's root, in an environment with torch, transformers and peft:
 
     python -m scripts.record_reference
 """
@@ -11,10 +11,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers
 
-from tests.tiny_model import CONFIG, QWEN2, SPECIAL_TOKENS, write_tiny_model
+from tests.tiny_adapters import ADAPTERS, write_adapter
+from tests.tiny_families import FAMILIES
+from tests.tiny_model import CONFIG, SPECIAL_TOKENS, write_tiny_model
 
 FOLDER = Path(__file__).parents[1] / "tests" / "reference"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,24 +83,41 @@ def record_smollm() -> dict[str, Case]:
     }
 
 
-def record_tiny(**overrides: Any) -> dict[str, Case]:
+def record_tiny(model: Any, lengths: tuple[int, ...], prefix: str = "") -> dict[str, Case]:
+    cases, rng = {}, random.Random(0)
+    for length in lengths:
+        while (name := f"{prefix}length_{length}") not in cases:
+            prompt = rng.choices(range(len(SPECIAL_TOKENS), CONFIG["vocab_size"]), k=length)
+            case = record(model, prompt, 8)
+            if all(best - second > TINY_MARGIN for best, second, *_ in case["top_logprobs"]):
+                cases[name] = case
+    return cases
+
+
+def record_families(folder: Path) -> tuple[dict[str, Case], dict[str, Any]]:
+    """Also each family's config, as transformers 5 writes it."""
+    cases, configs = {}, {}
+    for name, options in FAMILIES.items():
+        model = load(write_tiny_model(folder / name, **options))
+        cases |= record_tiny(model, (20, 90), f"{name}/")
+        configs[name] = json.loads(model.config.to_json_string())
+    return cases, configs
+
+
+def record_adapters(folder: Path) -> dict[str, Case]:
     cases = {}
-    rng = random.Random(0)
-    with tempfile.TemporaryDirectory() as folder:
-        model = load(write_tiny_model(folder, **overrides))
-        for length in TINY_PROMPT_LENGTHS:
-            while (name := f"length_{length}") not in cases:
-                prompt = rng.choices(range(len(SPECIAL_TOKENS), CONFIG["vocab_size"]), k=length)
-                case = record(model, prompt, 8)
-                if all(best - second > TINY_MARGIN for best, second, *_ in case["top_logprobs"]):
-                    cases[name] = case
+    for name in ADAPTERS:
+        base, path = load(write_tiny_model(folder / "base")), write_adapter(folder / name, name)
+        cases |= record_tiny(peft.PeftModel.from_pretrained(base, path), (37,), f"{name}/")
     return cases
 
 
 def load(name: str | Path) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, attn_implementation="eager"
+    model, faults = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
+    assert not any(faults.values()), faults
+    return model
 
 
 def write(name: str, cases: dict[str, Case]) -> None:
@@ -108,6 +128,10 @@ def write(name: str, cases: dict[str, Case]) -> None:
 
 
 if __name__ == "__main__":
-    write("tiny", record_tiny())
-    write("tiny_qwen2", record_tiny(**QWEN2))
+    with tempfile.TemporaryDirectory() as scratch:
+        write("tiny", record_tiny(load(write_tiny_model(scratch)), TINY_PROMPT_LENGTHS))
+        family_cases, family_configs = record_families(Path(scratch))
+        write("families", family_cases)
+        write("family_configs", family_configs)
+        write("adapters", record_adapters(Path(scratch)))
     write("smollm", record_smollm())

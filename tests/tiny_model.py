@@ -43,8 +43,6 @@ CONFIG: dict[str, Any] = {
     "eos_token_id": EOS,
 }
 
-QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "rope_scaling": None}
-
 CHAT_TEMPLATE = (
     "{{ bos_token }}"
     "{% for message in messages %}"
@@ -78,20 +76,22 @@ def poison(folder: Path, token_id: int) -> None:
 
 def tiny_tensors(config: dict[str, Any] = CONFIG) -> dict[str, np.ndarray]:
     """Float32 tensors by their checkpoint names. bfloat16 holds every value exactly."""
-    vocab, hidden, mlp = config["vocab_size"], config["hidden_size"], config["intermediate_size"]
+    vocab, hidden = config["vocab_size"], config["hidden_size"]
     queries = config["num_attention_heads"] * config["head_dim"]
     keys = config["num_key_value_heads"] * config["head_dim"]
-    layer = {
+    kind, is_gemma = config["model_type"], config["model_type"] == "gemma3_text"
+    attention = {
         "input_layernorm": ((hidden,), 1),
         "self_attn.q_proj": ((queries, hidden), 1.25),
         "self_attn.k_proj": ((keys, hidden), 1.25),
         "self_attn.v_proj": ((keys, hidden), 1),
         "self_attn.o_proj": ((hidden, queries), 1.5),
         "post_attention_layernorm": ((hidden,), 1),
-        "mlp.gate_proj": ((mlp, hidden), 1),
-        "mlp.up_proj": ((mlp, hidden), 1),
-        "mlp.down_proj": ((hidden, mlp), 1),
     }
+    if is_gemma or kind.startswith("qwen3"):
+        attention |= {f"self_attn.{side}_norm": ((config["head_dim"],), 1) for side in "qk"}
+    if is_gemma:
+        attention |= {f"{when}_feedforward_layernorm": ((hidden,), 1) for when in ("pre", "post")}
     tied = config["tie_word_embeddings"]
     # A tied embedding is kept small, or each token would only predict itself.
     layout = {
@@ -99,16 +99,30 @@ def tiny_tensors(config: dict[str, Any] = CONFIG) -> dict[str, np.ndarray]:
         "model.norm": ((hidden,), 1),
     }
     for index in range(config["num_hidden_layers"]):
+        layer = attention | _mlp_layout(config, index)
         layout |= {f"model.layers.{index}.{name}": entry for name, entry in layer.items()}
     if not tied:
         layout["lm_head"] = ((vocab, hidden), 3)
     tensors = {f"{name}.weight": random_tensor(name, *entry) for name, entry in layout.items()}
-    if config["model_type"] != "llama":
+    if is_gemma:  # Its norms multiply by one more than their weights.
+        tensors |= {name: tensor - 1 for name, tensor in tensors.items() if tensor.ndim == 1}
+    if kind in ("qwen2", "mimo"):
         for name, ((size, *_), _) in layout.items():
             if name.endswith(("q_proj", "k_proj", "v_proj")):
                 tensors[f"{name}.bias"] = 2 * (random_tensor(f"{name}.bias", (size,), 1) - 1)
     tensors["model.embed_tokens.weight" if tied else "lm_head.weight"][: len(SPECIAL_TOKENS)] /= 16
     return tensors
+
+
+def _mlp_layout(config: dict[str, Any], layer: int) -> dict[str, tuple]:
+    hidden, size, layout, prefixes = config["hidden_size"], config["intermediate_size"], {}, ["mlp"]
+    if (count := config.get("num_experts")) and layer not in config["mlp_only_layers"]:
+        size, prefixes = config["moe_intermediate_size"], [f"mlp.experts.{n}" for n in range(count)]
+        layout["mlp.gate"] = ((count, hidden), 2)
+    for prefix in prefixes:
+        layout |= {f"{prefix}.{name}_proj": ((size, hidden), 1) for name in ("gate", "up")}
+        layout[f"{prefix}.down_proj"] = ((hidden, size), 1)
+    return layout
 
 
 def random_tensor(name: str, shape: tuple[int, ...], gain: float) -> np.ndarray:

@@ -20,7 +20,6 @@ from benchmarks.cpu.servers import SMALL_MODEL
 from benchmarks.cpu.turns import compare, print_header
 from jaxserve import LLM, SamplingParams
 from jaxserve.models import families
-from jaxserve.models.checkpoint import tensor_name
 from jaxserve.models.files import SMALL_FILES, locate, read_json
 
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -120,7 +119,8 @@ def random_drafter(folder: Path) -> str:
     (folder / "config.json").write_text(json.dumps(config))
     shapes, rng = families.read_spec(config).parameter_shapes(), np.random.default_rng(0)
     tensors = {
-        tensor_name(p): rng.standard_normal(shape, np.float32) / 10 for p, shape in shapes.items()
+        families.LLAMA.tensor_name(p): rng.standard_normal(shape, np.float32) / 10
+        for p, shape in shapes.items()
     }
     save_file(tensors, folder / "model.safetensors")
     return str(folder)

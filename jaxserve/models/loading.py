@@ -13,8 +13,9 @@ from jax import Array
 from jax.sharding import Sharding
 
 from jaxserve.models.checkpoint import Checkpoint, Reader
-from jaxserve.models.decoder import Decoder, ParameterSource
+from jaxserve.models.decoder import Decoder
 from jaxserve.models.huge_pages import prefer_huge_pages
+from jaxserve.models.layer import ParameterSource
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.interface import DenseOps
 from jaxserve.ops.noise import uniform_bits
@@ -65,4 +66,4 @@ def load_module(
 def _random(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Scaled to keep activations near 1. `jax.random` takes minutes over a large model on a CPU."""
     noise = uniform_bits(key, math.prod(shape)).reshape(shape).astype(jnp.float32) / 2.0**31 - 1
-    return (1 + noise / 10 if len(shape) == 1 else noise * math.sqrt(3 / shape[1])).astype(dtype)
+    return (1 + noise / 10 if len(shape) == 1 else noise * math.sqrt(3 / shape[-1])).astype(dtype)

@@ -1,15 +1,26 @@
-"""The shape of a decoder, apart from any file format."""
+"""The shape of a decoder."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from jaxserve.models.family import Family
 from jaxserve.models.rope import Rope
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    top_k: int
+    mlp_size: int
+    renormalize: bool
+    layers: frozenset[int]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    family: Family
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -18,39 +29,68 @@ class ModelSpec:
     num_kv_heads: int
     head_dim: int
     norm_epsilon: float
+    attention_scale: float
     rope: Rope
     max_positions: int
     tied_embeddings: bool
-    has_qkv_bias: bool = False
-    has_qk_norm: bool = False
+    window: int | None
+    windowed_layers: frozenset[int]
+    window_rope: Rope
+    experts: Experts | None
+    int8_weights: bool = False
 
-    def layer_shapes(self) -> Shapes:
+    def window_of(self, layer: int) -> int | None:
+        return self.window if layer in self.windowed_layers else None
+
+    def experts_of(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer in self.experts.layers else None
+
+    def one_plain_layer(self) -> "ModelSpec":
+        """For a drafter's head of the same sizes."""
+        return replace(
+            self,
+            num_layers=1,
+            attention_scale=self.head_dim**-0.5,
+            window=None,
+            windowed_layers=frozenset(),
+            experts=None,
+            int8_weights=False,
+        )
+
+    def layer_shapes(self, layer: int = 0) -> Shapes:
         hidden, mlp = self.hidden_size, self.mlp_size
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        layer: Shapes = {
+        shapes: Shapes = {
             "attention_norm": (hidden,),
             "query": (queries, hidden),
             "key": (keys, hidden),
             "value": (keys, hidden),
             "output": (hidden, queries),
             "mlp_norm": (hidden,),
-            "gate": (mlp, hidden),
-            "up": (mlp, hidden),
-            "down": (hidden, mlp),
         }
-        if self.has_qkv_bias:
-            layer |= {"query_bias": (queries,), "key_bias": (keys,), "value_bias": (keys,)}
-        if self.has_qk_norm:
-            layer |= {"query_norm": (self.head_dim,), "key_norm": (self.head_dim,)}
-        return layer
+        if experts := self.experts_of(layer):
+            count, mlp = experts.count, experts.mlp_size
+            shapes["router"] = count, hidden
+            shapes["expert_gate"] = shapes["expert_up"] = count, mlp, hidden
+            shapes["expert_down"] = count, hidden, mlp
+        else:
+            shapes |= {"gate": (mlp, hidden), "up": (mlp, hidden), "down": (hidden, mlp)}
+        if self.family.has_qkv_bias:
+            shapes |= {"query_bias": (queries,), "key_bias": (keys,), "value_bias": (keys,)}
+        if self.family.has_qk_norm:
+            shapes |= {"query_norm": (self.head_dim,), "key_norm": (self.head_dim,)}
+        if self.family.has_output_norms:
+            shapes |= {"attention_output_norm": (hidden,), "mlp_output_norm": (hidden,)}
+        return shapes
 
     def parameter_shapes(self) -> Shapes:
         """The canonical parameters: unfused, with matrices as `[outputs, inputs]`."""
-        hidden, layer = self.hidden_size, self.layer_shapes()
+        hidden = self.hidden_size
         shapes: Shapes = {"embedding": (self.vocab_size, hidden), "final_norm": (hidden,)}
         if not self.tied_embeddings:
             shapes["head"] = (self.vocab_size, hidden)
         for index in range(self.num_layers):
+            layer = self.layer_shapes(index)
             shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
         return shapes
 

@@ -4,7 +4,7 @@ Its KV pool has the target's blocks and page tables, but it keeps its own comput
 only when drafts are wanted, and first catches up on what it has missed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -56,9 +56,7 @@ def open_draft_model(target: Target) -> Recipe:
         executor.state["draft_weights"], structure = jax.tree.flatten(decoder)
         return DraftModel(runner, Model(spec, backend, runner.model.limits, structure))
 
-    companion = Companion(
-        num_parameters=spec.num_parameters, kv_values_per_token=spec.kv_values_per_token
-    )
+    companion = Companion(num_parameters=spec.num_parameters, spec=spec)
     return Recipe(build=build, companion=companion)
 
 
@@ -127,7 +125,7 @@ class DraftModel(Drafter):
     def propose(self, plan: StepPlan) -> None:
         block_size = self._model.limits.block_size
         for request, num_reused, _ in plan.admissions:
-            self._filled_blocks.difference_update(request.blocks[num_reused // block_size :])
+            self.forget(request.blocks[num_reused // block_size :])
             self._num_computed[request.row] = 0
         drafting = []
         for grant in plan.grants:
@@ -139,6 +137,9 @@ class DraftModel(Drafter):
         self._drafting = {grant.request for grant in drafting}
         for command in pass_commands("draft", drafting, self._runner.request_buckets):
             self._runner.executor.execute(command)
+
+    def forget(self, blocks: Sequence[int]) -> None:
+        self._filled_blocks.difference_update(blocks)
 
     def _skip_filled_blocks(self, request: Request) -> None:
         """A prefix that it computed for another request needn't be computed again."""
@@ -161,7 +162,7 @@ def catch_up(
     model: Model, size: int, payload: tuple, weights: list[Array], rows: Rows, kv: list[LayerKV]
 ) -> tuple:
     packed, kv_lens = payload
-    batch = BatchLayout(size, model.limits.max_num_seqs).view(packed)
+    batch = BatchLayout(size, model.limits).view(packed)
     ragged = RaggedBatch(rows.page_table[batch.rows], kv_lens, batch.query_starts)
     positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
     attend = PagedAttend(model.backend.attention, ragged, slots)

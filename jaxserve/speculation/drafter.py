@@ -1,6 +1,6 @@
 """What the engine asks of a drafter."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,8 @@ class Drafter:
 
     needs_last_token = False
     """Whether the step in flight must come back before `offer`."""
+    cached_pools: tuple[str, ...] = ()
+    """Its KV, if a prefix hit serves that too. It is then offloaded with the target's."""
 
     def has_guess(self, request: Request) -> bool:
         return True
@@ -42,6 +44,9 @@ class Drafter:
 
     def observe(self, plan: StepPlan) -> None:
         """Take in what the target's launches have left on the device."""
+
+    def forget(self, blocks: Sequence[int]) -> None:
+        """These blocks are being filled from host memory."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxserve.models.decoder import Step
+from jaxserve.models.layer import Step
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.xla import XlaDense
 from jaxserve.progress import progress_bar
@@ -41,7 +41,16 @@ class Teacher(NamedTuple):
 class _DenseAttend:
     positions: Array
 
-    def __call__(self, kv: None, queries: Array, keys: Array, values: Array) -> tuple[Array, None]:
+    def __call__(
+        self,
+        kv: None,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        *,
+        scale: float,
+        window: int | None,
+    ) -> tuple[Array, None]:
         index = jnp.arange(len(queries))
         distance = index[:, None] - index[None]
         in_sequence = (distance >= 0) & (distance <= self.positions[:, None])

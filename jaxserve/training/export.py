@@ -24,7 +24,10 @@ def write_head(
     stored = {name: np.asarray(tensor).astype(jnp.bfloat16) for name, tensor in tensors.items()}
     stored["d2t"] = (vocabulary - np.arange(len(vocabulary))).astype(np.int64)
     stored["t2d"] = np.isin(np.arange(spec.vocab_size), vocabulary)
-    scaling = spec.rope.scaling and {"rope_type": "llama3", **asdict(spec.rope.scaling)}
+    scaling = spec.rope.scaling and {
+        "rope_type": spec.rope.scaling.rope_type,
+        **asdict(spec.rope.scaling),
+    }
     config = {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",

@@ -70,7 +70,7 @@ def train_drafter(config: EngineConfig, training: Training) -> list[float]:
 
     vocabulary = _commonest(corpus, spec, training.draft_vocab_size)
     teacher = _teacher(config, spec, vocabulary)
-    head_spec = replace(spec, num_layers=1, has_qkv_bias=False, has_qk_norm=False)
+    head_spec = replace(spec.one_plain_layer(), family=families.LLAMA)
     seconds_left = max(deadline - time.monotonic(), seconds / 4)
     parameters = distil(head_spec, teacher, corpus, seconds_left, training.epochs, config.seed)
     write_head(
@@ -118,9 +118,8 @@ def _commonest(corpus: Corpus, spec: ModelSpec, size: int) -> np.ndarray:
 def _teacher(config: EngineConfig, spec: ModelSpec, vocabulary: np.ndarray) -> Teacher:
     read = Checkpoint(locate(config.model, WEIGHT_FILES), spec).read
     output = read("embedding" if spec.tied_embeddings else "head")[vocabulary]
-    return Teacher._make(
-        a.astype(np.float32) for a in (read("embedding"), read("final_norm"), output)
-    )
+    norm = read("final_norm").astype(np.float32) + spec.family.norm_offset
+    return Teacher._make(array.astype(np.float32) for array in (read("embedding"), norm, output))
 
 
 def _acceptance(

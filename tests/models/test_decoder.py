@@ -20,7 +20,7 @@ CASE = TINY_CASES["length_90"]
 
 
 class DenseAttention(NamedTuple):
-    def __call__(self, kv, queries, keys, values):
+    def __call__(self, kv, queries, keys, values, scale, window):
         return jax.nn.dot_product_attention(queries, keys, values, is_causal=True), kv
 
 

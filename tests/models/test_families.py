@@ -6,6 +6,9 @@ import pytest
 from jaxserve.errors import StartupError
 from jaxserve.models.families import read_spec
 from jaxserve.models.rope import Llama3Scaling, Rope
+from tests.reference import CONFIGS_FROM_TRANSFORMERS_5
+from tests.tiny_families import FAMILIES, GEMMA3, QWEN3_MOE, YARN
+from tests.tiny_model import CONFIG
 
 SCALING = {
     "factor": 8.0,
@@ -62,6 +65,25 @@ def test_unscaled_rope(options, theta):
     assert read_spec(LLAMA_8B | options).rope == Rope(theta)
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_transformers_4_and_5_describe_the_same_model(name):
+    assert "rope_parameters" in CONFIGS_FROM_TRANSFORMERS_5[name]
+    assert read_spec(CONFIGS_FROM_TRANSFORMERS_5[name]) == read_spec(CONFIG | FAMILIES[name])
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [
+        ({"rope_scaling": YARN | {"original_max_position_embeddings": 512}}, 2048),
+        ({"rope_scaling": YARN | {"original_max_position_embeddings": 128}}, 512),
+        (FAMILIES["mistral"], 1024),
+        (GEMMA3, 512),
+    ],
+)
+def test_scaling_lengthens_a_model_unless_its_config_has_counted_it(options, length):
+    assert read_spec(CONFIG | options).max_positions == length
+
+
 def test_an_old_config_gets_transformers_defaults():
     spec = read_spec({"model_type": "llama", "num_key_value_heads": None, "head_dim": None})
     assert (spec.num_kv_heads, spec.head_dim, spec.tied_embeddings) == (32, 128, False)
@@ -76,18 +98,16 @@ def test_options_that_change_nothing_are_taken():
     ("options", "named"),
     [
         ({"architectures": ["PhiForCausalLM"], "model_type": "phi"}, "PhiForCausalLM"),
-        (
-            {
-                "architectures": None,
-                "model_type": "qwen2",
-                "use_sliding_window": True,
-                "sliding_window": 64,
-                "max_window_layers": 1,
-            },
-            "sliding_window",
-        ),
+        ({"architectures": ["JambaForCausalLM"], "model_type": "jamba"}, "jamba.* state-space"),
+        ({"architectures": None, "model_type": "qwen3_next"}, "qwen3_next.* state-space"),
+        ({"layer_types": ["linear_attention"] * 32}, "linear_attention"),
+        (GEMMA3 | {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (GEMMA3 | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (GEMMA3 | {"hidden_activation": "relu"}, "hidden_activation"),
+        (GEMMA3 | {"sliding_window": 0}, "sliding_window"),
+        (GEMMA3 | {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        (QWEN3_MOE | {"num_experts_per_tok": 7}, "num_experts_per_tok"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"architectures": None, "model_type": "mistral"}, "mistral"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
         ({"mlp_bias": True}, "mlp_bias"),
@@ -98,8 +118,8 @@ def test_options_that_change_nothing_are_taken():
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": -2.0}}, "factor"),
         ({"rope_scaling": SCALING}, "rope_type"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor"),
         ({"rope_scaling": LLAMA3 | {"factor": 0}}, "factor"),

@@ -20,11 +20,16 @@ class Case:
     """For each token of the continuation, the likeliest few, best first."""
 
 
+def _read(name: str) -> dict[str, dict]:
+    return json.loads(Path(__file__).with_name(f"{name}.json").read_text())["cases"]
+
+
 def _load(name: str) -> dict[str, Case]:
-    recorded = json.loads(Path(__file__).with_name(f"{name}.json").read_text())
-    return {key: Case(**case) for key, case in recorded["cases"].items()}
+    return {key: Case(**case) for key, case in _read(name).items()}
 
 
 SMOLLM_CASES = _load("smollm")
 TINY_CASES = _load("tiny")
-QWEN2_CASES = _load("tiny_qwen2")
+FAMILY_CASES = _load("families")
+ADAPTER_CASES = _load("adapters")
+CONFIGS_FROM_TRANSFORMERS_5 = _read("family_configs")

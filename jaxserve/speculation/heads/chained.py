@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.models.decoder import Step
+from jaxserve.models.layer import Step
 from jaxserve.ops.interface import LayerKV
 from jaxserve.runner.executor import Command, Program
 from jaxserve.runner.rows import FIRST_DRAFT, Rows

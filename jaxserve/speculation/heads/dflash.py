@@ -11,7 +11,7 @@ from jax import Array
 from jaxserve.checks import is_integer
 from jaxserve.errors import StartupError
 from jaxserve.models import families
-from jaxserve.models.decoder import Layer, Norm, ParameterSource, Projection, Step
+from jaxserve.models.layer import Layer, Norm, ParameterSource, Projection, Step
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.interface import DenseOps, LayerKV, RaggedBatch
 from jaxserve.runner.batch import BatchLayout
@@ -96,7 +96,7 @@ class DFlashDrafter(HeadDrafter):
         """The batch is the one that the target will verify, with a mask in each draft's place."""
         model, target = self._model, self._runner.model.decoder(target_weights)
         module, columns = self._unflatten(weights)
-        batch = BatchLayout(size, model.limits.max_num_seqs).view(packed)
+        batch = BatchLayout(size, model.limits).view(packed)
         rows, live = (
             rows.with_new_blocks(batch.rows, batch.new_block_columns, batch.new_blocks),
             batch.counts[0],

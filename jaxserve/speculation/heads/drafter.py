@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.models.decoder import Step
+from jaxserve.models.layer import Step
 from jaxserve.models.loading import load_module
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.interface import LayerKV, RaggedBatch
@@ -34,12 +34,13 @@ from jaxserve.speculation.heads.head import HeadLayout
 
 class HeadDrafter(Drafter, ABC):
     kv_lookahead = 0
+    cached_pools = ("draft_kv",)
 
     @classmethod
     def recipe(cls, target: Target, layout: HeadLayout) -> Recipe:
         companion = Companion(
             num_parameters=sum(map(math.prod, layout.shapes.values())),
-            kv_values_per_token=layout.spec.kv_values_per_token,
+            spec=layout.spec,
             taps=layout.taps,
             kv_lookahead=cls.kv_lookahead,
         )
@@ -123,7 +124,7 @@ class HeadDrafter(Drafter, ABC):
     ) -> tuple:
         """Position i pairs the target's states there with token i + 1."""
         model, (module, _), (packed, following) = self._model, self._unflatten(weights), payload
-        batch = BatchLayout(size, model.limits.max_num_seqs).view(packed)
+        batch = BatchLayout(size, model.limits).view(packed)
         live, last = batch.counts[0], batch.query_starts[1:] - 1
         is_live = jnp.diff(batch.query_starts) > 0
         kv_lens = jnp.where(is_live, trace.positions[last] + 1, 0)

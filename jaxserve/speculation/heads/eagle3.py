@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxserve.errors import StartupError
 from jaxserve.models import families
-from jaxserve.models.decoder import Layer, Norm, ParameterSource, Projection, Step
+from jaxserve.models.layer import Layer, Norm, ParameterSource, Projection, Step
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.interface import DenseOps, LayerKV
 from jaxserve.speculation.drafter import Recipe, Target

@@ -12,10 +12,11 @@ from jax import Array
 
 from jaxserve.checks import brief, is_integer
 from jaxserve.errors import StartupError
-from jaxserve.models import families
-from jaxserve.models.checkpoint import LAYER_TENSORS
-from jaxserve.models.decoder import Decoder, ParameterSource, Projection, Step
+from jaxserve.models.config_json import read_sizes
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.family import LAYER_TENSORS, Family
 from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
+from jaxserve.models.layer import ParameterSource, Projection, Step
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.models.tensor_files import TensorFiles
 from jaxserve.ops.interface import DenseOps, LayerKV
@@ -97,8 +98,8 @@ def open_head(target: Target) -> tuple[dict[str, Any], TensorFiles | None]:
     return config, None if is_dummy else TensorFiles(locate(name, WEIGHT_FILES))
 
 
-def read_head_spec(config: dict[str, Any], family: families.Family, target: ModelSpec) -> ModelSpec:
-    spec = families.read_sizes(config, family)
+def read_head_spec(config: dict[str, Any], family: Family, target: ModelSpec) -> ModelSpec:
+    spec = read_sizes(config, family)
     target_width = config.get("target_hidden_size") or spec.hidden_size
     for what, ours, theirs in (
         ("vocabulary", spec.vocab_size, target.vocab_size),
@@ -108,6 +109,8 @@ def read_head_spec(config: dict[str, Any], family: families.Family, target: Mode
             raise StartupError(
                 f"the drafter is for a {what} of {ours}, and the target's is {theirs}"
             )
+    if spec.window:
+        raise StartupError("the drafter's sliding_window is not implemented")
     if config.get("logit_scale") not in (None, 1):
         raise StartupError("the drafter's logit_scale is not implemented")
     return spec

@@ -1,6 +1,5 @@
 """Multi-token prediction as in MiMo-7B: one more layer, inside the target's own checkpoint."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,9 +8,9 @@ from flax import nnx
 from jax import Array
 
 from jaxserve.errors import StartupError
-from jaxserve.models.checkpoint import MTP_PREFIX
-from jaxserve.models.decoder import Layer, Norm, ParameterSource, Projection, Step
+from jaxserve.models.families import MTP_PREFIX
 from jaxserve.models.files import WEIGHT_FILES, locate, read_json
+from jaxserve.models.layer import Layer, Norm, ParameterSource, Projection, Step
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.tensor_files import TensorFiles
 from jaxserve.ops.interface import DenseOps, LayerKV
@@ -60,7 +59,7 @@ def open_mtp(target: Target) -> Recipe:
         raise StartupError("mtp takes no model: its head is in the target's checkpoint")
     if not read_json(target.folder / "config.json").get("num_nextn_predict_layers"):
         raise StartupError("mtp needs a model with num_nextn_predict_layers, such as MiMo-7B")
-    spec, width = replace(target.spec, num_layers=1), target.spec.hidden_size
+    spec, width = target.spec.one_plain_layer(), target.spec.hidden_size
     shapes = head.layer_shapes(spec, _PREFIX) | dict.fromkeys(_NORMS, (width,))
     shapes[_MIX] = width, 2 * width
     files = None

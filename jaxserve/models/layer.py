@@ -1,0 +1,185 @@
+"""One layer of the transformer. It doesn't know how KV is kept or matmuls run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxserve.models.spec import Experts, ModelSpec
+from jaxserve.ops.interface import DenseOps, LayerKV, LowRank, PackedWeight
+
+ParameterSource = Callable[[str], Array]
+"""Gives a canonical parameter by name. Each is asked for once, so it can be read on demand."""
+
+FUSED = {
+    "query_key_value": ("query", "key", "value"),
+    "output": ("output",),
+    "gate_up": ("gate", "up"),
+    "down": ("down",),
+}
+"""The products of a layer, and the matrices in each."""
+
+
+class Attend(Protocol):
+    """A pytree that adds keys and values to a layer's KV, and attends the queries to it."""
+
+    def __call__(
+        self,
+        kv: LayerKV,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        *,
+        scale: float,
+        window: int | None,
+    ) -> tuple[Array, LayerKV]: ...
+
+
+class Step(NamedTuple):
+    """What a layer needs to know of the batch."""
+
+    attend: Attend
+    cos: Array
+    sin: Array
+    positions: Array
+    live: Array
+    changes: Mapping[str, LowRank]
+    """What adapters add, by the names in `FUSED`."""
+
+    @staticmethod
+    def at(
+        spec: ModelSpec, positions: Array, live: Array, attend: Attend, windowed: bool = False
+    ) -> "Step":
+        rope = spec.window_rope if windowed else spec.rope
+        return Step(attend, *rope.cos_sin(positions, spec.head_dim), positions, live, {})
+
+
+@partial(jax.jit, static_argnums=(0, 2, 3))  # Compiled once a shape, not once a matrix.
+def _pack(ops: DenseOps, matrices: Sequence[Array], gated: bool, int8: bool) -> PackedWeight:
+    pack = partial(ops.pack, gated=gated, int8=int8)
+    return (jax.vmap(pack) if matrices[0].ndim == 3 else pack)(*matrices)
+
+
+class Projection(nnx.Module):
+    def __init__(
+        self, ops: DenseOps, *matrices: Array, gated: bool = False, int8: bool = False
+    ) -> None:
+        self.packed = nnx.Param(_pack(ops, matrices, gated, int8))
+
+    @property
+    def weight(self) -> PackedWeight:
+        return self.packed.get_value()
+
+
+class Norm(nnx.Module):
+    def __init__(self, spec: ModelSpec, ops: DenseOps, scale: Array) -> None:
+        self.ops, self.epsilon, self.offset = ops, spec.norm_epsilon, spec.family.norm_offset
+        self.scale = nnx.Param(scale)
+
+    def __call__(self, x: Array, live: Array) -> Array:
+        return self.ops.rms_norm(x, self.scale[...], self.epsilon, live, self.offset)
+
+
+class Output(nnx.Module):
+    """The product with which attention or an MLP adds to the residual stream."""
+
+    def __init__(self, spec: ModelSpec, ops: DenseOps, matrix: Array, scale: Array | None) -> None:
+        self.ops = ops
+        self.projection = Projection(ops, matrix, int8=spec.int8_weights)
+        self.norm = nnx.data(None if scale is None else Norm(spec, ops, scale))
+
+    def __call__(self, x: Array, inputs: Array, live: Array, change: LowRank | None) -> Array:
+        start = jnp.zeros_like(x) if self.norm else x
+        total = self.ops.add_linear(start, inputs, self.projection.weight, live, change)
+        return x + self.norm(total, live).astype(x.dtype) if self.norm else total
+
+
+class Mlp(nnx.Module):
+    def __init__(self, spec: ModelSpec, ops: DenseOps, read: ParameterSource) -> None:
+        self.ops, self.activation = ops, spec.family.activation
+        self.gate_up = Projection(ops, read("gate"), read("up"), gated=True, int8=spec.int8_weights)
+        scale = read("mlp_output_norm") if spec.family.has_output_norms else None
+        self.down = Output(spec, ops, read("down"), scale)
+
+    def __call__(self, x: Array, inputs: Array, step: Step) -> Array:
+        change = step.changes.get("gate_up")
+        gated = self.ops.gated_linear(
+            inputs, self.gate_up.weight, step.live, change, self.activation
+        )
+        return self.down(x, gated, step.live, step.changes.get("down"))
+
+
+class Mixture(nnx.Module):
+    def __init__(self, experts: Experts, int8: bool, ops: DenseOps, read: ParameterSource) -> None:
+        self.ops, self.top_k, self.renormalize = ops, experts.top_k, experts.renormalize
+        self.router = Projection(ops, read("router"))  # Never int8: rounding would change routes.
+        pair = read("expert_gate"), read("expert_up")
+        self.gate_up = Projection(ops, *pair, gated=True, int8=int8)
+        self.down = Projection(ops, read("expert_down"), int8=int8)
+
+    def __call__(self, x: Array, inputs: Array, step: Step) -> Array:
+        return self.ops.add_experts(
+            x,
+            inputs,
+            self.ops.logits(inputs, self.router.weight, step.live),
+            self.gate_up.weight,
+            self.down.weight,
+            step.live,
+            top_k=self.top_k,
+            renormalize=self.renormalize,
+        )
+
+
+class Layer(nnx.Module):
+    def __init__(
+        self, spec: ModelSpec, ops: DenseOps, read: ParameterSource, index: int = 0
+    ) -> None:
+        family, int8 = spec.family, spec.int8_weights
+        self.ops, self.head_dim = ops, spec.head_dim
+        self.scale, self.window = spec.attention_scale, spec.window_of(index)
+        self.attention_norm = Norm(spec, ops, read("attention_norm"))
+        self.query_key_value = Projection(ops, *map(read, FUSED["query_key_value"]), int8=int8)
+        biases = ("query_bias", "key_bias", "value_bias") if family.has_qkv_bias else ()
+        self.biases = nnx.List(nnx.Param(read(name)) for name in biases)
+        norms = ("query_norm", "key_norm") if family.has_qk_norm else ()
+        self.head_norms = nnx.List(Norm(spec, ops, read(name)) for name in norms)
+        scale = read("attention_output_norm") if family.has_output_norms else None
+        self.output = Output(spec, ops, read("output"), scale)
+        self.mlp_norm = Norm(spec, ops, read("mlp_norm"))
+        experts = spec.experts_of(index)
+        self.mlp = Mixture(experts, int8, ops, read) if experts else Mlp(spec, ops, read)
+
+    @jax.jit  # Traced once for all the layers of a kind.
+    def __call__(self, x: Array, kv: LayerKV, step: Step) -> tuple[Array, LayerKV]:
+        with jax.named_scope("qkv"):
+            normed = self.attention_norm(x, step.live)
+        return self.transform(x, normed, kv, step)
+
+    def heads(self, inputs: Array, step: Step) -> tuple[Array, Array, Array]:
+        """Queries, keys and values, each `[T, heads, D]`."""
+        ops, live, size = self.ops, step.live, self.head_dim
+        with jax.named_scope("qkv"):
+            change = step.changes.get("query_key_value")
+            parts = list(ops.linear(inputs, self.query_key_value.weight, live, change))
+            for index, bias in enumerate(self.biases):
+                parts[index] += bias[...][None]
+            for index, norm in enumerate(self.head_norms):
+                num_heads = parts[index].shape[1] // size
+                parts[index] = norm(parts[index].reshape(-1, size), live * num_heads)
+            queries, keys, values = (part.reshape(len(inputs), -1, size) for part in parts)
+        with jax.named_scope("rope"):
+            queries, keys = (ops.rotate(h, step.cos, step.sin, live) for h in (queries, keys))
+        return queries, keys, values
+
+    def transform(self, x: Array, inputs: Array, kv: LayerKV, step: Step) -> tuple[Array, LayerKV]:
+        """Adds attention over `inputs` to the stream `x`, and then the MLP."""
+        heads = self.heads(inputs, step)
+        attended, kv = step.attend(kv, *heads, scale=self.scale, window=self.window)
+        with jax.named_scope("attention_output"):
+            x = self.output(x, attended.reshape(len(x), -1), step.live, step.changes.get("output"))
+        with jax.named_scope("mlp"):
+            return self.mlp(x, self.mlp_norm(x, step.live), step), kv
