@@ -1,6 +1,8 @@
 """The engine's settings. Command-line flags and `LLM(...)` arguments both derive from them."""
 
+import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -9,11 +11,12 @@ from jaxserve.errors import StartupError
 from jaxserve.speculative_config import SpeculativeConfig
 
 AttentionBackend = Literal["auto", "mosaic", "triton", "cpu", "xla"]
+KvCacheDtype = Literal["auto", "fp8", "fp8_e4m3", "int8_per_token_head"]
 SchedulingPolicy = Literal["fcfs", "priority"]
 
 
-def _setting(default: Any, help: str, minimum: int = 1) -> Any:
-    return field(default=default, metadata={"help": help, "minimum": minimum})
+def _setting(default: Any, help: str, minimum: int = 1, maximum: float = math.inf) -> Any:
+    return field(default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,12 @@ class EngineConfig:
     tokenizer: str | None = _setting(None, "Hub name or folder of a tokenizer, if not the model's.")
     dtype: Literal["auto", "bfloat16", "float32"] = _setting(
         "auto", "Type of the weights and KV. auto is bfloat16 wherever that is fast."
+    )
+    quantization: Literal[None, "int8"] = _setting(
+        None, "int8 rounds the weights to a byte each as they load."
+    )
+    kv_cache_dtype: KvCacheDtype = _setting(
+        "auto", "A byte a value, for twice the context. auto is dtype."
     )
     load_format: Literal["auto", "safetensors", "dummy"] = _setting(
         "auto", "dummy makes random weights, and needs only config.json."
@@ -45,9 +54,12 @@ class EngineConfig:
         20, "Most top logprobs a request may ask for. -1 is no cap.", minimum=-1
     )
     block_size: int = _setting(16, "Tokens in a block of the KV pool.")
-    gpu_memory_utilization: float = _setting(0.92, "Share of the card for weights, KV and work.")
+    gpu_memory_utilization: float = _setting(
+        0.92, "Share of the card for weights, KV and work.", maximum=1
+    )
     kv_cache_memory_bytes: int | None = _setting(None, "Size of the KV pool in bytes.")
     num_gpu_blocks_override: int | None = _setting(None, "Size of the KV pool in blocks.")
+    kv_offloading_size: float | None = _setting(None, "GiB of host memory for evicted KV blocks.")
     long_prefill_token_threshold: int = _setting(
         0, "Most tokens of one request in a step. 0 is no cap.", minimum=0
     )
@@ -60,6 +72,11 @@ class EngineConfig:
     attention_backend: AttentionBackend = _setting(
         "auto", "auto takes the fastest that passes its start-up check."
     )
+    enable_lora: bool = _setting(False, "Let requests bring LoRA adapters.")
+    max_loras: int = _setting(
+        1, "Most adapters in one batch. Others wait their turn.", maximum=1024
+    )
+    max_lora_rank: int = _setting(16, "Largest rank of an adapter.", maximum=512)
     speculative_config: SpeculativeConfig | None = _setting(
         None, "Speculative decoding, as vLLM's JSON."
     )
@@ -72,7 +89,7 @@ class EngineConfig:
             value = getattr(self, setting.name)
             if isinstance(value, os.PathLike):
                 object.__setattr__(self, setting.name, value := os.fspath(value))
-            if expected := _unmet(value, setting.type, setting.metadata.get("minimum", 1)):
+            if expected := _unmet(value, setting.type, setting.metadata):
                 raise StartupError(f"{setting.name} must be {expected}, not {brief(value)}")
             if is_integer(value):  # NumPy's would overflow in byte counts.
                 object.__setattr__(self, setting.name, int(value))
@@ -80,22 +97,28 @@ class EngineConfig:
             raise StartupError("max_model_len must be positive, or -1 for the most that fit")
         if self.long_prefill_token_threshold and not self.enable_chunked_prefill:
             raise StartupError("long_prefill_token_threshold needs enable_chunked_prefill")
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise StartupError("kv_offloading_size needs enable_prefix_caching")
         for name in ("long_prefill_token_threshold", "max_num_batched_tokens", "block_size"):
             if self.speculative_config and getattr(self, name) == 1:
                 raise StartupError(f"speculative_config has no room for a draft if {name} is 1")
 
 
-def _unmet(value: Any, kind: Any, minimum: int) -> str | None:
+def _unmet(value: Any, kind: Any, bounds: Mapping[str, Any]) -> str | None:
     """What a setting of this type must be, if the value isn't that."""
     options = get_args(kind) or (kind,)
     if get_origin(kind) is Literal:
-        return None if value in options else "one of " + ", ".join(options)
+        return None if value in options else "one of " + ", ".join(filter(None, options))
     if value is None and type(None) in options:
         return None
+    minimum, maximum = bounds.get("minimum"), bounds.get("maximum", math.inf)
+    at_most = f" and at most {maximum}" if maximum < math.inf else ""
     if int in options:
-        return None if is_integer(value) and value >= minimum else f"an integer >= {minimum}"
+        fits = is_integer(value) and minimum <= value <= maximum
+        return None if fits else f"an integer >= {minimum}{at_most}"
     if float in options:
-        return None if is_number(value) and 0 < value <= 1 else "above 0 and at most 1"
+        fits = is_number(value) and 0 < value <= maximum and value < math.inf
+        return None if fits else f"above 0{at_most}"
     return None if isinstance(value, options[0]) else f"a {options[0].__name__}"
 
 
@@ -114,6 +137,12 @@ class Limits:
     """For all requests together. Each needs a row of logits."""
     kv_lookahead: int = 0
     """How many later tokens the KV at a position depends on, as an EAGLE head's does."""
+    window_groups: int = 0
+    """Groups of windowed layers that have page tables of their own, and free their old blocks."""
+    window: int = 0
+    num_host_blocks: int = 0
+    adapter_slots: int = 0
+    adapter_rank: int = 0
 
     @property
     def max_picks(self) -> int:
@@ -121,3 +150,19 @@ class Limits:
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
+
+    def first_window_block(self, position: int) -> int:
+        """The first that windowed layers read for this position."""
+        return max(position - self.window + 1, 0) // self.block_size
+
+    def blocks_at_peak(self, num_tokens: int) -> int:
+        """The most that a request of this length holds at once."""
+        span = self.window + self.max_num_batched_tokens + 2 * self.max_drafts + self.block_size
+        windowed = self.blocks_for(min(num_tokens, span))
+        return self.blocks_for(num_tokens) + self.window_groups * windowed
+
+    @property
+    def pool_tokens(self) -> int:
+        """What the pool holds of requests of the greatest length."""
+        own, peak = self.blocks_for(self.max_model_len), self.blocks_at_peak(self.max_model_len)
+        return self.num_blocks * self.block_size * own // peak

@@ -1,7 +1,7 @@
 """Decides what each step computes. Plain Python: it never sees an array."""
 
 from jaxserve.scheduler.drafts import Offers
-from jaxserve.scheduler.plan import Admission, Grant, Scoring, StepPlan
+from jaxserve.scheduler.plan import Admission, Grant, Restore, Scoring, StepPlan
 from jaxserve.scheduler.request import FinishReason, Request
 from jaxserve.scheduler.scheduler import Scheduler
 
@@ -11,6 +11,7 @@ __all__ = [
     "Grant",
     "Offers",
     "Request",
+    "Restore",
     "Scheduler",
     "Scoring",
     "StepPlan",

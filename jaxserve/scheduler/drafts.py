@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from jaxserve.config import Limits
-from jaxserve.scheduler.block_pool import BlockPool
+from jaxserve.scheduler.blocks import Blocks
 from jaxserve.scheduler.plan import Grant
 from jaxserve.scheduler.request import Request
 
@@ -12,7 +12,7 @@ Offers = Mapping[Request, Sequence[int]]
 
 
 def add_drafts(
-    grants: list[Grant], offers: Offers, max_grant: int, limits: Limits, pool: BlockPool
+    grants: list[Grant], offers: Offers, max_grant: int, limits: Limits, blocks: Blocks
 ) -> None:
     """Drafts are cut short, and never preempt. A request gains at most one block in a step."""
     budget = limits.max_num_batched_tokens - sum([grant.length for grant in grants])
@@ -22,10 +22,12 @@ def add_drafts(
         if not (drafts := offers.get(request)):
             continue
         room = len(request.blocks) * limits.block_size - end
-        spare = limits.block_size if not grant.grew and pool.can_allocate(1) else 0
+        can_grow = not grant.grew and blocks.pool.can_allocate(1 + limits.window_groups)
+        spare = limits.block_size if can_grow else 0
         count = min(len(drafts), budget, max_grant - 1, room + spare, request.max_len - end - 1)
         if count > room:
-            request.blocks += pool.allocate(1)
+            request.blocks += blocks.pool.allocate(1)
+            blocks.windows.cover(request, end + count)
             grant.grew = True
         grant.length, grant.drafts = 1 + count, drafts[:count]
         budget -= count

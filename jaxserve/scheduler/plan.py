@@ -1,10 +1,10 @@
 """What the scheduler tells the runner about one step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxserve.scheduler.request import Request
+from jaxserve.scheduler.request import Adapter, Request
 
 
 class Admission(NamedTuple):
@@ -40,7 +40,25 @@ class Scoring(NamedTuple):
     offset: int
 
 
+@dataclass(eq=False)
+class Restore:
+    """Blocks on their way back from slots of host memory. It may take several steps."""
+
+    names: list[bytes]
+    slots: list[int]
+    blocks: list[int]
+    held: list[int]
+    requests: list[Request] = field(default_factory=list)
+    has_landed: bool = False
+    """The runner sets it, once the last of its writes is launched."""
+
+
 class StepPlan(NamedTuple):
     admissions: list[Admission]
     grants: list[Grant]
     scorings: list[Scoring]
+    adapter_loads: Mapping[int, Adapter]
+    """By slot."""
+    saves: Mapping[int, int]
+    """By slot of host memory, evicted blocks. They must be read before anything is written."""
+    restores: Sequence[Restore]

@@ -6,29 +6,62 @@ whole prefix. The chain is rooted in whatever else the KV depends on or is kept 
 
 import hashlib
 from array import array
+from collections.abc import Container
+from itertools import chain
+from typing import NamedTuple
 
 from jaxserve.config import Limits
 from jaxserve.scheduler.block_pool import BlockPool
-from jaxserve.scheduler.request import Request
+from jaxserve.scheduler.request import Column, Request
+
+
+class Prefix(NamedTuple):
+    """KV that a request can start from."""
+
+    num_tokens: int
+    blocks: list[int]
+    window_blocks: list[Column]
+
+    @property
+    def all_blocks(self) -> list[int]:
+        return [*self.blocks, *chain.from_iterable(self.window_blocks)]
 
 
 class PrefixCache:
     def __init__(self, pool: BlockPool, limits: Limits, enabled: bool) -> None:
-        self._pool = pool
+        self._pool, self._limits = pool, limits
         self._block_size = limits.block_size
         self._lookahead = limits.kv_lookahead
         self._enabled = enabled
         self.queried_tokens = 0
         self.hit_tokens = 0
 
-    def longest_hit(self, request: Request) -> list[int]:
-        blocks = []
-        for index in range(request.max_reusable // self._block_size if self._enabled else 0):
-            block = self._pool.find(self._hash(request, index))
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
+    def longest_hit(self, request: Request) -> Prefix:
+        count, find = self.hit_length(request, self._pool.names), self._pool.names.__getitem__
+        columns: list[Column] = []
+        if self._limits.window_groups:
+            first = self._limits.first_window_block(count * self._block_size)
+            columns += [()] * first
+            columns += (tuple(map(find, self._column(request, i))) for i in range(first, count))
+        blocks = list(map(find, request.block_hashes[:count]))
+        return Prefix(count * self._block_size, blocks, columns)
+
+    def hit_length(self, request: Request, held: Container[bytes]) -> int:
+        """In blocks. Of windowed layers, a hit needs only the window before its end."""
+        count, most = 0, request.max_reusable // self._block_size if self._enabled else 0
+        while count < most and self._hash(request, count) in held:
+            count += 1
+        index = count if self._limits.window_groups else 0
+        while index > self._limits.first_window_block(count * self._block_size):
+            index -= 1
+            if any(name not in held for name in self._column(request, index)):
+                count = index
+        return count
+
+    def names(self, request: Request, count: int, first_column: int) -> list[bytes]:
+        """Of its first `count` blocks, and of their columns from `first_column` on."""
+        columns = (self._column(request, index) for index in range(first_column, count))
+        return [*request.block_hashes[:count], *chain.from_iterable(columns)]
 
     def count(self, queried_tokens: int, hit_tokens: int) -> None:
         if self._enabled:
@@ -47,7 +80,14 @@ class PrefixCache:
         if self._enabled and num_full > request.num_published_blocks:
             for index in range(request.num_published_blocks, num_full):
                 self._pool.publish(request.blocks[index], self._hash(request, index))
+                if request.window_blocks and (column := request.window_blocks[index]):
+                    for block, name in zip(column, self._column(request, index), strict=True):
+                        self._pool.publish(block, name)
             request.num_published_blocks = num_full
+
+    def _column(self, request: Request, index: int) -> list[bytes]:
+        name = request.block_hashes[index]
+        return [name + bytes([group]) for group in range(self._limits.window_groups)]
 
     def _hash(self, request: Request, index: int) -> bytes:
         hashes, size = request.block_hashes, self._block_size
@@ -61,4 +101,5 @@ class PrefixCache:
 
 def _root(request: Request) -> bytes:
     # Another hash function, so that no choice of salt can spell a block's name.
-    return hashlib.sha3_256(ascii(request.cache_salt).encode()).digest()
+    roots = request.cache_salt, request.adapter and request.adapter.digest
+    return hashlib.sha3_256(ascii(roots).encode()).digest()

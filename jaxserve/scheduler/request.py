@@ -7,6 +7,17 @@ from typing import Any, Literal, Protocol
 from jaxserve.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+Column = tuple[int, ...]
+"""One span of positions: a block for each group of windowed layers, or none once it has expired."""
+
+NO_ADAPTER = -1
+
+
+class Adapter(Protocol):
+    """A LoRA adapter. The runner loads it; the scheduler knows it by its contents' digest."""
+
+    @property
+    def digest(self) -> bytes: ...
 
 
 class Guide(Protocol):
@@ -39,6 +50,7 @@ class Request:
     num_unscored: int = 0
     """How many tokens at the prompt's end still need their logprobs."""
     guide: Guide | None = None
+    adapter: Adapter | None = None
     takes_drafts: bool = True
 
     rank: tuple[int, int] = (0, 0)
@@ -46,6 +58,8 @@ class Request:
     row: int | None = None
     """Its row of device state, held while it runs."""
     blocks: list[int] = field(default_factory=list)
+    window_blocks: list[Column] = field(default_factory=list)
+    adapter_slot: int = NO_ADAPTER
     block_hashes: list[bytes] = field(default_factory=list)
     num_published_blocks: int = 0
     num_computed: int = 0
@@ -55,6 +69,8 @@ class Request:
     """Whether a step has sampled for it since it was last admitted."""
     num_cached_tokens: int | None = None
     """Prompt tokens that it didn't have to compute, once first admitted."""
+    num_restored: int = 0
+    """Tokens that it has waited for, from host memory."""
     finish_reason: FinishReason | None = None
 
     @property

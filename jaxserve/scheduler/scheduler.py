@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 from jaxserve.config import EngineConfig, Limits
-from jaxserve.scheduler.block_pool import BlockPool
+from jaxserve.scheduler.adapter_slots import AdapterSlots
+from jaxserve.scheduler.blocks import Blocks
 from jaxserve.scheduler.drafts import Offers, add_drafts
 from jaxserve.scheduler.plan import Admission, Grant, Scoring, StepPlan
-from jaxserve.scheduler.prefix_cache import PrefixCache
+from jaxserve.scheduler.prefix_cache import Prefix
 from jaxserve.scheduler.request import FinishReason, Request
 from jaxserve.scheduler.waiting_queue import WaitingQueue
 
@@ -25,9 +26,10 @@ class Scheduler:
         self._max_grant = config.long_prefill_token_threshold or limits.max_num_batched_tokens
         self._arrivals = itertools.count()
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
-        self.pool = BlockPool(limits.num_blocks)
-        self.cache = PrefixCache(self.pool, limits, config.enable_prefix_caching)
         self.waiting = WaitingQueue()
+        self.blocks = Blocks(limits, config.enable_prefix_caching, self.waiting)
+        self.pool, self.cache = self.blocks.pool, self.blocks.cache
+        self._adapters = AdapterSlots(limits.adapter_slots, self.waiting)
         self.running: dict[Request, None] = {}  # An ordered set.
         self.num_preemptions = 0
 
@@ -40,16 +42,18 @@ class Scheduler:
         preemptions_before = self.num_preemptions
         grants = self._continue_running()
         if offers:
-            add_drafts(grants, offers, self._max_grant, self._limits, self.pool)
+            add_drafts(grants, offers, self._max_grant, self._limits, self.blocks)
         budget = self._limits.max_num_batched_tokens
         for grant in grants:
             budget -= grant.length
             self._advance(grant)
+        self.blocks.host.finish_restores()
         # After a preemption the pool is full, and the victim's last token may still be in flight.
         admissions = []
         if self.num_preemptions == preemptions_before:
             admissions = self._admit_waiting(budget, grants)
-        return StepPlan(admissions, grants, _take_scorings(grants))
+        loads, transfers = self._adapters.take_loads(), self.blocks.host.take_transfers()
+        return StepPlan(admissions, grants, _take_scorings(grants), loads, *transfers)
 
     def commit(self, grant: Grant, token_ids: Sequence[int]) -> None:
         """Take the tokens that a step sampled for a request that hasn't finished."""
@@ -70,22 +74,23 @@ class Scheduler:
         else:
             self._evict(request)
         if reason == "error":  # A NaN reaches back through its chunk, so no block of it is safe.
-            self.pool.forget(request.block_hashes)
+            self.blocks.forget(request)
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix, unless a request is running."""
         if not self.running:
-            self.pool.forget_hashes()
+            self.blocks.forget_all()
         return not self.running
 
     def check(self) -> None:
-        self.pool.check(request.blocks for request in self.running)
+        self.blocks.check(self.running)
         rows = [request.row for request in self.running] + list(self._free_rows)
         assert len(rows) == len(set(rows)) == self._limits.max_num_seqs
 
     def _continue_running(self) -> list[Grant]:
         budget, block_size = self._limits.max_num_batched_tokens, self._limits.block_size
         grants: dict[Request, Grant] = {}
+        windows = self.blocks.windows
         for request in list(self.running):
             start, num_known = request.num_computed, len(request.token_ids) + request.num_pending
             ends_in_flight = request.num_pending and num_known >= request.max_len
@@ -96,35 +101,48 @@ class Scheduler:
                 continue
             # Admission reserved blocks for all the tokens known then, so one more always suffices.
             grows = start + length > len(request.blocks) * block_size
-            while grows and request.row is not None and not self.pool.can_allocate(1):
+            needed = int(grows)
+            if windows.groups:
+                windows.expire(request)
+                needed += windows.lacking(request, start + length)
+            while needed and request.row is not None and not self.pool.can_allocate(needed):
                 if refund := grants.pop(self._preempt_worst(), None):
                     budget += refund.length
             if request.row is not None:
-                if grows:
-                    request.blocks += self.pool.allocate(1)
+                if needed:
+                    request.blocks += self.pool.allocate(grows)
+                    windows.cover(request, start + length)
                 grants[request] = Grant(request, start, length, start + length == num_known, grows)
                 budget -= length
         return list(grants.values())
 
     def _admit_waiting(self, budget: int, grants: list[Grant]) -> list[Admission]:
         """Admit in order of rank, appending to `grants`, until a request doesn't fit."""
-        block_size = self._limits.block_size
+        block_size, host = self._limits.block_size, self.blocks.host
         admissions: list[Admission] = []
         passed_over: list[Request] = []
         granted_from = {grant.request: grant.start for grant in grants} if self.waiting else {}
-        while self.waiting and budget and self._free_rows:
+        while self.waiting.can_pop and budget and len(self._free_rows) > len(host.restores):
             request = self.waiting.pop()
+            if not self._adapters.has_room(request):
+                self._adapters.park(request, next(self._arrivals))
+                continue
             sibling = _running_sibling(request)
             if sibling and granted_from.get(sibling, sibling.num_computed) < request.max_reusable:
                 passed_over.append(request)  # Its prompt is being computed for it.
                 continue
-            admission = self._admit(request, sibling, budget)
+            prefix = sibling and self.blocks.prefix_of(sibling, request)
+            prefix = prefix or self.cache.longest_hit(request)
+            if not sibling and self.blocks.restore(request, prefix):
+                continue
+            admission = self._admit(request, prefix, sibling, budget)
             if admission is None:
                 passed_over.append(request)
                 break
             start, num_known = admission.num_computed, len(request.token_ids)
             length = min(request.gap(start), self._max_grant, budget)
             grant = Grant(request, start, length, start + length == num_known, grew=False)
+            self.blocks.windows.cover(request, start + length)
             self._advance(grant)
             admissions.append(admission)
             grants.append(grant)
@@ -135,31 +153,23 @@ class Scheduler:
             self.waiting.push(request)
         return admissions
 
-    def _admit(self, request: Request, sibling: Request | None, budget: int) -> Admission | None:
-        """Give a request a row, and blocks for all its tokens so that its prefill can't stall."""
-        block_size, num_tokens = self._limits.block_size, len(request.token_ids)
-        if sibling:
-            num_reused = request.max_reusable
-            shared = sibling.blocks[: num_reused // block_size]
-        else:
-            shared = self.cache.longest_hit(request)
-            num_reused = len(shared) * block_size
-        num_new = self._limits.blocks_for(num_tokens) - len(shared)
+    def _admit(
+        self, request: Request, prefix: Prefix, sibling: Request | None, budget: int
+    ) -> Admission | None:
+        num_tokens, num_reused = len(request.token_ids), prefix.num_tokens
         fits_budget = self._config.enable_chunked_prefill or num_tokens - num_reused <= budget
-        if not (fits_budget and self.pool.can_allocate(num_new, sharing=shared)):
+        if not (fits_budget and self.blocks.take(request, prefix)):
             return None
-
-        self.pool.share(shared)
-        request.blocks = shared + self.pool.allocate(num_new)
+        self._adapters.acquire(request)
         request.row = self._free_rows.pop()
         self.running[request] = None
         if request.num_cached_tokens is None:
             request.num_cached_tokens = num_reused
             if not request.siblings or request is request.siblings[0]:
-                self.cache.count(num_tokens, num_reused)
+                self.blocks.count(request, num_reused)
         copy_block = None
-        if sibling and num_reused % block_size:
-            copy_block = sibling.blocks[len(shared)], request.blocks[len(shared)]
+        if sibling and num_reused % self._limits.block_size:
+            copy_block = sibling.blocks[len(prefix.blocks)], request.blocks[len(prefix.blocks)]
         return Admission(request, num_reused, copy_block)
 
     def _advance(self, grant: Grant) -> None:
@@ -179,12 +189,11 @@ class Scheduler:
 
     def _evict(self, request: Request) -> None:
         assert request.row is not None
-        self.cache.publish(request)
-        self.pool.release(request.blocks)
+        self.blocks.release(request)
+        self._adapters.release(request)
         self._free_rows.append(request.row)
         del self.running[request]
-        request.row, request.blocks, request.is_decoding = None, [], False
-        request.num_computed = request.num_published_blocks = 0
+        request.row, request.num_computed, request.is_decoding = None, 0, False
 
 
 def _running_sibling(request: Request) -> Request | None:

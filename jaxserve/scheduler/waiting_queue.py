@@ -1,19 +1,28 @@
 """Requests that wait for a row and for blocks."""
 
 import heapq
+from collections.abc import Iterable
 
 from jaxserve.scheduler.request import Request
 
 
 class WaitingQueue:
-    """Ordered by rank. Removal is lazy, so nothing costs more as the queue grows but a log."""
+    """Ordered by rank. Removal is lazy, so nothing costs more as the queue grows but a log.
+
+    A parked request waits for something else first, and holds up no other.
+    """
 
     def __init__(self) -> None:
         self._heap: list[tuple[int, int]] = []
         self._by_rank: dict[tuple[int, int], Request] = {}
+        self._parked: set[Request] = set()
 
     def __len__(self) -> int:
-        return len(self._by_rank)
+        return len(self._by_rank) + len(self._parked)
+
+    @property
+    def can_pop(self) -> bool:
+        return bool(self._by_rank)
 
     def push(self, request: Request) -> None:
         self._by_rank[request.rank] = request
@@ -24,5 +33,14 @@ class WaitingQueue:
             pass
         return self._by_rank.pop(rank)
 
+    def park(self, request: Request) -> None:
+        self._parked.add(request)
+
+    def unpark(self, requests: Iterable[Request]) -> None:
+        for request in self._parked.intersection(requests):
+            self._parked.remove(request)
+            self.push(request)
+
     def remove(self, request: Request) -> None:
-        del self._by_rank[request.rank]
+        if self._by_rank.pop(request.rank, None) is None:
+            self._parked.remove(request)

@@ -2,7 +2,9 @@
 
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import NamedTuple
 
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.sampling_params import SamplingParams
@@ -32,11 +34,21 @@ class Row:
     token_ids: list[int]
     num_computed: int
     blocks: list[int]
+    columns: dict[int, tuple]
+    adapter_slot: int
     drafts: list[int] = field(default_factory=list)
 
-    def kv(self, position):
+    def kv(self, position, table):
         """Stands for everything that the KV at a position depends on."""
-        return self.request.cache_salt, (self.token_ids + self.drafts)[: position + 1]
+        text = (self.token_ids + self.drafts)[: position + 1]
+        return self.request.cache_salt, self.request.adapter, table, text
+
+    def block(self, index, table):
+        return self.columns[index][table - 1] if table else self.blocks[index]
+
+
+class Adapter(NamedTuple):
+    digest: bytes
 
 
 class Device:
@@ -47,12 +59,28 @@ class Device:
         self.blocks = [[None] * limits.block_size for _ in range(limits.num_blocks)]
         self.rows = [None] * limits.max_num_seqs
         self.scored = defaultdict(list)
+        self.limits, self.tables = limits, range(1 + limits.window_groups)
+        self.host = [None] * limits.num_host_blocks
+        self.adapters = [None] * limits.adapter_slots
+        self.loads = []
+
+    def land(self):
+        """Restores take a while: two blocks a step."""
+        for restore, index in self.loads[:2]:
+            self.blocks[restore.blocks[index]] = list(self.host[restore.slots[index]])
+            restore.has_landed = index == len(restore.blocks) - 1
+        del self.loads[:2]
 
     def run(self, plan):
+        for slot, block in plan.saves.items():
+            self.host[slot] = list(self.blocks[block])
+        self.loads += [(r, index) for r in plan.restores for index in range(len(r.blocks))]
+        for slot, adapter in plan.adapter_loads.items():
+            self.adapters[slot] = adapter
         self._admit(plan.admissions)
         batch = [token for grant in plan.grants for token in self._write(grant)]
         for grant in plan.grants:
-            self._read(self.rows[grant.request.row])
+            self._read(self.rows[grant.request.row], grant.length)
         for request, start, length, offset in plan.scorings:
             positions = range(start, start + length)
             assert batch[offset : offset + length] == [(request, p - 1) for p in positions]
@@ -64,8 +92,10 @@ class Device:
         for target, content in [(target, list(self.blocks[source])) for source, target in copies]:
             self.blocks[target] = content
         for request, num_computed, _ in admissions:
-            row = Row(request, list(request.token_ids), num_computed, list(request.blocks))
-            self.rows[request.row] = row
+            tables = list(request.blocks), dict(enumerate(request.window_blocks))
+            self.rows[request.row] = Row(
+                request, list(request.token_ids), num_computed, *tables, request.adapter_slot
+            )
 
     def _write(self, grant):
         row = self.rows[grant.request.row]
@@ -79,15 +109,21 @@ class Device:
         if grant.grew:
             row.blocks.append(grant.request.blocks[-1])
         assert row.blocks == grant.request.blocks
-        for position in range(start, end):
+        newest = list(enumerate(grant.request.window_blocks))
+        row.columns.update(newest[-self.limits.blocks_for(grant.length) :])
+        assert row.request.adapter == [*self.adapters, None][row.adapter_slot]
+        for position, table in product(range(start, end), self.tables):
             index, offset = divmod(position, self.block_size)
-            self.blocks[row.blocks[index]][offset] = row.kv(position)
+            self.blocks[row.block(index, table)][offset] = row.kv(position, table)
         row.num_computed = end
         return [(row.request, position) for position in range(start, end)]
 
-    def _read(self, row):
-        slots = [slot for block in row.blocks for slot in self.blocks[block]]
-        assert slots[: row.num_computed] == list(map(row.kv, range(row.num_computed)))
+    def _read(self, row, length):
+        oldest = max(row.num_computed - length - self.limits.window + 1, 0)
+        for table in self.tables:
+            for position in range(oldest if table else 0, row.num_computed):
+                index, offset = divmod(position, self.block_size)
+                assert self.blocks[row.block(index, table)][offset] == row.kv(position, table)
 
     def _sample(self, row):
         first = len(row.token_ids)
@@ -109,6 +145,10 @@ class Simulation:
         num_blocks=64,
         max_drafts=0,
         kv_lookahead=0,
+        window=0,
+        window_groups=0,
+        num_host_blocks=0,
+        adapter_slots=0,
         **settings,
     ):
         self.config = EngineConfig(model="none", **settings)
@@ -121,7 +161,14 @@ class Simulation:
             max_drafts=max_drafts,
             kv_lookahead=kv_lookahead,
             max_step_drafts=2 * max_drafts,
+            window=window,
+            window_groups=window_groups,
+            num_host_blocks=num_host_blocks,
+            adapter_slots=adapter_slots,
         )
+        # The least that holds one request of the longest kind.
+        num_blocks = self.limits.blocks_at_peak(self.limits.max_model_len)
+        self.limits = replace(self.limits, num_blocks=num_blocks)
         self.scheduler = Scheduler(self.config, self.limits)
         self.device = Device(self.limits)
         self.requests = []
@@ -155,13 +202,16 @@ class Simulation:
 
     def step(self):
         """Returns how many tokens each request was granted."""
+        was_restoring = bool(self.scheduler.blocks.host.restores)
+        self.device.land()
         decoding = [request for request in self.scheduler.running if request.is_decoding]
         plan = self.scheduler.schedule(
             {r: self._guess(r) for r in decoding if self.limits.max_drafts}
         )
         assert sum(len(grant.drafts) for grant in plan.grants) <= self.limits.max_step_drafts
         self.plans.append(plan)
-        assert plan.grants or self._in_flight or not self.unfinished, "stalled"
+        is_busy = plan.grants or self._in_flight or self.scheduler.blocks.host.restores
+        assert is_busy or was_restoring or not self.unfinished, "stalled"
         granted = {grant.request: grant.length for grant in plan.grants}
         assert len(granted) == len(plan.grants)
         assert sum(granted.values()) <= self.limits.max_num_batched_tokens
@@ -187,7 +237,7 @@ class Simulation:
     def run(self):
         """Steps until every request has ended, and returns each step's grants."""
         steps = []
-        while self.unfinished or self._in_flight:
+        while self.unfinished or self._in_flight or self.scheduler.blocks.host.restores:
             steps.append(self.step())
             assert len(steps) < 10_000, "livelock"
         return [granted for granted in steps if granted]

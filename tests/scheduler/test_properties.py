@@ -5,7 +5,9 @@ from collections import Counter
 
 import pytest
 
-from tests.scheduler.simulation import VOCABULARY, Simulation, undisturbed_tokens
+from tests.scheduler.simulation import VOCABULARY, Adapter, Simulation, undisturbed_tokens
+
+ADAPTERS = [None, *map(Adapter, (b"a", b"b", b"c"))]
 
 
 def random_simulation(rng, **settings):
@@ -20,6 +22,10 @@ def random_simulation(rng, **settings):
         long_prefill_token_threshold=rng.choice([0, 0, 1, 5]) if is_chunked else 0,
         max_drafts=rng.choice([0, 0, 1, 6]),
         enable_prefix_caching=rng.random() < 0.8,
+        window=rng.choice([1, 2, 4, 7]),
+        window_groups=rng.choice([0, 0, 1, 2]),
+        num_host_blocks=rng.choice([0, 2, 40]),
+        adapter_slots=rng.choice([0, 0, 1, 2]),
         **settings,
     )
 
@@ -43,6 +49,7 @@ def add_random_job(rng, simulation):
         stop_token_ids=frozenset(rng.choice([(), (), (0,)])),
         priority=rng.randint(-1, 1),
         cache_salt=rng.choice([None, None, None, "None", "a"]),
+        adapter=rng.choice(ADAPTERS) if simulation.limits.adapter_slots else None,
     )
     return samples[:1] if scores_prompt else []
 
@@ -81,6 +88,14 @@ def play(seed, **settings):
         hits=scheduler.cache.hit_tokens,
         copies=sum(bool(a.copy_block) for plan in simulation.plans for a in plan.admissions),
         drafts=sum(len(grant.drafts) for plan in simulation.plans for grant in plan.grants),
+        restores=scheduler.blocks.host.hit_tokens,
+        adapter_loads=sum(len(plan.adapter_loads) for plan in simulation.plans),
+        hits_past_a_window=sum(
+            admission.num_computed > simulation.limits.window + simulation.limits.block_size
+            for plan in simulation.plans
+            for admission in plan.admissions
+            if simulation.limits.window_groups
+        ),
         scorings=sum(len(plan.scorings) for plan in simulation.plans),
     )
 

@@ -1,0 +1,32 @@
+from tests.scheduler.simulation import Adapter, Simulation
+
+A, B, C = map(Adapter, (b"a", b"b", b"c"))
+
+
+def loads(simulation):
+    return [adapter for plan in simulation.plans for adapter in plan.adapter_loads.values()]
+
+
+def test_the_least_recently_used_adapter_leaves():
+    simulation = Simulation(adapter_slots=2)
+    for adapter in (A, B, A, C, A, B):
+        simulation.complete([0, 1], adapter=adapter)
+    assert loads(simulation) == [A, B, C, B]
+
+
+def test_requests_that_share_an_adapter_or_have_none_pass_one_that_waits():
+    simulation = Simulation(adapter_slots=1)
+    requests = [simulation.add([0], 3, adapter=adapter) for adapter in (A, B, A, None, B)]
+    assert list(simulation.step()) == [requests[0], requests[2], requests[3]]
+    simulation.run()
+    assert loads(simulation) == [A, B]
+
+
+def test_steady_traffic_for_one_adapter_does_not_starve_another():
+    simulation = Simulation(adapter_slots=1)
+    simulation.add([0], 5, adapter=A)
+    other = simulation.add([0], 1, adapter=B)
+    for _ in range(15):
+        simulation.add([0], 5, adapter=A)
+        simulation.step()
+    assert other.finish_reason == "length"
