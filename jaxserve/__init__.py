@@ -3,6 +3,7 @@
 from jaxserve.engine.async_llm import AsyncLLM
 from jaxserve.engine.llm import LLM
 from jaxserve.errors import EngineStoppedError
+from jaxserve.lora_request import LoRARequest
 from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.structured_outputs import StructuredOutputsParams
@@ -12,6 +13,7 @@ __all__ = [
     "AsyncLLM",
     "CompletionOutput",
     "EngineStoppedError",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "RequestOutputKind",

@@ -1,17 +1,21 @@
 """Every pair of features leaves a request's tokens and logprobs as they are with neither.
 
-A new feature joins one of the three lists. On the CPU kernels, equal means bit for bit.
+A new feature joins one of the four tables. On the CPU kernels, equal means bit for bit.
 """
 
 import random
 from dataclasses import replace
+from itertools import cycle, islice
 
 import pytest
 
-from jaxserve import SamplingParams, StructuredOutputsParams
+from jaxserve import LoRARequest, SamplingParams, StructuredOutputsParams
 from tests.engine.helpers import generate, prompt
 from tests.speculation import checkpoints as kinds
 from tests.speculation.conftest import target  # noqa: F401
+from tests.tiny_adapters import write_adapter
+from tests.tiny_families import GEMMA3, QWEN3_MOE
+from tests.tiny_model import CONFIG, write_tiny_model
 
 DRAFTERS = [kinds.ngram, kinds.draft_model, kinds.eagle3, kinds.mtp, kinds.dflash]
 # Between them, these have each pair of engine features in all four states.
@@ -29,6 +33,16 @@ ENGINES = {
     "overlapped, cached, whole": {"enable_chunked_prefill": False, "max_num_batched_tokens": 128},
 }
 FIRST, SECOND, *MIXED = ENGINES
+# These change the output, so each is compared with itself: alone, against all of the above.
+ROUNDED = {"quantization": "int8", "enable_lora": True, "max_loras": 2}
+VARIANTS = {
+    "mimo": (None, ROUNDED | {"kv_cache_dtype": "fp8"}),
+    "hybrid": (
+        GEMMA3,
+        ROUNDED | {"kv_cache_dtype": "int8_per_token_head"} | {"num_gpu_blocks_override": 32},
+    ),
+    "experts": (QWEN3_MOE, ROUNDED | {"kv_cache_dtype": "fp8"}),
+}
 FEW = list(range(295, 300))  # So few tokens that the text repeats, and lookups succeed.
 REQUESTS = [
     {"temperature": 0},
@@ -47,7 +61,7 @@ REQUESTS = [
 ]
 
 
-def run(llm, together):
+def run(llm, together, adapters=(None,)):
     """Every prompt opens alike. Together they overfill the pool."""
     opening = prompt(20)["prompt_token_ids"]
     prompts = [
@@ -58,10 +72,12 @@ def run(llm, together):
         SamplingParams(**{"seed": i, "max_tokens": 48} | options)
         for i, options in enumerate(REQUESTS)
     ]
+    adapters = list(islice(cycle(adapters), len(prompts)))
     if together:
-        outputs = generate(llm, prompts, params)
+        outputs = generate(llm, prompts, params, lora_request=adapters)
     else:
-        outputs = [generate(llm, *pair)[0] for pair in zip(prompts, params, strict=True)]
+        requests = zip(prompts, params, adapters, strict=True)
+        outputs = [generate(llm, *pair, lora_request=adapter)[0] for *pair, adapter in requests]
     llm._engine.scheduler.check()
     return [replace(output, request_id="", num_cached_tokens=0) for output in outputs]
 
@@ -99,3 +115,35 @@ def test_output_is_unchanged(target, plain, tmp_path, drafter, adaptive, engine)
     if drafter:
         assert any(accepted == 0 for _, accepted in llm.outcomes)
         assert any(accepted > 0 for _, accepted in llm.outcomes)
+
+
+@pytest.mark.parametrize(
+    ("variant", "drafters"),
+    [
+        ("mimo", [kinds.mtp]),
+        ("hybrid", [kinds.ngram, kinds.draft_model, kinds.eagle3, kinds.dflash]),
+        ("experts", [kinds.ngram]),
+    ],
+)
+def test_with_quantisation_adapters_and_offload(target, tmp_path, variant, drafters):  # noqa: F811
+    family, settings = VARIANTS[variant]
+    if family:
+        target = target._replace(
+            folder=write_tiny_model(tmp_path / "model", tokenizer=True, **family)
+        )
+    model, name = CONFIG | (family or kinds.TARGET), "rank_stabilised" if family else "every"
+    adapters = [None] + [
+        LoRARequest(
+            name, alpha, write_adapter(tmp_path / str(alpha), name, model, lora_alpha=alpha)
+        )
+        for alpha in (1, 2, 3)
+    ]
+    with target.engine(**settings | ENGINES[SECOND]) as llm:
+        alone = run(llm, False, adapters)
+    for drafter in drafters:
+        setting = kinds.write_drafter(drafter, tmp_path / drafter.__name__, None).setting
+        with target.engine(setting, kv_offloading_size=0.1, **settings) as llm:
+            assert run(llm, True, adapters) == run(llm, True, adapters) == alone
+            scheduler = llm._engine.scheduler
+        assert scheduler.num_preemptions > 0 and scheduler.blocks.host.hit_tokens > 0
+        assert {accepted > 0 for _, accepted in llm.outcomes} == {False, True}

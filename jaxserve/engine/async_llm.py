@@ -5,7 +5,6 @@ import os
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import partial
 from typing import Any, Self
 
 from jaxserve.config import EngineConfig
@@ -15,6 +14,7 @@ from jaxserve.engine.intake import Prompt
 from jaxserve.engine.job import Job
 from jaxserve.engine.startup import start_engine
 from jaxserve.errors import RequestError
+from jaxserve.lora_request import LoRARequest
 from jaxserve.outputs import RequestOutput
 from jaxserve.sampling_params import SamplingParams
 
@@ -34,15 +34,20 @@ class AsyncLLM(EngineClient):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `output_kind` asks. Leaving the stream early aborts the request."""
         if request_id is None:
             request_id = uuid.uuid4().hex
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        make_job = partial(self._intake.job, prompt, params, request_id, priority)
-        has_grammar = getattr(params, "structured_outputs", None)
-        job = await asyncio.to_thread(make_job) if has_grammar else make_job()
+
+        def make_job() -> Job:
+            adapter = self._intake.adapters.find(lora_request)
+            return self._intake.job(prompt, params, request_id, priority, adapter)
+
+        may_be_slow = lora_request or getattr(params, "structured_outputs", None)
+        job = await asyncio.to_thread(make_job) if may_be_slow else make_job()
         if self._jobs.setdefault(request_id, job) is not job:
             raise RequestError("request_id", f"{request_id!r} is in use")
         try:

@@ -9,6 +9,7 @@ from jaxserve.engine.sample import Sample
 from jaxserve.engine.stats import Stats, StatsRecorder
 from jaxserve.profiling import host_phase
 from jaxserve.runner import LaunchedStep, Runner
+from jaxserve.runner.offload import Offloader
 from jaxserve.runner.results import StepResult
 from jaxserve.sampling.logprobs import Scores
 from jaxserve.scheduler import Offers, Request, Scheduler, StepPlan
@@ -24,10 +25,13 @@ class Engine:
         runner: Runner,
         tokenizer: Tokenizer | None,
         speculator: Speculator | None = None,
+        offloader: Offloader | None = None,
     ) -> None:
         self.scheduler = Scheduler(config, limits)
         self.runner = runner
         self.speculator = speculator
+        self._offloader = offloader
+        self._was_idle = False
         self._tokenizer = tokenizer
         self._overlaps = config.async_scheduling
         self._seeds = random.Random(config.seed)
@@ -38,7 +42,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._jobs or self._in_flight)
+        return bool(self._jobs or self._in_flight or self.scheduler.blocks.host.restores)
 
     def holds(self, job: Job) -> bool:
         return job in self._jobs
@@ -68,7 +72,7 @@ class Engine:
         """With overlap, this launches one step and then waits for the step before it."""
         updates, offers = self._draft(self.speculator) if self.speculator else ([], None)
         with host_phase("schedule"):
-            plan = self.scheduler.schedule(offers)
+            plan = self._schedule(offers)
         with host_phase("launch"):
             step = self._launch(plan) if plan.grants else None
         if self._overlaps:
@@ -77,6 +81,21 @@ class Engine:
 
     def take_stats(self) -> Stats:
         return self._recorder.take(self.scheduler)
+
+    def close(self) -> None:
+        if self._offloader:
+            self._offloader.close()
+        self.runner.close()
+
+    def _schedule(self, offers: Offers | None) -> StepPlan:
+        if self._offloader is None:
+            return self.scheduler.schedule(offers)
+        self._offloader.land(waits=self._was_idle)
+        self._offloader.begin(plan := self.scheduler.schedule(offers))
+        self._was_idle = not plan.grants
+        if self.speculator:
+            self.speculator.drafter.forget([b for restore in plan.restores for b in restore.blocks])
+        return plan
 
     def _draft(self, speculator: Speculator) -> tuple[list[Update], Offers]:
         updates = []

@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from jaxserve.checks import brief, is_integer
+from jaxserve.engine.adapter_library import AdapterLibrary
 from jaxserve.engine.job import Job
 from jaxserve.engine.rules import RuleMaker
 from jaxserve.errors import RequestError
+from jaxserve.models.adapter import Adapter
 from jaxserve.sampling_params import SamplingParams
 from jaxserve.text.guide import Rules
 from jaxserve.text.reasoning import Thinking
@@ -29,6 +31,7 @@ class Intake:
     max_model_len: int
     max_logprobs: int
     eos_token_ids: frozenset[int]
+    adapters: AdapterLibrary
 
     def job(
         self,
@@ -36,6 +39,7 @@ class Intake:
         params: SamplingParams,
         request_id: str,
         priority: int = 0,
+        adapter: Adapter | None = None,
         thinking: Thinking = Thinking.NEVER,
     ) -> Job:
         """A grammar applies from the end of the model's thinking."""
@@ -58,6 +62,7 @@ class Intake:
             stop_token_ids=stop_token_ids,
             priority=int(priority),
             cache_salt=cache_salt,
+            adapter=adapter,
             rules=self._rules(params, thinking) if params.is_guided else None,
         )
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from jaxserve.models.adapter import Adapter
 from jaxserve.sampling.logprobs import Scores
 from jaxserve.sampling_params import SamplingParams
 from jaxserve.scheduler import FinishReason
@@ -22,6 +23,7 @@ class Job:
     stop_token_ids: frozenset[int]
     priority: int
     cache_salt: str | None
+    adapter: Adapter | None = None
     rules: Rules | None = None
     shown_token_ids: frozenset[int] = frozenset()
     """Special tokens that stay in the text."""

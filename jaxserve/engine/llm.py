@@ -14,6 +14,7 @@ from jaxserve.engine.job import Job, Update
 from jaxserve.engine.output_builder import OutputBuilder
 from jaxserve.engine.startup import start_engine
 from jaxserve.errors import RequestError
+from jaxserve.lora_request import LoRARequest
 from jaxserve.outputs import RequestOutput
 from jaxserve.progress import progress_bar
 from jaxserve.sampling_params import SamplingParams
@@ -39,6 +40,7 @@ class LLM(EngineClient):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] = 0,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is invalid, none is run."""
@@ -51,6 +53,7 @@ class LLM(EngineClient):
             _one_each("sampling_params", sampling_params, len(batch)),
             self._request_ids,
             _one_each("priority", priority, len(batch)),
+            map(self._intake.adapters.find, _one_each("lora_request", lora_request, len(batch))),
             strict=False,
         )
         return self._run(list(itertools.starmap(self._intake.job, requests)), use_tqdm)
@@ -61,6 +64,7 @@ class LLM(EngineClient):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -84,7 +88,7 @@ class LLM(EngineClient):
             )
             token_ids = tokenizer.encode(text, add_special_tokens=False, field="messages")
             prompts.append({"prompt": text, "prompt_token_ids": token_ids})
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. Does nothing, and returns False, while a request runs."""

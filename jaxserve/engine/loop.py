@@ -99,7 +99,7 @@ class EngineLoop:
             error = EngineStoppedError(f"the step loop failed: {cause!r}")
         self.abandon(error)
         self._listeners.clear()
-        self._engine.runner.close()
+        self._engine.close()
 
     def _take_calls(self) -> bool:
         """Run what is queued, and wait for more while there is no work. False once closed."""

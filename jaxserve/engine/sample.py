@@ -52,6 +52,7 @@ class Sample:
             cache_salt=cache_salt,
             num_unscored=prompt_len - 1 if scores_prompt else 0,
             guide=self._guide,
+            adapter=job.adapter,
         )
 
     def report(self, scores: list[Scores] | None = None) -> Update:

@@ -1,11 +1,13 @@
 """From settings to a loaded engine. Whatever can be refused is, before any weights are read."""
 
 import logging
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxserve.config import EngineConfig, Limits
+from jaxserve.engine.adapter_library import AdapterLibrary
 from jaxserve.engine.core import Engine
 from jaxserve.engine.intake import Intake
 from jaxserve.errors import StartupError
@@ -17,10 +19,12 @@ from jaxserve.models.loading import load_decoder
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend, choose_backend
 from jaxserve.ops.interface import PageShape
+from jaxserve.ops.quantize import kv_dtype
 from jaxserve.runner import Runner
 from jaxserve.runner.executor import Executor
 from jaxserve.runner.memory import measure_device
 from jaxserve.runner.model import Model
+from jaxserve.runner.offload import Offloader
 from jaxserve.runner.sizing import Companion, choose_limits
 from jaxserve.speculation.drafter import Target
 from jaxserve.speculation.methods import open_drafter
@@ -45,7 +49,7 @@ def start_engine(
     """`taps` are layers whose inputs each step keeps, where no drafter decides that."""
     folder = locate(config.model, SMALL_FILES)
     config_json = read_json(folder / "config.json") | (config.hf_overrides or {})
-    spec = families.read_spec(config_json)
+    spec = replace(families.read_spec(config_json), int8_weights=config.quantization == "int8")
     sampling_defaults = read_sampling_defaults(
         config.generation_config, folder, config.override_generation_config or {}
     )
@@ -54,7 +58,9 @@ def start_engine(
 
     def backend_for(spec: ModelSpec) -> Backend:
         page = PageShape(config.block_size, spec.num_kv_heads, spec.head_dim)
-        return choose_backend(device, config.dtype, config.attention_backend, spec.num_heads, page)
+        settings = config.dtype, config.attention_backend
+        stored = kv_dtype(config.kv_cache_dtype)
+        return choose_backend(device, *settings, spec.num_heads, page, spec.window, stored)
 
     backend, recipe = backend_for(spec), None
     if speculation := config.speculative_config:
@@ -85,6 +91,7 @@ def start_engine(
         if config.max_logprobs >= 0
         else spec.vocab_size,
         eos_token_ids=frozenset(token for token in eos_token_ids if 0 <= token < spec.vocab_size),
+        adapters=AdapterLibrary(config, spec, backend.dtype),
     )
 
     is_dummy = config.load_format == "dummy"
@@ -94,19 +101,23 @@ def start_engine(
         spec, checkpoint, backend.dense, backend.dtype, executor.sharding, config.seed
     )
     executor.state["weights"], structure = jax.tree.flatten(decoder)
-    model = Model(spec, backend, limits, structure, companion.taps)
+    model = Model(spec, backend, limits, structure, companion.taps, limits.window_groups)
     runner = Runner(executor, model, intake.max_logprobs)
     speculator = (
         Speculator(speculation, recipe.build(runner), runner) if speculation and recipe else None
     )
+    pools = ("kv", *(speculator.drafter.cached_pools if speculator else ()))
+    offloader = (
+        Offloader(executor, pools, limits.num_host_blocks) if limits.num_host_blocks else None
+    )
     logger.info(
         "KV pool: %s tokens. Up to %s tokens a request, %s tokens a step, %s requests at once",
-        f"{limits.num_blocks * limits.block_size:,}",
+        f"{limits.pool_tokens:,}",
         f"{limits.max_model_len:,}",
         f"{limits.max_num_batched_tokens:,}",
         f"{limits.max_num_seqs:,}",
     )
-    engine = Engine(config, limits, runner, tokenizer, speculator)
+    engine = Engine(config, limits, runner, tokenizer, speculator, offloader)
     return Started(engine, intake, limits, sampling_defaults)
 
 

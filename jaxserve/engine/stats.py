@@ -31,6 +31,8 @@ class Stats:
     total_preemptions: int = 0
     total_prefix_queries: int = 0
     total_prefix_hits: int = 0
+    total_host_queries: int = 0
+    total_host_hits: int = 0
 
     step_tokens: int = 0
     prompt_tokens: int = 0
@@ -96,4 +98,6 @@ class StatsRecorder:
         stats.total_preemptions = scheduler.num_preemptions
         stats.total_prefix_queries = scheduler.cache.queried_tokens
         stats.total_prefix_hits = scheduler.cache.hit_tokens
+        stats.total_host_queries = scheduler.blocks.host.queried_tokens
+        stats.total_host_hits = scheduler.blocks.host.hit_tokens
         return stats

@@ -2,7 +2,9 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,16 +33,34 @@ class Backend:
     dtype: np.dtype
     skips_padding: bool = False
     """Whether the rows that pad a batch to its bucket are free."""
+    kv_dtype: np.dtype | None = None
+    """If KV is quantised."""
+
+
+class Needs(NamedTuple):
+    """What a model asks of the kernels."""
+
+    num_heads: int
+    page: PageShape
+    window: int | None = None
+    kv_dtype: np.dtype | None = None
 
 
 def choose_backend(
-    device: jax.Device, dtype: str, name: str, num_heads: int, page: PageShape
+    device: jax.Device,
+    dtype: str,
+    name: str,
+    num_heads: int,
+    page: PageShape,
+    window: int | None = None,
+    kv_dtype: np.dtype | None = None,
 ) -> Backend:
     """`dtype` and `name` are the settings. A backend that was named is never replaced."""
     if dtype == "float32" and name not in ("auto", "xla"):
         raise StartupError(f"attention_backend {name!r} needs bfloat16; float32 runs on 'xla'")
     choose = _choose_for_cpu if device.platform == "cpu" else _choose_for_gpu
-    backend = choose(device, dtype, name, num_heads, page)
+    needs = Needs(num_heads, page, window, kv_dtype)
+    backend = replace(choose(device, dtype, name, needs), kv_dtype=kv_dtype)
     logger.info(
         "Backend: %s attention, %s matmuls and %s sampling, in %s on %s",
         backend.attention.name,
@@ -56,9 +76,7 @@ def gpu_backend(attention: AttentionOps, choice: ChoiceOps, dtype: np.dtype = _B
     return Backend(attention, XlaDense(float32_products=False), choice, dtype)
 
 
-def _choose_for_cpu(
-    device: jax.Device, dtype: str, name: str, num_heads: int, page: PageShape
-) -> Backend:
+def _choose_for_cpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> Backend:
     if name in ("mosaic", "triton"):
         # Its interpreted warpgroups wait for each other on XLA's threads, and would deadlock.
         if name == "mosaic" and int(os.environ.get("PJRT_NPROC") or _usable_cores()) < 4:
@@ -67,7 +85,7 @@ def _choose_for_cpu(
             )
         logger.warning("There is no GPU, so the %s kernel is interpreted, very slowly", name)
         kernel = PallasAttention("mosaic" if name == "mosaic" else "triton", interpret=True)
-        attention = _first_sound([kernel], device, num_heads, page, may_fall_back=False)
+        attention = _first_sound([kernel], device, needs, may_fall_back=False)
         return Backend(attention, XlaDense(), PallasChoice(interpret=True), _BFLOAT16)
     if name != "xla" and dtype != "float32":
         from jaxserve.ops import cpu
@@ -75,7 +93,9 @@ def _choose_for_cpu(
         try:
             kernels = cpu.load_kernels()
             attention = cpu.CpuAttention(kernels)
-            jax.eval_shape(lambda: attention.allocate(1, page, _BFLOAT16))  # Checks the shape.
+            jax.eval_shape(
+                lambda: attention.allocate(1, needs.page, _BFLOAT16)
+            )  # Checks the shape.
             dense, choice = cpu.CpuDense(kernels), cpu.CpuChoice(kernels)
             return Backend(attention, dense, choice, _BFLOAT16, skips_padding=True)
         except (cpu.BuildError, ValueError) as error:
@@ -91,9 +111,7 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _choose_for_gpu(
-    device: jax.Device, dtype: str, name: str, num_heads: int, page: PageShape
-) -> Backend:
+def _choose_for_gpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> Backend:
     if name == "cpu":
         raise StartupError("attention_backend 'cpu' needs JAX on the CPU: set JAX_PLATFORMS=cpu")
     capability = float(getattr(device, "compute_capability", 0))
@@ -109,7 +127,7 @@ def _choose_for_gpu(
         for kernel in (PallasAttention("mosaic"), PallasAttention("triton"))
         if name == kernel.name or (name == "auto" and suits_card[kernel.name])
     ]
-    attention = _first_sound(kernels, device, num_heads, page, may_fall_back=name == "auto")
+    attention = _first_sound(kernels, device, needs, may_fall_back=name == "auto")
     return gpu_backend(attention, choice)
 
 
@@ -131,13 +149,12 @@ def _sound_choice(device: jax.Device) -> ChoiceOps:
 def _first_sound(
     kernels: list[PallasAttention],
     device: jax.Device,
-    num_heads: int,
-    page: PageShape,
+    needs: Needs,
     may_fall_back: bool,
 ) -> AttentionOps:
     for kernel in kernels:
         with jax.default_device(device):
-            fault = _find_fault(kernel, num_heads, page)
+            fault = _find_fault(kernel, needs)
         if fault is None:
             return kernel
         if not may_fall_back:
@@ -146,15 +163,15 @@ def _first_sound(
     return XlaAttention(_GPU_ITEMS_PER_PASS)
 
 
-def _find_fault(kernel: AttentionOps, num_heads: int, page: PageShape) -> str | None:
+def _find_fault(kernel: AttentionOps, needs: Needs) -> str | None:
     """Decodes alone, then mixed with prefills: a kernel may tile the two differently."""
     # The interpreter is slow, and would only repeat the tests.
     is_interpreted = getattr(kernel, "interpret", False)
     cases = [([1], [3])] if is_interpreted else [([1, 1], [1500, 3]), ([1, 150, 9], [77, 300, 9])]
-    for query_lens, kv_lens in cases:
-        case = AttentionCase.random(query_lens, kv_lens, num_heads, page)
+    for lengths, window in product(cases, {None, needs.window}):
+        case = AttentionCase.random(*lengths, needs.num_heads, needs.page, stored_as=needs.kv_dtype)
         try:
-            error = np.abs(case.run(kernel) - case.expected()).max()
+            error = np.abs(case.run(kernel, window) - case.expected(window)).max()
         except Exception as failure:  # Lowering, ptxas and the driver each raise their own.
             return _describe(failure)
         if not error <= _CHECK_TOLERANCE:

@@ -1,10 +1,16 @@
 """Rounding to one byte a value. Every backend stores what these give."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 FP8 = jnp.float8_e4m3fn
 _FP8_LARGEST = 448
+
+
+def kv_dtype(setting: str) -> np.dtype | None:
+    """What the `kv_cache_dtype` setting stores, or None for the model's own type."""
+    return None if setting == "auto" else np.dtype(FP8 if setting.startswith("fp8") else np.int8)
 
 
 def to_int8(x: Array) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxserve.config import Limits
 from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW
 from jaxserve.scheduler import Grant
 from jaxserve.speculative_config import MOST_DRAFTS
@@ -32,17 +33,24 @@ class Batch(NamedTuple):
     new_blocks: Any
     new_block_columns: Any
     """Where in the page table each request's new block goes, or out of range if it has none."""
+    window_rows: Any
+    window_columns: Any
+    window_blocks: Any
+    """The newest columns of the tables of windowed layers, flattened."""
 
 
 class BatchLayout:
-    def __init__(self, num_tokens: int, max_num_seqs: int) -> None:
-        requests = min(num_tokens, max_num_seqs)
-        lengths = (2, *[num_tokens] * 4, requests + 1, *[requests] * 3)
+    def __init__(self, num_tokens: int, limits: Limits) -> None:
+        self._limits, groups = limits, limits.window_groups
+        requests = min(num_tokens, limits.max_num_seqs)
+        columns = requests + num_tokens // limits.block_size if groups else 0
+        lengths = [2, *[num_tokens] * 4, requests + 1, *[requests] * 3]
+        lengths += columns, columns, columns * groups
         ends = list(accumulate(lengths))
         self._slices = list(map(slice, [0, *ends], ends))
         self._idle = np.zeros(ends[-1], np.int32)
         idle = self.view(self._idle)
-        idle.rows[:] = idle.new_block_columns[:] = NO_ROW
+        idle.rows[:] = idle.new_block_columns[:] = idle.window_rows[:] = NO_ROW
 
     def view(self, packed: Any) -> Batch:
         return Batch._make(packed[part] for part in self._slices)
@@ -74,4 +82,18 @@ class BatchLayout:
         batch.query_starts[: len(starts)] = starts
         batch.query_starts[len(starts) :] = len(token_ids)
         batch.rows[: len(rows)] = rows
+        if self._limits.window_groups:
+            self._pack_columns(grants, batch)
         return packed
+
+    def _pack_columns(self, grants: Sequence[Grant], batch: Batch) -> None:
+        """As many as each grant can have added. Those that the device has already do no harm."""
+        rows, places, blocks = [], [], list[int]()
+        for grant in grants:
+            columns = grant.request.window_blocks
+            for place in range(len(columns) - self._limits.blocks_for(grant.length), len(columns)):
+                rows.append(grant.request.row)
+                places.append(place)
+                blocks.extend(columns[place])
+        batch.window_rows[: len(rows)], batch.window_columns[: len(rows)] = rows, places
+        batch.window_blocks[: len(blocks)] = blocks

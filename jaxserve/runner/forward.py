@@ -1,14 +1,18 @@
 """A step's first launch: the decoder over one flat batch."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxserve.models.decoder import Place
 from jaxserve.ops.interface import AttentionOps, LayerKV, RaggedBatch
+from jaxserve.runner.adapters import Factors, changes_of
 from jaxserve.runner.batch import BatchLayout
+from jaxserve.runner.layer_groups import place_layers
 from jaxserve.runner.model import Model
 from jaxserve.runner.rows import Rows
 
@@ -22,13 +26,20 @@ class PagedAttend:
     causal: bool = field(default=True, metadata={"static": True})
 
     def __call__(
-        self, kv: LayerKV, queries: Array, keys: Array, values: Array
+        self,
+        kv: LayerKV,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        *,
+        scale: float,
+        window: int | None,
     ) -> tuple[Array, LayerKV]:
         with jax.named_scope("write_kv"):
             kv = self.ops.write_kv(kv, keys, values, self.slots)
         with jax.named_scope("attention"):
-            scale = queries.shape[-1] ** -0.5
-            return self.ops.attend(queries, kv, self.batch, scale=scale, causal=self.causal), kv
+            attend = partial(self.ops.attend, scale=scale, window=window, causal=self.causal)
+            return attend(queries, kv, self.batch), kv
 
 
 class Trace(NamedTuple):
@@ -59,12 +70,13 @@ def forward(
     size: int,
     packed: Array,
     weights: list[Array],
+    adapters: Factors,
     kv: list[LayerKV],
     rows: Rows,
     trace: Trace,
 ) -> tuple:
     with jax.named_scope("unpack"):
-        batch = BatchLayout(size, model.limits.max_num_seqs).view(packed)
+        batch = BatchLayout(size, model.limits).view(packed)
         live, num_picks = batch.counts
         rows = rows.with_new_blocks(batch.rows, batch.new_block_columns, batch.new_blocks)
         lengths = jnp.diff(batch.query_starts)
@@ -75,9 +87,22 @@ def forward(
         in_row = rows.tokens[token_rows, jnp.maximum(-batch.token_ids, 0)]
         token_ids = jnp.where(batch.token_ids < 0, in_row, batch.token_ids)
         positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
+        attends = [PagedAttend(model.backend.attention, ragged, slots)]
+        if model.window_groups:
+            rows = rows.with_new_columns(
+                batch.window_rows, batch.window_columns, batch.window_blocks
+            )
+        for group in range(model.window_groups):
+            own = ragged._replace(page_table=rows.window_tables[batch.rows, group])
+            _, slots = locate_tokens(own, batch.owners, model.limits.block_size)
+            attends.append(PagedAttend(model.backend.attention, own, slots))
 
-    attend = PagedAttend(model.backend.attention, ragged, slots)
-    hidden, kv, layer_inputs = model.decoder(weights)(token_ids, positions, live, kv, attend)
+    placed = place_layers(model.spec, model.window_groups)
+    places = [Place(pool, attends[group]) for group, pool in placed]
+    changes = changes_of(adapters, rows.adapter_slots[token_rows])
+    hidden, kv, layer_inputs = model.decoder(weights)(
+        token_ids, positions, live, kv, attends[0], places, changes
+    )
 
     num_computed = rows.num_computed.at[batch.rows].set(kv_lens, mode="drop")
     rows = rows._replace(num_computed=num_computed)

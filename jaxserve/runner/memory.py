@@ -21,13 +21,17 @@ class DeviceMemory(NamedTuple):
     """What this process may still allocate."""
 
 
+def measure_host() -> DeviceMemory:
+    ram = psutil.virtual_memory()
+    cap = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    total = min(ram.total, int(cap)) if cap.isdigit() else ram.total
+    free = min(ram.available, total - psutil.Process().memory_info().rss)
+    return DeviceMemory("cpu", True, total, free)
+
+
 def measure_device(device: jax.Device) -> DeviceMemory:
     if device.platform == "cpu":
-        ram = psutil.virtual_memory()
-        cap = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-        total = min(ram.total, int(cap)) if cap.isdigit() else ram.total
-        free = min(ram.available, total - psutil.Process().memory_info().rss)
-        return DeviceMemory(device.device_kind, True, total, free)
+        return measure_host()
     stats = device.memory_stats()
     if not stats:
         raise StartupError("can't measure the GPU's memory: unset XLA_PYTHON_CLIENT_ALLOCATOR")

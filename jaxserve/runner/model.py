@@ -11,6 +11,7 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.interface import LayerKV, PageShape
+from jaxserve.runner.layer_groups import group_size
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Model:
     structure: Any
     taps: tuple[int, ...] = ()
     """The layers whose inputs a drafter reads."""
+    window_groups: int = 0
+    """A drafter has none: all its layers use the target's first page table."""
 
     def decoder(self, weights: list[Array]) -> Decoder:
         return jax.tree.unflatten(self.structure, weights)
@@ -31,6 +34,6 @@ class Model:
         spec, limits, backend = self.spec, self.limits, self.backend
         page = PageShape(limits.block_size, spec.num_kv_heads, spec.head_dim)
         return [
-            backend.attention.allocate(limits.num_blocks, page, backend.dtype)
-            for _ in range(spec.num_layers)
+            backend.attention.allocate(limits.num_blocks, page, backend.kv_dtype or backend.dtype)
+            for _ in range(group_size(spec, self.window_groups))
         ]

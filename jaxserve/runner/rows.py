@@ -28,15 +28,23 @@ class Rows(NamedTuple):
     num_computed: Any
     tokens: Any
     """The last two tokens, then the drafts that a drafter on the device has made."""
+    window_tables: Any
+    """`[rows, groups, pages]`. Entries that have expired are left as they were."""
+    adapter_slots: Any
 
     @staticmethod
     def blank(count: int, limits: Limits, zeros: Any = np.zeros) -> "Rows":
         max_pages = limits.blocks_for(limits.max_model_len)
-        shapes = (count, max_pages), count, (count, FIRST_DRAFT + limits.max_drafts)
+        shapes: tuple = (count, max_pages), count, (count, FIRST_DRAFT + limits.max_drafts)
+        shapes += (count, limits.window_groups, max_pages), count
         return Rows._make(zeros(shape, np.int32) for shape in shapes)
 
     def with_new_blocks(self, rows: jax.Array, columns: jax.Array, blocks: jax.Array) -> "Rows":
         return self._replace(page_table=self.page_table.at[rows, columns].set(blocks, mode="drop"))
+
+    def with_new_columns(self, rows: jax.Array, columns: jax.Array, blocks: jax.Array) -> "Rows":
+        at = self.window_tables.at[rows, :, columns]
+        return self._replace(window_tables=at.set(blocks.reshape(len(rows), -1), mode="drop"))
 
 
 def pack_admissions(
@@ -47,7 +55,10 @@ def pack_admissions(
         assert request.row is not None
         targets[index] = request.row
         rows.page_table[index, : len(request.blocks)] = request.blocks
-        rows.num_computed[index] = num_computed
+        rows.num_computed[index], rows.adapter_slots[index] = num_computed, request.adapter_slot
+        for place, column in enumerate(request.window_blocks):
+            if column:
+                rows.window_tables[index, :, place] = column
     return targets, rows, Settings.of([admission.request for admission in admissions], size)
 
 

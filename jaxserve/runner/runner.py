@@ -3,12 +3,15 @@
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxserve.models.adapter import Adapter
 from jaxserve.runner import rows
+from jaxserve.runner.adapters import Adapters
 from jaxserve.runner.batch import BatchLayout
 from jaxserve.runner.buckets import row_buckets, token_buckets
 from jaxserve.runner.executor import Command, Executor, Program
@@ -36,14 +39,17 @@ class Runner:
         self.request_buckets = row_buckets(limits.max_num_seqs, *device)
         # Prompt logprobs go a few rows at a time, so that their memory is bounded.
         self._score_size = 32 if is_cpu else 256
-        self.layouts = {n: BatchLayout(n, limits.max_num_seqs) for n in self.token_buckets.sizes}
+        self.layouts = {n: BatchLayout(n, limits) for n in self.token_buckets.sizes}
         executor.programs |= self._programs(max_logprobs)
         self._guidance = Guidance(executor, model.spec.vocab_size, limits.max_drafts > 0)
+        self._adapters = Adapters(executor, model)
         self._previous: LaunchedStep | None = None
         executor.allocate(self._blank_state)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         execute, start_time = self.executor.execute, time.monotonic()
+        for slot, adapter in plan.adapter_loads.items():
+            self._adapters.load(slot, cast(Adapter, adapter))
         for command in self._admission_commands(plan.admissions):
             execute(command)
         num_tokens = sum([grant.length for grant in plan.grants])
@@ -108,7 +114,7 @@ class Runner:
         return {
             "forward": Program(
                 partial(forward, model),
-                reads=("weights",),
+                reads=("weights", "adapters"),
                 updates=("kv", "rows", "trace"),
                 idle_payloads={size: layout.pack([]) for size, layout in self.layouts.items()},
             ),

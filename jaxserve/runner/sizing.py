@@ -1,6 +1,8 @@
 """Settles the sizes that settings leave open, from the model's shape and the device's memory."""
 
 import logging
+from bisect import bisect_right
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +10,11 @@ import numpy as np
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import StartupError
 from jaxserve.models.spec import ModelSpec
-from jaxserve.runner.memory import DeviceMemory
+from jaxserve.ops.quantize import kv_dtype
+from jaxserve.runner.footprint import adapter_bytes, layer_kv_bytes, weight_bytes, working_bytes
+from jaxserve.runner.layer_groups import choose_window_groups, group_size
+from jaxserve.runner.memory import DeviceMemory, measure_host
+from jaxserve.runner.offload import STAGING_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +28,8 @@ class Companion(NamedTuple):
     """What a drafter adds to the target's needs."""
 
     num_parameters: int = 0
-    kv_values_per_token: int = 0
+    spec: ModelSpec | None = None
+    """Of its layers, if they keep KV."""
     taps: tuple[int, ...] = ()
     kv_lookahead: int = 0
 
@@ -35,63 +42,90 @@ def choose_limits(
     favours_latency: bool,
     companion: Companion = Companion(),  # noqa: B008  It is immutable.
 ) -> Limits:
-    is_window_fixed = config.max_model_len not in (None, -1)
-    window = (config.max_model_len if is_window_fixed else None) or spec.max_positions
-    if window > spec.max_positions:
+    limits = _without_pool(config, spec, memory, favours_latency, companion)
+    budget = limits.max_num_batched_tokens
+    needed = weight_bytes(spec, dtype) + companion.num_parameters * dtype.itemsize
+    needed += working_bytes(spec, dtype, budget, limits.max_picks)
+    needed += adapter_bytes(config, spec, dtype, budget)
+    needed += 8 * budget * len(companion.taps) * spec.hidden_size
+    needed += 2 * STAGING_BYTES if config.kv_offloading_size else 0
+    stored = kv_dtype(config.kv_cache_dtype) or dtype
+    token_bytes = group_size(spec, limits.window_groups) * layer_kv_bytes(spec, stored)
+    if companion.spec:
+        token_bytes += companion.spec.num_layers * layer_kv_bytes(companion.spec, stored)
+    block_bytes = config.block_size * token_bytes
+    limits = replace(
+        limits,
+        num_blocks=_num_blocks(config, memory, needed, block_bytes, limits),
+        num_host_blocks=_num_host_blocks(config, block_bytes),
+    )
+    limits = replace(limits, max_model_len=_longest_that_fits(config, limits))
+    if not config.enable_chunked_prefill and budget < limits.max_model_len:
         raise StartupError(
-            f"max_model_len is {window}, but the model has only {spec.max_positions} positions"
+            f"without chunked prefill, max_num_batched_tokens ({budget}) "
+            f"must be at least max_model_len ({limits.max_model_len})"
+        )
+    return limits
+
+
+def _without_pool(
+    config: EngineConfig,
+    spec: ModelSpec,
+    memory: DeviceMemory,
+    favours_latency: bool,
+    companion: Companion,
+) -> Limits:
+    length = max(config.max_model_len or 0, 0) or spec.max_positions
+    if length > spec.max_positions:
+        raise StartupError(
+            f"max_model_len is {length}, but the model has only {spec.max_positions} positions"
         )
     default_budget, default_seqs = _device_defaults(memory, favours_latency)
     if not config.enable_chunked_prefill:
-        default_budget = max(default_budget, window)
+        default_budget = max(default_budget, length)
     budget = config.max_num_batched_tokens or default_budget
     num_seqs = min(config.max_num_seqs or default_seqs, budget)
-
-    max_drafts = (
-        config.speculative_config.num_speculative_tokens if config.speculative_config else 0
-    )
-    step_drafts = min(num_seqs * max_drafts, max(num_seqs, _LEAST_STEP_DRAFTS))
-
-    needed = (spec.num_parameters + companion.num_parameters) * dtype.itemsize
-    needed += working_bytes(spec, dtype, budget, min(num_seqs + step_drafts, budget))
-    needed += 8 * budget * len(companion.taps) * spec.hidden_size
-    kv_values = spec.kv_values_per_token + companion.kv_values_per_token
-    block_bytes = config.block_size * kv_values * dtype.itemsize
-    blocks_per_window = -(-window // config.block_size)
-    num_blocks = _num_blocks(config, memory, needed, block_bytes, blocks_per_window, num_seqs)
-    if (capacity := num_blocks * config.block_size) < window:
-        if is_window_fixed:
-            raise StartupError(
-                f"max_model_len is {window}, but the KV pool holds only {capacity} tokens: "
-                "lower it, or raise kv_cache_memory_bytes"
-            )
-        logger.warning(
-            "Lowering max_model_len from %d to the KV pool's %d tokens", window, capacity
-        )
-        window = capacity
-    if not config.enable_chunked_prefill and budget < window:
-        raise StartupError(
-            f"without chunked prefill, max_num_batched_tokens ({budget}) "
-            f"must be at least max_model_len ({window})"
-        )
+    speculation = config.speculative_config
+    max_drafts = speculation.num_speculative_tokens if speculation else 0
     return Limits(
-        max_model_len=window,
+        max_model_len=length,
         max_num_batched_tokens=budget,
         max_num_seqs=num_seqs,
         block_size=config.block_size,
-        num_blocks=num_blocks,
+        num_blocks=0,
         max_drafts=max_drafts,
-        max_step_drafts=step_drafts,
+        max_step_drafts=min(num_seqs * max_drafts, max(num_seqs, _LEAST_STEP_DRAFTS)),
         kv_lookahead=companion.kv_lookahead,
+        window_groups=choose_window_groups(spec, length),
+        window=spec.window or 0,
+        adapter_slots=config.max_loras if config.enable_lora else 0,
+        adapter_rank=config.max_lora_rank,
     )
 
 
-def working_bytes(spec: ModelSpec, dtype: np.dtype, budget: int, num_picks: int) -> int:
-    """An upper bound on what the programs and the requests' rows take, beside weights and KV."""
-    attention_width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-    per_token = 16 * spec.hidden_size + 4 * dtype.itemsize * (spec.mlp_size + attention_width)
-    per_pick = (11 + 24) * spec.vocab_size  # Token tables and masks, and copies of the logits.
-    return budget * per_token + num_picks * per_pick
+def _longest_that_fits(config: EngineConfig, limits: Limits) -> int:
+    length = limits.max_model_len
+    longest = bisect_right(range(1, length + 1), limits.num_blocks, key=limits.blocks_at_peak)
+    if longest < length:
+        if config.max_model_len == length or not longest:
+            raise StartupError(
+                f"max_model_len is {length}, but the KV pool holds only {longest} tokens: "
+                "lower it, or raise kv_cache_memory_bytes"
+            )
+        logger.warning("Lowering max_model_len from %d to the KV pool's %d tokens", length, longest)
+    return longest
+
+
+def _num_host_blocks(config: EngineConfig, block_bytes: int) -> int:
+    if not config.kv_offloading_size:
+        return 0
+    free = measure_host().free
+    if not block_bytes <= config.kv_offloading_size * _GIB <= free:
+        raise StartupError(
+            f"kv_offloading_size must be from one block, {block_bytes / _GIB:.2g} GiB, "
+            f"to the {free / _GIB:.1f} GiB that the host has free"
+        )
+    return int(config.kv_offloading_size * _GIB) // block_bytes
 
 
 def _device_defaults(memory: DeviceMemory, favours_latency: bool) -> tuple[int, int]:
@@ -108,8 +142,7 @@ def _num_blocks(
     memory: DeviceMemory,
     needed: int,
     block_bytes: int,
-    blocks_per_window: int,
-    num_seqs: int,
+    limits: Limits,
 ) -> int:
     if not memory.is_cpu:
         needed += _GPU_RESERVE
@@ -121,10 +154,9 @@ def _num_blocks(
         if num_blocks == 0:
             raise StartupError(f"kv_cache_memory_bytes must be at least one block: {block_bytes}")
     elif memory.is_cpu:
-        modest = min(
-            int(memory.total * _CPU_POOL_SHARE) // block_bytes, num_seqs * blocks_per_window
-        )
-        num_blocks = max(min(max(modest, blocks_per_window), spare // 2 // block_bytes), 1)
+        one = limits.blocks_at_peak(limits.max_model_len)
+        modest = min(int(memory.total * _CPU_POOL_SHARE) // block_bytes, limits.max_num_seqs * one)
+        num_blocks = max(min(max(modest, one), spare // 2 // block_bytes), 1)
     else:
         allowed = int(memory.total * config.gpu_memory_utilization)
         if allowed < needed + block_bytes <= memory.free:

@@ -1,3 +1,6 @@
+from contextlib import contextmanager
+
+import jax
 import numpy as np
 
 from jaxserve import SamplingParams
@@ -12,8 +15,8 @@ def greedy(**options):
     return SamplingParams(**{"temperature": 0} | options)
 
 
-def generate(llm, prompts, params):
-    return llm.generate(prompts, params, use_tqdm=False)
+def generate(llm, prompts, params, **options):
+    return llm.generate(prompts, params, use_tqdm=False, **options)
 
 
 def completion(llm, one_prompt, params):
@@ -26,3 +29,21 @@ def token_ids(outputs):
 
 def on_engine(llm, function):
     return llm._loop.call(function).result()
+
+
+@contextmanager
+def counting_compiles():
+    """Yields a list that gains the name of each program lowered, on any thread."""
+    names = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        jax.jit(lambda: 0)()
+        assert names.pop(), "JAX no longer tells of compiling in this way"
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

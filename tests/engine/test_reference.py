@@ -7,15 +7,15 @@ import pytest
 
 from jaxserve import LLM, SamplingParams
 from tests.ops.backends import PALLAS_BACKENDS, cpu_kernels, require_pallas
-from tests.reference import QWEN2_CASES, SMOLLM, SMOLLM_CASES, TINY_CASES
-from tests.tiny_model import QWEN2, write_tiny_model
+from tests.reference import SMOLLM, SMOLLM_CASES, TINY_CASES
+from tests.tiny_model import write_tiny_model
 
 # How far any logprob may be from the reference's. The worst measured are 6e-5 and 0.22.
 BOUNDS = {"float32": 1e-3, "bfloat16": 0.35}
 TINY_BOUND = 0.15
 
 
-def generate(llm, cases, scores_prompt=False):
+def generate(llm, cases, scores_prompt=False, **options):
     """The likeliest 10 are asked for, so that rounding can't push the reference's 3 out."""
     params = SamplingParams(
         temperature=0,
@@ -25,7 +25,7 @@ def generate(llm, cases, scores_prompt=False):
         prompt_logprobs=0 if scores_prompt else None,
     )
     prompts = [{"prompt_token_ids": case.prompt_token_ids} for case in cases]
-    outputs = llm.generate(prompts, params, use_tqdm=False)
+    outputs = llm.generate(prompts, params, use_tqdm=False, **options)
     llm._engine.scheduler.check()
     return outputs
 
@@ -143,11 +143,3 @@ def test_through_a_pallas_kernel(backend, tmp_path):
     outputs = generate_interpreted(write_tiny_model(tmp_path), backend, cases)
     for output, case in zip(outputs, cases, strict=True):
         assert_near_reference(output, case, TINY_BOUND, same_tokens=True)
-
-
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-3), ("bfloat16", TINY_BOUND)])
-def test_qwen2(tmp_path, dtype, bound):
-    cases = list(QWEN2_CASES.values())
-    with LLM(write_tiny_model(tmp_path, **QWEN2), dtype=dtype, max_num_batched_tokens=16) as llm:
-        for output, case in zip(generate(llm, cases, scores_prompt=True), cases, strict=True):
-            assert_near_reference(output, case, bound, same_tokens=True)

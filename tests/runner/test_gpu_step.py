@@ -19,8 +19,8 @@ from jaxserve.ops.backend import gpu_backend
 from jaxserve.ops.pallas import PallasAttention, PallasChoice
 from jaxserve.runner import Runner
 from jaxserve.runner.executor import Command, Executor
+from jaxserve.runner.footprint import working_bytes
 from jaxserve.runner.model import Model
-from jaxserve.runner.sizing import working_bytes
 from tests.deviceless import H100, _target_config, require_cuda_compiler
 
 pytestmark = pytest.mark.pallas
@@ -122,7 +122,7 @@ def test_kv_is_copied_unless_donated(compile_step):
     runner = h100_runner(layers=1)
     programs = runner.executor.programs
     programs["forward"] = dataclasses.replace(
-        programs["forward"], reads=("weights", "kv"), updates=("rows", "trace")
+        programs["forward"], reads=("weights", "adapters", "kv"), updates=("rows", "trace")
     )
     step = compile_step(runner, "forward", 8)
     assert step.memory.alias_size_in_bytes < size_of(runner.executor.state["kv"])

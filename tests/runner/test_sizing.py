@@ -2,27 +2,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.gpu import model
 from jaxserve.config import EngineConfig
-from jaxserve.models.rope import Rope
-from jaxserve.models.spec import ModelSpec
+from jaxserve.models.families import read_spec
+from jaxserve.runner.footprint import working_bytes
 from jaxserve.runner.memory import DeviceMemory
-from jaxserve.runner.sizing import choose_limits, working_bytes
+from jaxserve.runner.sizing import choose_limits
 
 GIB = 2**30
 BFLOAT16 = np.dtype(jnp.bfloat16)
-LLAMA_8B = ModelSpec(
-    vocab_size=128256,
-    hidden_size=4096,
-    mlp_size=14336,
-    num_layers=32,
-    num_heads=32,
-    num_kv_heads=8,
-    head_dim=128,
-    norm_epsilon=1e-5,
-    rope=Rope(5e5),
-    max_positions=131072,
-    tied_embeddings=False,
-)
+LLAMA_8B = read_spec(model.LLAMA_8B)
 BLOCK_BYTES = 16 * 128 * 1024
 H100 = DeviceMemory("NVIDIA H100", False, 80 * GIB, 76 * GIB)
 

@@ -1,0 +1,65 @@
+"""Reads the folder that PEFT saves for a LoRA adapter."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from jaxserve.checks import brief, is_number
+from jaxserve.models.adapter import AdapterError, Pair, pair_tensors
+from jaxserve.models.files import read_json
+
+CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+# Read here, plain from the tensors, or of no effect after training. PEFT keeps adding variants,
+# so any other option that is set is refused.
+_UNDERSTOOD = {
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
+    *("inference_mode", "lora_dropout", "runtime_config", "eva_config", "megatron_core"),
+    *("qalora_group_size", "ensure_weight_tying"),
+    "fan_in_fan_out",  # PEFT itself ignores it for these layers.
+}
+_IMPLEMENTED_VALUES: dict[str, tuple] = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    # The others, such as PiSSA, change the base model's weights as well.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
+
+
+def read_peft_folder(folder: Path) -> dict[str, Pair]:
+    """Each module's pair, scaled."""
+    config = read_json(folder / CONFIG_FILE)
+    for key, value in config.items():
+        if value and key not in _UNDERSTOOD and value not in _IMPLEMENTED_VALUES.get(key, ()):
+            raise AdapterError(f"sets {key}={brief(value)}, which is not implemented")
+    try:
+        pairs = pair_tensors(load_file(folder / WEIGHTS_FILE))
+    except (SafetensorError, OSError, TypeError) as error:
+        raise AdapterError(f"has no readable {WEIGHTS_FILE}: {error}") from error
+    return {module: (a, b * _scale(config, module, len(a))) for module, (a, b) in pairs.items()}
+
+
+def _scale(config: dict[str, Any], module: str, rank: int) -> float:
+    if (stated := _option(config, "r", "rank_pattern", module)) != rank:
+        raise AdapterError(f"has rank {rank} for {module}, and its config says {stated}")
+    alpha = _option(config, "lora_alpha", "alpha_pattern", module)
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _option(config: dict[str, Any], key: str, patterns_key: str, module: str) -> float:
+    """The value of the first pattern that matches the end of the module's name, or else `key`'s."""
+    name, value = module.removeprefix("base_model.model."), config.get(key, 8)
+    try:
+        patterns = (config.get(patterns_key) or {}).items()
+        value = next((v for end, v in patterns if re.fullmatch(rf"(.*\.)?({end})", name)), value)
+    except (re.error, AttributeError) as error:
+        raise AdapterError(f"has a {patterns_key} that is no map of patterns: {error}") from error
+    if not is_number(value):
+        raise AdapterError(f"needs a number for {key}, not {brief(value)}")
+    return value

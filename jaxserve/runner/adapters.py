@@ -1,0 +1,86 @@
+"""The slots of LoRA adapters on the device. An adapter is data, so loading one compiles nothing."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxserve.models.adapter import Adapter, Pair
+from jaxserve.models.layer import FUSED
+from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.interface import LowRank
+from jaxserve.runner.executor import Command, Executor, Program
+from jaxserve.runner.model import Model
+
+Factors = list[dict[str, Any]]
+"""For each layer and product, `LowRank.factors`. Empty without LoRA."""
+
+
+class Adapters:
+    def __init__(self, executor: Executor, model: Model) -> None:
+        self._executor, self._model = executor, model
+        executor.state["adapters"] = []
+        if model.limits.adapter_slots:
+            blank = self._payload(0, Adapter({}, b""))
+            executor.programs["load_adapter"] = Program(
+                partial(_load, model), {1: blank}, updates=("adapters",)
+            )
+            executor.allocate(lambda: {"adapters": _blank(model, blank[1])})
+
+    def load(self, slot: int, adapter: Adapter) -> None:
+        self._executor.execute(Command("load_adapter", 1, self._payload(slot, adapter)))
+
+    def _payload(self, slot: int, adapter: Adapter) -> tuple[np.ndarray, dict[str, Pair]]:
+        """Each matrix's pairs, stacked by layer and padded with zeros to the largest rank."""
+        spec, rank, dtype = (
+            self._model.spec,
+            self._model.limits.adapter_rank,
+            self._model.backend.dtype,
+        )
+        stacks = {
+            matrix: (
+                np.zeros((spec.num_layers, rank, inputs), dtype),
+                np.zeros((spec.num_layers, outputs, rank), dtype),
+            )
+            for matrix, (outputs, inputs) in adapted_shapes(spec).items()
+        }
+        for (layer, matrix), (a, b) in adapter.pairs.items():
+            stacks[matrix][0][layer, : len(a)], stacks[matrix][1][layer, :, : len(a)] = a, b
+        return np.array(slot, np.int32), stacks
+
+
+def adapted_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """Of the matrices that an adapter may change in some layer."""
+    shapes = {n: s for layer in range(spec.num_layers) for n, s in spec.layer_shapes(layer).items()}
+    return {name: shapes[name] for names in FUSED.values() for name in names if name in shapes}
+
+
+def changes_of(factors: Factors, slots: Array) -> list[dict[str, LowRank]]:
+    return [{name: LowRank(part, slots) for name, part in layer.items()} for layer in factors]
+
+
+def _pack(model: Model, stacks: dict[str, Any]) -> Factors:
+    pack = model.backend.dense.pack_factors
+    packed = {
+        product: jax.vmap(partial(pack, gated=product == "gate_up"))([stacks[n] for n in names])
+        for product, names in FUSED.items()
+        if names[0] in stacks
+    }
+    return [
+        jax.tree.map(partial(jax.lax.index_in_dim, index=layer, keepdims=False), packed)
+        for layer in range(model.spec.num_layers)
+    ]
+
+
+def _blank(model: Model, stacks: dict[str, Any]) -> Factors:
+    one, count = jax.eval_shape(partial(_pack, model), stacks), model.limits.adapter_slots
+    return jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape), leaf.dtype), one)
+
+
+def _load(model: Model, size: int, payload: tuple, factors: Factors) -> tuple:
+    slot, stacks = payload
+    write = partial(jax.lax.dynamic_update_index_in_dim, index=slot, axis=0)
+    return jax.tree.map(write, factors, _pack(model, stacks)), None
