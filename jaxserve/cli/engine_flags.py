@@ -17,6 +17,7 @@ from jaxserve.errors import StartupError
 from jaxserve.speculative_config import SpeculativeConfig
 
 _SETTINGS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
+_SHORT = {"--quantization": ("-q",)}
 _SIZE = re.compile(r"(-?\d+(?:\.\d+)?)([kmgtKMGT]?)")
 _UNITS = {"": 1} | {
     suffix: base**power
@@ -56,7 +57,7 @@ def _flag(field: dataclasses.Field) -> inspect.Parameter:
         return _parameter(field.name, Annotated[bool, typer.Option(help=help)], field.default)
     # Values arrive as text, and `EngineConfig` says what is wrong with one.
     name = "--" + field.name.replace("_", "-")
-    option = typer.Option(name, help=help, metavar=_metavar(field.type))
+    option = typer.Option(name, *_SHORT.get(name, ()), help=help, metavar=_metavar(field.type))
     default = None if field.default is None else str(field.default)
     return _parameter(field.name, Annotated[str | None, option], default)
 
@@ -70,7 +71,7 @@ def _parameter(
 
 def _metavar(kind: Any) -> str:
     if get_origin(kind) is Literal:
-        return "|".join(get_args(kind))
+        return "|".join(filter(None, get_args(kind)))
     return {int: "N", float: "X", dict: "JSON", SpeculativeConfig: "JSON"}.get(
         _plain_type(kind), "TEXT"
     )

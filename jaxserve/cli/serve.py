@@ -16,7 +16,8 @@ from jaxserve.errors import StartupError
 from jaxserve.server.options import ServerOptions as Defaults
 from jaxserve.text.chat_template import read_chat_template
 
-LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-origins")
+LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-origins", "--lora-modules")
+_ADAPTER_ROUTES = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
 def _seconds(help: str, least: float) -> Any:
@@ -33,6 +34,7 @@ class ServerFlags:
     api_key: Annotated[list[str] | None, text("Default: $VLLM_API_KEY.", "KEY...")] = None
     allowed_origins: Annotated[list[str] | None, text("For web pages.", "ORIGIN...")] = None
     served_model_name: Annotated[list[str] | None, text("Default: MODEL.", "NAME...")] = None
+    lora_modules: Annotated[list[str] | None, text("Adapters to serve.", "NAME=PATH...")] = None
     chat_template: Annotated[str | None, text("A Jinja file, or the template itself.")] = None
     default_chat_template_kwargs: Annotated[str, text("The template's variables.", "JSON")] = "{}"
     tool_call_parser: Literal["hermes", "llama3_json"] | None = None
@@ -61,6 +63,8 @@ class ServerFlags:
             api_keys=api_keys,
             allowed_origins=_origins(self.allowed_origins or []),
             model_names=tuple(dict.fromkeys(self.served_model_name or ())),
+            lora_modules=_lora_modules(self.lora_modules or []),
+            has_adapter_routes=os.environ.get(_ADAPTER_ROUTES, "").strip().lower() in ("1", "true"),
             chat_template=self.chat_template and read_chat_template(self.chat_template),
             template_variables=_json("--default-chat-template-kwargs", variables, dict),
             tool_call_parser=self.tool_call_parser,
@@ -81,7 +85,23 @@ def serve(engine: EngineConfig, *, flags: ServerFlags) -> None:
     """Serve a model over OpenAI's HTTP API."""
     from jaxserve.server.serve import serve  # The other commands work without FastAPI.
 
+    if flags.lora_modules and not engine.enable_lora:
+        raise StartupError("--lora-modules needs --enable-lora")
     serve(engine, flags.options())
+
+
+def _lora_modules(given: list[str]) -> tuple[tuple[str, str], ...]:
+    modules: dict[str, str] = {}
+    for item in given:
+        name, _, path = item.partition("=")
+        if item.lstrip().startswith("{"):
+            name, path = map(_json("--lora-modules", item, dict).get, ("name", "path"))  # type: ignore[assignment]
+        if not all(part and isinstance(part, str) for part in (name, path)):
+            raise StartupError(f"--lora-modules takes NAME=PATH, or JSON with both, not {item!r}")
+        if name in modules:
+            raise StartupError(f"--lora-modules names {name!r} twice")
+        modules[name] = path
+    return tuple(modules.items())
 
 
 def _origins(given: list[str]) -> tuple[str, ...]:

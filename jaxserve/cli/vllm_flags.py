@@ -40,6 +40,7 @@ IDLE_OPTIONS = {
     "--uvicorn-log-level": _NOT_LOGGED,
     "--prefix-caching-hash-algo": "blocks are named by SHA-256",
     "--stream-interval": "tokens are sent as they come",
+    "--max-cpu-loras": "every adapter that is served stays in host memory",
 }
 # Any value but these would change what is served.
 ONLY_VALUES = {
@@ -49,7 +50,8 @@ ONLY_VALUES = {
     "-pp": ("1",),
     "--data-parallel-size": ("1",),
     "-dp": ("1",),
-    "--kv-cache-dtype": ("auto",),
+    "--kv-offloading-backend": ("native",),
+    "--lora-dtype": ("auto",),
     "--logprobs-mode": ("raw_logprobs",),
     "--tokenizer-mode": ("auto", "hf"),
     "--runner": ("auto", "generate"),
@@ -59,12 +61,7 @@ ONLY_VALUES = {
     "--cpu-offload-gb": ("0",),
 }
 NOT_IMPLEMENTED = {
-    "--quantization": "weights are bfloat16 or float32",
-    "-q": "weights are bfloat16 or float32",
-    "--enable-lora": "merge the adapter into the model",
-    "--lora-modules": "merge the adapter into the model",
     "--enable-sleep-mode": "stop the server to free its memory",
-    "--kv-offloading-size": "size the pool with --kv-cache-memory-bytes",
     "--structured-outputs-config": "a request's structured_outputs takes the whitespace options",
     "--download-dir": "set HF_HUB_CACHE",
     "--root-path": "have the proxy strip the prefix",
@@ -73,8 +70,8 @@ NOT_IMPLEMENTED = {
 RESPELT = {("--max-model-len", "auto"): "-1", ("--dtype", "float"): "float32"}
 _CUDA_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
 REMOVED = {
-    "--swap-space": "a preempted request is recomputed, so size the pool: --kv-cache-memory-bytes",
-    "--preemption-mode": "a preempted request is always recomputed",
+    "--swap-space": "use --kv-offloading-size, or size the pool with --kv-cache-memory-bytes",
+    "--preemption-mode": "a preempted request is recomputed, or restored with --kv-offloading-size",
     "--num-scheduler-steps": "--async-scheduling, which is on, hides the scheduler's time",
     "--guided-decoding-backend": "llguidance serves a request's structured_outputs, with no flag",
     "--logits-processor-pattern": "use a request's logit_bias, bad_words or structured_outputs",

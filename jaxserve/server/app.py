@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.middleware.cors import CORSMiddleware
 
+from jaxserve.server.adapters import adapter_routes
 from jaxserve.server.api_key import RequireKey
 from jaxserve.server.body_limits import BodyLimits
 from jaxserve.server.chat import ChatExchange
@@ -62,6 +63,8 @@ def create_app(model: ServedModel) -> FastAPI:
         return json_response({"version": VERSION})
 
     app.include_router(tokenizer_routes(model))
+    if options.has_adapter_routes:
+        app.include_router(adapter_routes(model))
     if options.profile_dir:
         app.include_router(profiler_routes(options.profile_dir))
     if options.has_dev_routes:

@@ -102,7 +102,9 @@ class ChatExchange(Exchange):
                 arguments["structured_outputs"] = self._tools.form
                 names["structured_outputs"] = "tools"
             token_ids = model.encode(text, request, request.add_special_tokens or False)
-            job = model.job(request, request_id, token_ids, arguments, None, self._thinking)
+            job = model.job(
+                request, request_id, token_ids, arguments, None, self.adapter, self._thinking
+            )
         markers = [*CALL_MARKERS] if self._tools else []
         if self._thinking is not Thinking.NEVER:
             markers += THINK_OPEN, THINK_CLOSE

@@ -33,7 +33,9 @@ class CompletionExchange(Exchange):
             arguments["structured_outputs"] = requested_form(request)
             for prompt in self._prompts:
                 token_ids = self._encode(prompt)
-                job = model.job(request, request_id, token_ids, arguments, _DEFAULT_MAX_TOKENS)
+                job = model.job(
+                    request, request_id, token_ids, arguments, _DEFAULT_MAX_TOKENS, self.adapter
+                )
                 self.jobs.append(job)
                 if (num_tokens := num_tokens + n * len(job.prompt_token_ids)) > MAX_PROMPT_TOKENS:
                     raise RequestError("prompt", f"has over {MAX_PROMPT_TOKENS} tokens in all")

@@ -26,14 +26,14 @@ class Exchange(ABC):
     def __init__(
         self, model: ServedModel, request: GenerationRequest, reply_id: str, kind: str
     ) -> None:
-        model.check_name(request.model)
+        self.adapter = model.check_name(request.model)
         self.model = model
         self.request = request
         self.header = {
             "id": reply_id,
             "object": kind,
             "created": int(time.time()),
-            "model": model.name,
+            "model": request.model if self.adapter else model.name,
         }
         """The fields that open the reply, or each of its chunks."""
 

@@ -33,6 +33,8 @@ _COUNTERS = {
     "admission_rejections": "Requests refused for a full queue.",
     "prefix_cache_queries": "Tokens looked up.",
     "prefix_cache_hits": "Tokens found.",
+    "external_prefix_cache_queries": "Tokens looked up in host memory.",
+    "external_prefix_cache_hits": "Tokens restored from there.",
     "spec_decode_num_drafts": "Times a request had drafts.",
     "spec_decode_num_draft_tokens": "Tokens drafted.",
     "spec_decode_num_accepted_tokens": "Drafts kept.",
@@ -73,6 +75,7 @@ class Metrics(Collector):
         self._capacity = capacity
         self._cache_config = {
             "block_size": limits.block_size,
+            "cache_dtype": config.kv_cache_dtype,
             "num_gpu_blocks": limits.num_blocks,
             "enable_prefix_caching": config.enable_prefix_caching,
             "gpu_memory_utilization": config.gpu_memory_utilization,
@@ -80,7 +83,7 @@ class Metrics(Collector):
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._endings = dict.fromkeys(get_args(FinishReason), 0)
         self._histograms = _histograms(limits)
-        self._max_drafts = limits.max_drafts
+        self._max_drafts, self._offloads = limits.max_drafts, limits.num_host_blocks > 0
         self._draft_outcomes: Counter[tuple[int, int]] = Counter()
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -117,6 +120,9 @@ class Metrics(Collector):
             "prefix_cache_queries": self.latest.total_prefix_queries,
             "prefix_cache_hits": self.latest.total_prefix_hits,
         }
+        if self._offloads:
+            totals["external_prefix_cache_queries"] = self.latest.total_host_queries
+            totals["external_prefix_cache_hits"] = self.latest.total_host_hits
         if self._max_drafts:
             counts = list(self._draft_outcomes.items())
             totals["spec_decode_num_drafts"] = sum(n for _, n in counts)

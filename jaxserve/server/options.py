@@ -14,6 +14,9 @@ class ServerOptions:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
     model_names: tuple[str, ...] = ()
+    lora_modules: tuple[tuple[str, str], ...] = ()
+    """Each one's name and path."""
+    has_adapter_routes: bool = False
     chat_template: str | None = None
     template_variables: dict[str, Any] = field(default_factory=dict)
     tool_call_parser: str | None = None

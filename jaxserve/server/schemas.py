@@ -209,3 +209,12 @@ class ChatRequest(GenerationRequest, Conversation):
     ] = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+
+
+class UnloadAdapterRequest(_Schema):
+    lora_name: Text
+
+
+class LoadAdapterRequest(UnloadAdapterRequest):
+    lora_path: Text
+    load_inplace: bool = False

@@ -40,6 +40,8 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
     if options.profile_dir:
         make_profile_folder(options.profile_dir)
     started = start_engine(config, favours_latency=True)
+    for _, path in options.lora_modules:  # A bad one is refused before the long wait.
+        started.intake.adapters.read(path)
     started.engine.runner.warm_up()
     model = ServedModel(config, options, started)
     server = Server(model)

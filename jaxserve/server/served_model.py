@@ -5,11 +5,13 @@ from typing import Any
 
 from jaxserve.checks import brief
 from jaxserve.config import EngineConfig
+from jaxserve.engine.adapter_library import NamedAdapter
 from jaxserve.engine.async_streams import AsyncStreams
 from jaxserve.engine.job import Job
 from jaxserve.engine.loop import EngineLoop
 from jaxserve.engine.startup import Started
 from jaxserve.errors import RequestError
+from jaxserve.models.adapter import Adapter
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.server.capacity import Capacity
 from jaxserve.server.encoding import Json
@@ -26,6 +28,8 @@ class ServedModel:
         self._root, self._names = config.model, options.model_names or (config.model,)
         self.name = self._names[0]
         self.intake, self.limits = started.intake, started.limits
+        for name, path in options.lora_modules:
+            self.load_adapter(name, path)
         self.capacity = Capacity(
             self.limits.max_num_seqs + options.max_queued_samples,
             self.limits.num_blocks * self.limits.block_size + options.max_queued_tokens,
@@ -44,11 +48,26 @@ class ServedModel:
     def cards(self) -> list[Json]:
         card = {"object": "model", "created": self._created, "owned_by": "jaxserve"}
         card |= {"root": self._root, "parent": None, "max_model_len": self.limits.max_model_len}
-        return [{"id": name, **card} for name in self._names]
+        return [{"id": name, **card} for name in self._names] + [
+            {"id": name, **card, "root": named.source, "parent": self.name}
+            for name, named in self.intake.adapters.named.copy().items()
+        ]
 
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self._names:
-            raise UnknownModelError("model", f"{brief(name)} does not exist: use {self.name!r}")
+    def check_name(self, name: str | None) -> Adapter | None:
+        """The adapter that a request's `model` names, if it names one."""
+        if not name or name in self._names:
+            return None
+        if named := self.intake.adapters.named.get(name):
+            return named.adapter
+        raise UnknownModelError("model", f"{brief(name)} does not exist: use {self.name!r}")
+
+    def load_adapter(self, name: str, path: str, replaces: bool = False) -> None:
+        library = self.intake.adapters
+        if not name or name in self._names:
+            raise RequestError("lora_name", "must be a name, and not the base model's")
+        if name in library.named and not replaces:
+            raise RequestError("lora_name", f"{brief(name)} is loaded already: set load_inplace")
+        library.named[name] = NamedAdapter(library.read(path), path)
 
     def render_chat(self, chat: Conversation) -> str:
         variables = self.options.template_variables | chat.chat_template_kwargs
@@ -75,6 +94,7 @@ class ServedModel:
         token_ids: list[int],
         arguments: dict[str, Any],
         default_max_tokens: int | None,
+        adapter: Adapter | None,
         thinking: Thinking = Thinking.NEVER,
     ) -> Job:
         """The request's own arguments beat the generation config, which beats neutral values."""
@@ -90,7 +110,7 @@ class ServedModel:
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
         params = SamplingParams(**defaults | arguments, output_kind=kind)
         prompt = {"prompt_token_ids": token_ids, "cache_salt": request.cache_salt}
-        return self.intake.job(prompt, params, request_id, request.priority, thinking)
+        return self.intake.job(prompt, params, request_id, request.priority, adapter, thinking)
 
 
 def _truncate(token_ids: list[int], request: GenerationRequest, room: int) -> list[int]:
