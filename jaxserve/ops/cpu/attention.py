@@ -10,15 +10,22 @@ from jax.typing import DTypeLike
 
 from jaxserve.ops.cpu.library import Kernels, check_shape
 from jaxserve.ops.interface import PageShape, RaggedBatch
+from jaxserve.ops.quantize import FP8
 
 _BLOCK = 16  # The layout is described in kernels/kv_pool.h.
 _MAX_HEAD_DIM = 256
+# Integers, since XLA scatters into narrow floats by converting the whole pool.
+_STORAGE = {
+    jnp.dtype(jnp.bfloat16): jnp.uint16,
+    jnp.dtype(jnp.int8): jnp.int8,
+    jnp.dtype(FP8): jnp.uint8,
+}
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class CpuPages:
-    blocks: Array  # uint16[pages, kv_heads, blocks, keys and values, 16 * padded head size]
+    blocks: Array  # [pages, kv_heads, blocks, keys and values, 16 tokens' worth]
     page: PageShape = field(metadata={"static": True})
 
 
@@ -28,8 +35,10 @@ class CpuAttention:
     name: str = "cpu"
 
     def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> CpuPages:
-        if jnp.dtype(dtype) != jnp.bfloat16:
-            raise ValueError(f"the CPU kernels need bfloat16 KV, not {jnp.dtype(dtype)}")
+        if (dtype := jnp.dtype(dtype)) not in _STORAGE:
+            raise ValueError(
+                f"the CPU kernels need bfloat16, int8 or {jnp.dtype(FP8)} KV, not {dtype}"
+            )
         if page.tokens % _BLOCK:
             raise ValueError(
                 f"the CPU kernels need pages of a multiple of {_BLOCK} tokens, not {page.tokens}"
@@ -39,8 +48,16 @@ class CpuAttention:
                 f"the CPU kernels need an even head size up to {_MAX_HEAD_DIM}, not {page.head_dim}"
             )
         padded_dim = page.head_dim + -page.head_dim % _BLOCK
-        shape = num_pages, page.kv_heads, page.tokens // _BLOCK, 2, _BLOCK * padded_dim
-        return CpuPages(self.kernels.call("allocate_kv", ShapeDtypeStruct(shape, jnp.uint16)), page)
+        scale_bytes = 4 if dtype == jnp.int8 else 0
+        shape = (
+            num_pages,
+            page.kv_heads,
+            page.tokens // _BLOCK,
+            2,
+            _BLOCK * (padded_dim + scale_bytes),
+        )
+        pool = ShapeDtypeStruct(shape, _STORAGE[dtype])
+        return CpuPages(self.kernels.call("allocate_kv", pool), page)
 
     def write_kv(self, kv: CpuPages, keys: Array, values: Array, slots: Array) -> CpuPages:
         check_shape("keys", keys, len(slots), kv.page.kv_heads, kv.page.head_dim)

@@ -5,21 +5,14 @@
 
 #include <vector>
 
+#include "kv_chunk.h"
 #include "tile.h"
 
 namespace jaxserve {
 namespace {
 
-constexpr Index kChunkTokens = 256;
-constexpr Index kChunkBlocks = kChunkTokens / kBlockTokens;
 constexpr Index kItemRows = 48;
 constexpr float kLowestPeak = -1e30f;  // Finite, so that subtracting it from -inf is no NaN.
-
-struct Range {
-  Index begin, end;
-
-  Index size() const { return end - begin; }
-};
 
 Range visible_keys(const Attention& problem, Index position, Index kv_len) {
   return {problem.window ? std::max<Index>(position - problem.window + 1, 0) : 0,
@@ -31,29 +24,10 @@ struct Item {
   Index request, kv_head, first_row, rows;
   Range blocks;  // Those that any of the rows sees. Others may have no page.
 
-  const Bf16* block(const Attention& problem, Index index) const {
+  const char* block(const Attention& problem, Index index) const {
     const KvPool& kv = problem.kv;
     return kv.block(problem.page_table[request][index / kv.page_blocks], kv_head,
                     index % kv.page_blocks);
-  }
-};
-
-// Fetches a null-terminated list of blocks, a few lines at a time. It goes through each in address
-// order, which memory serves far faster than the order in which the products read.
-struct Prefetcher {
-  const Bf16* const* blocks;
-  Index block_size;
-  const Bf16 *next = nullptr, *end = nullptr;
-
-  template <int Lines>
-  ALWAYS_INLINE void advance() {
-    if (next >= end) {
-      if (!*blocks) return;
-      next = *blocks++;
-      end = next + block_size;
-    }
-    UNROLLED for (int line = 0; line < Lines; ++line) prefetch(next + line * kLineElements);
-    next += Lines * kLineElements;
   }
 };
 
@@ -63,8 +37,14 @@ class ItemPass {
       : problem_(problem),
         item_(item),
         next_item_(next_item),
-        dim_(problem.kv.padded_dim),
-        kv_len_(problem.kv_lens[item.request]) {
+        dim_(problem.kv.padded_dim()),
+        kv_len_(problem.kv_lens[item.request]),
+        is_coded_(problem.kv.format != KvFormat::kBf16),
+        has_scales_(problem.kv.format == KvFormat::kInt8),
+        decodes_late_(is_coded_ && item.rows <= kTileRows),
+        span_(decodes_late_ ? kMaxTileColumns : kChunkTokens),
+        keys_(problem.kv, ChunkHalf::kKeys, span_),
+        values_(problem.kv, ChunkHalf::kValues, span_) {
     Index group = problem.heads / problem.kv.kv_heads;
     const int32_t* starts = problem.query_starts + item.request;
     for (Index row = 0; row < item.rows; ++row) {
@@ -112,8 +92,9 @@ class ItemPass {
     auto [begin, end] = item_.blocks;
     for (Index i = 0; i < kChunkBlocks; ++i) {
       // A tile may reach past the item's blocks. The nearest stands in, and is then masked.
-      keys_[i] = item_.block(problem_, std::clamp(first_block + i, begin, end - 1));
-      values_[i] = keys_[i] + problem_.kv.values_offset();
+      const char* block = item_.block(problem_, std::clamp(first_block + i, begin, end - 1));
+      keys_.set_block(i, block);
+      values_.set_block(i, block);
     }
     // Fetching runs a chunk ahead, on into the item that this thread is likely to get next.
     Index lead = std::min(kChunkBlocks, end - begin), count = 0;
@@ -126,7 +107,24 @@ class ItemPass {
       }
     }
     upcoming_[count] = nullptr;
-    prefetcher_ = {upcoming_, 2 * problem_.kv.values_offset()};
+    // It steps once for each line that is read, and a line of codes becomes two more.
+    Index stride = ceil_div(kLineBytes, is_coded_ ? 3 : 1);
+    prefetcher_ = {upcoming_, 2 * problem_.kv.half_bytes, stride};
+
+    if (decodes_late_) return;
+    Range tokens = within_chunk({begin * kBlockTokens, end * kBlockTokens});
+    keys_.decode(tokens, prefetcher_);
+    values_.decode(tokens, prefetcher_);
+  }
+
+  // Calls `visit` on the parts of `seen`, each while it can be read from `half`.
+  template <class Visit>
+  ALWAYS_INLINE void for_spans(ChunkHalf& half, Range seen, Visit visit) {
+    for (Index begin = seen.begin & -span_; begin < seen.end; begin += span_) {
+      Range span{std::max(begin, seen.begin), std::min(begin + span_, seen.end)};
+      if (decodes_late_) half.decode(span, prefetcher_);
+      visit(span);
+    }
   }
 
   template <int Rows>
@@ -134,31 +132,36 @@ class ItemPass {
     Range seen = within_chunk({rows_[first].keys.begin, rows_[first + Rows - 1].keys.end});
     if (seen.size() == 0) return;
     seen = {round_down(seen.begin, kBlockTokens), round_up(seen.end, kBlockTokens)};
-    score<Rows>(first, seen);
+    for_spans(keys_, seen, [&](Range span) { score<Rows>(first, span); });
     weigh<Rows>(first, seen);
-    if (chunk_ + seen.end > kv_len_) hide_stale_values();
-    Index column = 0;
-    for (; column + Tile<Rows>::kColumns <= dim_; column += Tile<Rows>::kColumns) {
-      add_values<Tile<Rows>>(first, column, seen);
-    }
-    for (; column < dim_; column += kLanes) add_values<Tile<Rows, 1>>(first, column, seen);
+    for_spans(values_, seen, [&](Range span) {
+      if (chunk_ + span.end > kv_len_) hide_stale_values();
+      Index column = 0;
+      for (; column + Tile<Rows>::kColumns <= dim_; column += Tile<Rows>::kColumns) {
+        add_values<Tile<Rows>>(first, column, span);
+      }
+      for (; column < dim_; column += kLanes) add_values<Tile<Rows, 1>>(first, column, span);
+    });
   }
 
   template <int Rows>
   NEVER_INLINE void score(int first, Range seen) {
     Tile<Rows> tile;
-    Prefetcher prefetcher = prefetcher_;
+    BlockPrefetcher prefetcher = prefetcher_;
     for (Index key = round_down(seen.begin, tile.kColumns); key < seen.end; key += tile.kColumns) {
       const Bf16* keys[tile.kVectors];
       UNROLLED for (int v = 0; v < tile.kVectors; ++v) {
         size_t at = key + v * kLanes;
-        keys[v] = keys_[at / kBlockTokens] + 2 * (at % kBlockTokens);
+        keys[v] = keys_.block_of(at) + 2 * (at % kBlockTokens);
       }
       tile.clear();
       for (Index i = 0; i < problem_.head_dim; i += 2) {
         prefetcher.advance<tile.kLines>();
         tile.add_pair([&](int row) { return queries_[first + row] + i; },
                       [&](int column) { return keys[column / kLanes] + i * kBlockTokens; });
+      }
+      if (has_scales_) {
+        tile.for_each([&](Floats& sum, int, int at) { sum *= keys_.scales_from(key + at); });
       }
       tile.store_to(scores_[0] + key, kChunkTokens);
     }
@@ -194,13 +197,16 @@ class ItemPass {
       totals[row] = rows[row].total * decay;
     }
 
-    Prefetcher prefetcher = prefetcher_;
+    BlockPrefetcher prefetcher = prefetcher_;
     for (Index key = seen.begin; key < seen.end; key += kLanes) {
       prefetcher.advance<Rows>();
+      Floats value_scales = has_scales_ ? values_.scales_from(key) : Floats{};
       UNROLLED for (int row = 0; row < Rows; ++row) {
         Floats weight =
             power_of_two<4>(multiply_add(load(scores_[row] + key), splat(scale), minus_peaks[row]));
         totals[row] += weight;
+        // The scale of a hidden value may be a stale NaN.
+        if (has_scales_) weight = weight == 0 ? weight : weight * value_scales;
         store(weights_[row] + key, weight);
       }
     }
@@ -210,7 +216,7 @@ class ItemPass {
 
   // Slots past the request's end may hold NaN, which a weight of zero would not stop.
   void hide_stale_values() {
-    const Bf16*& values = values_[(kv_len_ - chunk_) / kBlockTokens];
+    const Bf16* values = values_.block_of(kv_len_ - chunk_);
     if (values == last_values_) return;
     Index tokens = kv_len_ % kBlockTokens;
     for (Index token = 0; token < kBlockTokens; token += 2) {
@@ -220,18 +226,18 @@ class ItemPass {
         std::memcpy(last_values_ + i, &pairs, sizeof pairs);
       }
     }
-    values = last_values_;
+    values_.replace_block_of(kv_len_ - chunk_, last_values_);
   }
 
   template <class ValueTile>
   NEVER_INLINE void add_values(int first, Index first_column, Range seen) {
     Index dim = dim_;
     float* weighted = weighted_ + first * dim + first_column;
-    Prefetcher prefetcher = prefetcher_;
+    BlockPrefetcher prefetcher = prefetcher_;
     ValueTile tile;
     tile.load_from(weighted, dim);
     for (Index key = seen.begin; key < seen.end; key += kBlockTokens) {
-      const Bf16* values = values_[size_t(key) / kBlockTokens] + 2 * first_column;
+      const Bf16* values = values_.block_of(key) + 2 * first_column;
 #pragma GCC unroll 1
       for (Index token = key; token < key + kBlockTokens; token += 2, values += 2 * dim) {
         prefetcher.advance<tile.kLines>();
@@ -249,9 +255,15 @@ class ItemPass {
   const Attention& problem_;
   const Item item_, *next_item_;
   const Index dim_, kv_len_;
+  const bool is_coded_, has_scales_;
+  // Several tiles share one decoding of a chunk. A lone tile decodes a short span just before
+  // reading it, so that it never leaves the first-level cache.
+  const bool decodes_late_;
+  const Index span_;
   Index chunk_;  // The position of its first key.
-  const Bf16 *keys_[kChunkBlocks], *values_[kChunkBlocks], *upcoming_[kChunkBlocks + 1];
-  Prefetcher prefetcher_;
+  ChunkHalf keys_, values_;
+  const char* upcoming_[kChunkBlocks + 1];
+  BlockPrefetcher prefetcher_;
   Row rows_[kItemRows];
   alignas(64) Left queries_[kItemRows][kQueryStride];
   alignas(64) float weighted_[kItemRows * kMaxHeadDim];

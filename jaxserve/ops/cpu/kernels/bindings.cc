@@ -17,7 +17,7 @@ using Bf16Array = ffi::Buffer<ffi::BF16>;
 using FloatArray = ffi::Buffer<ffi::F32>;
 using IntArray = ffi::Buffer<ffi::S32>;
 using KeyArray = ffi::Buffer<ffi::U32>;
-using Packed = ffi::Buffer<ffi::U16>;  // Weights or KV, in a layout of the kernels' own.
+using KvArray = ffi::AnyBuffer;  // Its integer type tells its format.
 template <class Buffer>
 using Out = ffi::Result<Buffer>;
 
@@ -88,9 +88,13 @@ Error with_product(Bf16Array x, IntArray live, ffi::RemainingArgs rest, Multiply
   return Error::Success();
 }
 
-KvPool kv_pool(Packed kv) {
+KvPool kv_pool(KvArray kv) {
   auto shape = kv.dimensions();
-  return {kv.typed_data(), shape[0], shape[1], shape[2], shape[4] / kBlockTokens};
+  KvFormat format = kv.element_type() == ffi::S8   ? KvFormat::kInt8
+                    : kv.element_type() == ffi::U8 ? KvFormat::kFp8
+                                                   : KvFormat::kBf16;
+  Index half_bytes = shape[4] * ffi::ByteWidth(kv.element_type());
+  return {static_cast<char*>(kv.untyped_data()), format, shape[0], shape[1], shape[2], half_bytes};
 }
 
 // Sets `out[row] = choose(row, its logits)` for the live rows, and zero for the others.
@@ -170,13 +174,13 @@ Error ComputeLogits(ffi::ThreadPool pool, Bf16Array x, IntArray live, ffi::Remai
   });
 }
 
-Error AllocateKv(ffi::ThreadPool pool, Out<Packed> out) {
-  clear_kv(Threads(pool), matrix<Bf16>(*out));
+Error AllocateKv(ffi::ThreadPool pool, Out<KvArray> out) {
+  clear_kv(Threads(pool), kv_pool(*out));
   return Error::Success();
 }
 
-Error WriteKv(ffi::ThreadPool pool, Packed, Bf16Array keys, Bf16Array values, IntArray slots,
-              Out<Packed> out) {
+Error WriteKv(ffi::ThreadPool pool, KvArray, Bf16Array keys, Bf16Array values, IntArray slots,
+              Out<KvArray> out) {
   KvPool kv = kv_pool(*out);
   const int32_t* first = slots.typed_data();
   auto is_outside = [&](Index slot) { return slot >= kv.pages * kv.page_tokens(); };
@@ -187,7 +191,7 @@ Error WriteKv(ffi::ThreadPool pool, Packed, Bf16Array keys, Bf16Array values, In
   return Error::Success();
 }
 
-Error Attend(ffi::ThreadPool pool, Bf16Array queries, Packed kv, IntArray page_table,
+Error Attend(ffi::ThreadPool pool, Bf16Array queries, KvArray kv, IntArray page_table,
              IntArray kv_lens, IntArray query_starts, Out<Bf16Array> out, float scale,
              int64_t window, bool causal) {
   auto shape = queries.dimensions();
@@ -272,10 +276,10 @@ EXPORT(add_experts, AddExperts,
            .Attr<int64_t>("top_k")
            .Attr<bool>("renormalize"));
 EXPORT(logits, ComputeLogits, takes<Bf16Array, IntArray>().RemainingArgs().Ret<FloatArray>());
-EXPORT(allocate_kv, AllocateKv, takes_pool().Ret<Packed>());
-EXPORT(write_kv, WriteKv, takes<Packed, Bf16Array, Bf16Array, IntArray>().Ret<Packed>());
+EXPORT(allocate_kv, AllocateKv, takes_pool().Ret<KvArray>());
+EXPORT(write_kv, WriteKv, takes<KvArray, Bf16Array, Bf16Array, IntArray>().Ret<KvArray>());
 EXPORT(attend, Attend,
-       takes<Bf16Array, Packed, IntArray, IntArray, IntArray>()
+       takes<Bf16Array, KvArray, IntArray, IntArray, IntArray>()
            .Ret<Bf16Array>()
            .Attr<float>("scale")
            .Attr<int64_t>("window")

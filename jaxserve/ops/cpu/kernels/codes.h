@@ -5,8 +5,59 @@
 
 namespace jaxserve {
 
+enum class Fp8 : uint8_t {};  // float8_e4m3fn: a sign, 4 bits of exponent and 3 of fraction.
+
+constexpr float kFp8Largest = 448, kFp8LeastNormal = 0x1p-6f, kFp8Step = 0x1p-9f;
+constexpr int kFp8NaN = 0x7F;
+// A normal magnitude is a float32's bits less this many, with a bias that is this much lower.
+constexpr int kFp8DroppedBits = 20, kFp8Rebias = (127 - 7) << 3;
+
+ALWAYS_INLINE Floats magnitude_of(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
+
+// To nearest, ties to even: the addition leaves the integer in the low bits.
+ALWAYS_INLINE Words low_byte_rounded(Floats x) { return Words(x + 0x1.8p23f) & 0xFF; }
+
+// The two roundings of ops/quantize.py. Each fills `codes` up to a whole vector.
+
+// Returns the scale.
+inline float to_int8(const Bf16* from, Index size, int8_t* codes) {
+  Floats largest = {};
+  Mask has_nan = {};
+  for_vectors(size, [&](Index i, int count) {
+    Floats x = load(from + i, count);
+    largest = maximum(largest, magnitude_of(x));
+    has_nan |= x != x;
+  });
+  float scale = any(has_nan) ? kNaN : max_of(largest) / 127, step = scale > 0 ? scale : 1;
+  for_vectors(size, [&](Index i, int count) {
+    Words code = low_byte_rounded(load(from + i, count) / step);
+    write(codes + i, __builtin_convertvector(code, Bytes));
+  });
+  return scale;
+}
+
+inline void to_fp8(const Bf16* from, Index size, Fp8* codes) {
+  for_vectors(size, [&](Index i, int count) {
+    Floats x = load(from + i, count), clipped = minimum(magnitude_of(x), splat(kFp8Largest));
+    Words bits = Words(clipped), is_odd = bits >> kFp8DroppedBits & 1;
+    Words normal = (bits + (1 << (kFp8DroppedBits - 1)) - 1 + is_odd) >> kFp8DroppedBits;
+    Words code =
+        clipped < kFp8LeastNormal ? low_byte_rounded(clipped / kFp8Step) : normal - kFp8Rebias;
+    code = (x == x ? code : Words{} + kFp8NaN) | (Words(x) >> 24 & 0x80);
+    write(codes + i, __builtin_convertvector(code, Bytes));
+  });
+}
+
 // The codes are in the low byte of each lane, sign-extended.
 ALWAYS_INLINE Floats value_of(Ints codes, int8_t) { return __builtin_convertvector(codes, Floats); }
+
+ALWAYS_INLINE Floats value_of(Ints codes, Fp8) {
+  Ints code = codes & 0x7F;
+  Floats normal = Floats((code + kFp8Rebias) << kFp8DroppedBits);
+  Floats value = code < 8 ? __builtin_convertvector(code, Floats) * kFp8Step : normal;
+  value = code == kFp8NaN ? splat(kNaN) : value;
+  return Floats(Words(value) | (Words(codes) & 0x80000000));
+}
 
 // Two codes a lane become two bfloat16 a lane.
 template <class Code>

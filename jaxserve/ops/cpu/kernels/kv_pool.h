@@ -8,25 +8,35 @@ namespace jaxserve {
 constexpr int kBlockTokens = 16;
 constexpr int kMaxHeadDim = 256;
 
-// `[pages][kv_heads][blocks of 16 tokens]`. A block holds its keys and then its values, each as
-// pairs along the axis that attention sums over, so that both products use the same tile:
+enum class KvFormat { kBf16, kInt8, kFp8 };
+
+// `[pages][kv_heads][blocks of 16 tokens]`. A block has two halves, its keys and its values, each
+// as pairs along the axis that attention sums over, so that both products use the same tile:
 //
 //   keys    [padded_dim / 2][16 tokens][2 dims]
 //   values  [8][padded_dim][2 tokens]
+//
+// In int8, each half ends with the 16 tokens' float32 scales, which so arrive with their codes.
 struct KvPool {
-  Bf16* data;
-  Index pages, kv_heads, page_blocks, padded_dim;
+  char* data;
+  KvFormat format;
+  Index pages, kv_heads, page_blocks, half_bytes;
 
   Index page_tokens() const { return page_blocks * kBlockTokens; }
-  Index values_offset() const { return kBlockTokens * padded_dim; }
+  Index scale_bytes() const { return format == KvFormat::kInt8 ? kBlockTokens * sizeof(float) : 0; }
+  Index scales_offset() const { return half_bytes - scale_bytes(); }
 
-  Bf16* block(Index page, Index head, Index index) const {
-    return data + ((page * kv_heads + head) * page_blocks + index) * 2 * values_offset();
+  Index padded_dim() const {
+    return scales_offset() / kBlockTokens / (format == KvFormat::kBf16 ? sizeof(Bf16) : 1);
+  }
+
+  char* block(Index page, Index head, Index index) const {
+    return data + ((page * kv_heads + head) * page_blocks + index) * 2 * half_bytes;
   }
 };
 
 // Zeroes a new pool, on huge pages where the system grants them.
-void clear_kv(const ThreadPool&, Matrix<Bf16> pages);
+void clear_kv(const ThreadPool&, KvPool);
 
 // A row of `keys` or `values` is all of a token's heads. Negative slots are skipped.
 void write_kv(const ThreadPool&, KvPool, Matrix<const Bf16> keys, Matrix<const Bf16> values,

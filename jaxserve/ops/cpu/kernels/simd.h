@@ -28,6 +28,7 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Mask = Ints;  // What a comparison gives.
 using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 using Bf16s = Bf16 __attribute__((vector_size(2 * kLanes)));
 
 template <class T>

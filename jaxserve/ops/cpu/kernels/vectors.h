@@ -8,6 +8,7 @@
 namespace jaxserve {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 
 // Lanes from `count` on are `fill`, and their memory isn't touched.
