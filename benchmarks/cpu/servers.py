@@ -22,6 +22,7 @@ from jaxserve.models.files import SMALL_FILES, locate
 from jaxserve.text.tokenizer import Tokenizer
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def prompt_maker(model: str) -> Synthesizer:

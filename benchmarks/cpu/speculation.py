@@ -16,13 +16,12 @@ import typer
 from safetensors.numpy import save_file
 
 from benchmarks.cpu.chat_prompts import EVALUATION, training_prompts
-from benchmarks.cpu.servers import SMALL_MODEL
+from benchmarks.cpu.servers import LARGE_MODEL, SMALL_MODEL
 from benchmarks.cpu.turns import compare, print_header
 from jaxserve import LLM, SamplingParams
 from jaxserve.models import families
 from jaxserve.models.files import SMALL_FILES, locate, read_json
 
-LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT_MODEL = {"method": "draft_model", "model": SMALL_MODEL, "num_speculative_tokens": 6}
 NGRAM = {
     "method": "ngram",
