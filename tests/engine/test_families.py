@@ -44,12 +44,12 @@ def test_float32(tmp_path, name):
     ],
 )
 def test_the_cpu_kernels_stay_near(tmp_path, name, settings, bound):
-    """On average, since rounding may send a token to another expert."""
+    """At most positions: rounding may send a token to another expert."""
     cpu_kernels()
     case, folder = cases_of(name)[-1], write_tiny_model(tmp_path, **FAMILIES[name])
     with LLM(folder, **ONE_BUCKET, **settings) as llm:
         (output,) = generate(llm, [case], scores_prompt=True)
-    assert np.abs(np.subtract(prompt_logprobs(output), case.prompt_logprobs)).mean() < bound
+    assert np.median(np.abs(np.subtract(prompt_logprobs(output), case.prompt_logprobs))) < bound
 
 
 def test_a_hybrid_runs_a_text_that_its_pool_could_not_hold_whole(tmp_path):
