@@ -26,6 +26,7 @@ def mosaic_attention(
     page_table: Array,
     kv_lens: Array,
     query_starts: Array,
+    kv_scales: tuple[Array, Array] | None = None,
     *,
     scale: float,
     window: int | None = None,
@@ -37,16 +38,19 @@ def mosaic_attention(
 
     Args:
         q: bfloat16 `[T, q_heads, D]`. Tokens from `query_starts[-1]` on are padding.
-        k_pages: bfloat16 `[P, page, kv_heads, D]`. Slots past a request's length may hold NaN.
+        k_pages: `[P, page, kv_heads, D]` of bfloat16, float8_e4m3fn or int8. Slots past a
+            request's length may hold NaN, and so may their scales.
         v_pages: like `k_pages`.
         page_table: int32 `[S, max_pages]`. Entries that no query can see are never followed.
         kv_lens: int32 `[S]`, each request's length, its queries included.
         query_starts: int32 `[S + 1]`. Request i owns `q[query_starts[i]:query_starts[i + 1]]`,
             which are its last tokens.
+        kv_scales: for int8 pages, the factors of the keys and of the values: float32
+            `[P, kv_heads, page]` each.
         scale: the positive factor of the scores.
         window: if given, position p sees no key before p - window + 1.
         causal: whether position p sees no key after p.
-        tuning: tile sizes, by default `default_mosaic_tuning(D)`.
+        tuning: tile sizes, by default `default_mosaic_tuning`'s.
         interpret: run on the CPU, slowly, with race detection.
 
     Returns:
@@ -56,9 +60,10 @@ def mosaic_attention(
         raise ValueError(f"the Mosaic kernel needs jax 0.11.2 or later, not {jax.__version__}")
     from pallas_kernels.mosaic.launch import attend
 
-    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts)
+    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales)
     problem = Problem.of(operands, scale, window, causal)
-    return attend(operands, problem, tuning or default_mosaic_tuning(problem.head_dim), interpret)
+    tuning = tuning or default_mosaic_tuning(problem.head_dim, quantised=problem.quantised)
+    return attend(operands, problem, tuning, interpret)
 
 
 def triton_attention(
@@ -68,6 +73,7 @@ def triton_attention(
     page_table: Array,
     kv_lens: Array,
     query_starts: Array,
+    kv_scales: tuple[Array, Array] | None = None,
     *,
     scale: float,
     window: int | None = None,
@@ -80,6 +86,6 @@ def triton_attention(
         raise ValueError(f"jax {jax.__version__} has no Triton backend for Pallas")
     from pallas_kernels.triton_kernel import attend
 
-    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts)
+    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales)
     problem = Problem.of(operands, scale, window, causal)
     return attend(operands, problem, tuning or TritonTuning(), interpret)

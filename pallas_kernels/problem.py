@@ -6,10 +6,12 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 HEAD_DIMS = (64, 128, 256)
 PAGE_SIZES = (16, 32, 64)
 MAX_GROUP = 64
+PAGE_DTYPES = ("bfloat16", "float8_e4m3fn", "int8")
 
 
 class Operands(NamedTuple):
@@ -19,6 +21,7 @@ class Operands(NamedTuple):
     page_table: Array
     kv_lens: Array
     query_starts: Array
+    kv_scales: tuple[Array, Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,14 @@ class Problem:
     scale: float
     window: int | None
     causal: bool
+    page_dtype: DTypeLike = jnp.bfloat16
 
     @classmethod
     def of(cls, operands: Operands, scale: float, window: int | None, causal: bool) -> Self:
         """Describe a call, or refuse it with a ValueError."""
         _check_types(operands)
         _check_shapes(operands)
+        _check_scales(operands)
         if not scale > 0:
             raise ValueError(f"scale must be positive, not {scale}")
         if window is not None and window < 1:
@@ -45,12 +50,16 @@ class Problem:
         _, page_size, kv_heads, _ = operands.k_pages.shape
         if window is not None and window >= operands.page_table.shape[1] * page_size:
             window = None  # It hides nothing, and could overflow the mask's int32 arithmetic.
-        group = q_heads // kv_heads
-        return cls(tokens, kv_heads, group, head_dim, page_size, float(scale), window, causal)
+        sizes = tokens, kv_heads, q_heads // kv_heads, head_dim, page_size
+        return cls(*sizes, float(scale), window, causal, operands.k_pages.dtype)
 
     @property
     def q_heads(self) -> int:
         return self.kv_heads * self.group
+
+    @property
+    def quantised(self) -> bool:
+        return self.page_dtype != jnp.bfloat16
 
     @property
     def log2_scale(self) -> float:
@@ -70,9 +79,17 @@ class Problem:
 
 
 def _check_types(operands: Operands) -> None:
-    ranks = (3, 4, 4, 2, 1, 1)
-    dtypes = 3 * [jnp.dtype(jnp.bfloat16)] + 3 * [jnp.dtype(jnp.int32)]
-    for name, array, rank, dtype in zip(Operands._fields, operands, ranks, dtypes, strict=True):
+    if (page_dtype := operands.k_pages.dtype.name) not in PAGE_DTYPES:
+        raise ValueError(f"k_pages must be one of {PAGE_DTYPES}, not {page_dtype}")
+    for name, rank, dtype in (
+        ("q", 3, "bfloat16"),
+        ("k_pages", 4, page_dtype),
+        ("v_pages", 4, page_dtype),
+        ("page_table", 2, "int32"),
+        ("kv_lens", 1, "int32"),
+        ("query_starts", 1, "int32"),
+    ):
+        array = getattr(operands, name)
         if array.dtype != dtype:
             raise ValueError(f"{name} must be {dtype}, not {array.dtype}")
         if array.ndim != rank or array.size == 0:
@@ -80,7 +97,7 @@ def _check_types(operands: Operands) -> None:
 
 
 def _check_shapes(operands: Operands) -> None:
-    q, k_pages, v_pages, page_table, kv_lens, query_starts = (array.shape for array in operands)
+    q, k_pages, v_pages, page_table, kv_lens, query_starts = (x.shape for x in operands[:6])
     _, q_heads, head_dim = q
     _, page_size, kv_heads, _ = k_pages
     if k_pages != v_pages or k_pages[-1] != head_dim:
@@ -100,3 +117,12 @@ def _check_shapes(operands: Operands) -> None:
             f"a page_table of {requests} requests needs kv_lens of {requests} and query_starts of "
             f"{requests + 1}, not {kv_lens[0]} and {query_starts[0]}"
         )
+
+
+def _check_scales(operands: Operands) -> None:
+    pages, page_size, kv_heads, _ = operands.k_pages.shape
+    dtype = operands.k_pages.dtype
+    needed = 2 * [("float32", (pages, kv_heads, page_size))] if dtype == jnp.int8 else []
+    given = [(scales.dtype.name, scales.shape) for scales in operands.kv_scales or ()]
+    if given != needed:
+        raise ValueError(f"{dtype} pages need kv_scales of {needed or None}, not {given or None}")

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
+from pallas_kernels.byte_pairs import as_pairs, widen_pairs
 from pallas_kernels.problem import Operands, Problem
 from pallas_kernels.softmax import NO_SCORE, Softmax
 from pallas_kernels.tuning import TritonTuning
@@ -17,18 +18,20 @@ from pallas_kernels.work_list import Tile, cut_queries, list_tiles
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def attend(operands: Operands, problem: Problem, tuning: TritonTuning, interpret: bool) -> Array:
-    q, k_pages, v_pages, page_table, kv_lens, query_starts = operands
+    q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales = operands
     rows = max(tuning.rows, pl.next_power_of_2(problem.group))
     work = list_tiles(cut_queries(problem, kv_lens, query_starts, problem.tokens_in(rows)))
-    vectors = [array.reshape(-1, problem.head_dim) for array in (q, k_pages, v_pages)]
+    queries, k, v = (array.reshape(-1, problem.head_dim) for array in (q, k_pages, v_pages))
+    if problem.quantised:
+        k, v = as_pairs(k), as_pairs(v)
     out = pl.pallas_call(
         partial(_kernel, problem, rows, tuning.keys),
-        out_shape=jax.ShapeDtypeStruct(vectors[0].shape, q.dtype),
+        out_shape=jax.ShapeDtypeStruct(queries.shape, q.dtype),
         grid=(len(work.table) * problem.kv_heads,),
         compiler_params=pltriton.CompilerParams(num_warps=tuning.warps, num_stages=tuning.stages),
         interpret=interpret,
         name="triton_attention",
-    )(work.table, page_table, *vectors)
+    )(work.table, page_table, queries, k, v, kv_scales or ())
     return out.reshape(q.shape)
 
 
@@ -41,6 +44,7 @@ def _kernel(
     q: Any,
     k: Any,
     v: Any,
+    kv_scales: tuple[Any, ...],
     out: Any,
 ) -> None:
     tile = Tile.read(tiles, pl.program_id(0) // problem.kv_heads)
@@ -48,22 +52,29 @@ def _kernel(
     row = jnp.arange(rows)[:, None]
     dim = jnp.arange(problem.head_dim)[None, :]
 
+    def read(pool: Any, vector: Array) -> Array:
+        stored = pool[vector[:, None], jnp.arange(pool.shape[1])[None, :]]
+        return widen_pairs(stored, problem.page_dtype) if problem.quantised else stored
+
     def step(queries: Array, index: Array, carry: tuple[Array, Softmax]) -> tuple[Array, Softmax]:
         weighted, softmax = carry
         key = tile.kv_start + index * step_keys + jnp.arange(step_keys)
         # Keys past the end reread the last one, so that nothing stale is ever loaded.
         source = jnp.minimum(key, tile.kv_end - 1)
         page = page_table[tile.request, source // problem.page_size]
-        slot = page * problem.page_size + source % problem.page_size
-        vector = (slot * problem.kv_heads + head)[:, None]
-        scores = jnp.dot(queries, k[vector, dim].T, preferred_element_type=jnp.float32)
+        offset = source % problem.page_size
+        vector = (page * problem.page_size + offset) * problem.kv_heads + head
+        scores = jnp.dot(queries, read(k, vector).T, preferred_element_type=jnp.float32)
+        if kv_scales:
+            scores *= kv_scales[0][page, head, offset][None, :]
         visible = problem.visible(tile.position + row // problem.group, key[None, :], tile.kv_end)
         softmax, weights, decay = softmax.absorb(
             jnp.where(visible, scores, -jnp.inf), problem.log2_scale
         )
-        update = jnp.dot(
-            weights.astype(v.dtype), v[vector, dim], preferred_element_type=jnp.float32
-        )
+        if kv_scales:
+            weights *= kv_scales[1][page, head, offset][None, :]
+        values = read(v, vector)
+        update = jnp.dot(weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
         return weighted * decay[:, None] + update, softmax
 
     @pl.when(tile.tokens > 0)

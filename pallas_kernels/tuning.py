@@ -26,22 +26,27 @@ class Tiling:
 
     consumers: int  # warpgroups that share each step's keys, with 64 query rows each
     keys: int  # keys in a step
-    stages: int  # steps that shared memory holds
+    stages: int  # steps whose pages shared memory holds
 
     def __post_init__(self) -> None:
         _require_one_of("consumers", self.consumers, (1, 2))
         _require_one_of("keys", self.keys, (64, 128))
         _require_at_least("stages", self.stages, 2)
 
-    def fits(self, head_dim: int) -> bool:
+    def bfloat16_stages(self, quantised: bool) -> int:
+        """Quantised pages are widened just ahead of their use: one step for each consumer."""
+        return self.consumers if quantised else self.stages
+
+    def fits(self, head_dim: int, *, quantised: bool = False) -> bool:
         """Whether the queries, keys, values and outputs fit in shared memory."""
-        rows = 2 * self.consumers * ROWS + 2 * self.stages * self.keys
-        return rows * head_dim * 2 <= _SHARED_MEMORY
+        rows = 2 * self.consumers * ROWS + 2 * self.bfloat16_stages(quantised) * self.keys
+        code_rows = 2 * self.stages * self.keys if quantised else 0  # each with room for a scale
+        return rows * head_dim * 2 + code_rows * (head_dim + 4) <= _SHARED_MEMORY
 
 
 @dataclass(frozen=True)
 class MosaicTuning:
-    """The defaults are for head size 128."""
+    """The defaults are for bfloat16 pages at head size 128."""
 
     prefill: Tiling = Tiling(consumers=2, keys=128, stages=2)
     decode: Tiling = Tiling(consumers=1, keys=64, stages=6)
@@ -71,11 +76,13 @@ class TritonTuning:
         _require_at_least("stages", self.stages, 1)
 
 
-def default_mosaic_tuning(head_dim: int) -> MosaicTuning:
+def default_mosaic_tuning(head_dim: int, *, quantised: bool = False) -> MosaicTuning:
     if head_dim == 64:
         return MosaicTuning(prefill=Tiling(2, 128, 4), decode=Tiling(1, 128, 6))
     if head_dim == 256:
         return MosaicTuning(prefill=Tiling(1, 64, 2), decode=Tiling(1, 64, 2))
+    if quantised:
+        return MosaicTuning(prefill=Tiling(2, 64, 4), decode=Tiling(1, 64, 8))
     return MosaicTuning()
 
 

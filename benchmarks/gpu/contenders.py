@@ -25,9 +25,10 @@ class Contender(NamedTuple):
 
 def pallas(kernel: Kernel, tuning: Any, work: Workload, operands: Operands, toy: bool) -> Contender:
     function = getattr(pallas_kernels, f"{kernel}_attention")
+    options = {"tuning": tuning, "interpret": toy}
 
     def attend(queries: Array, kv: Pages, batch: RaggedBatch, scale: float) -> Array:
-        return function(queries, *kv, *batch, scale=scale, tuning=tuning, interpret=toy)
+        return function(queries, kv.keys, kv.values, *batch, kv.scales, scale=scale, **options)
 
     return _paged(attend, work, operands)
 

@@ -67,8 +67,8 @@ def random_operands(work: Workload) -> Operands:
             jax.random.normal(key, shape).astype(jnp.bfloat16)
             for key, shape in zip(seeds, (query_shape, kv_shape, kv_shape), strict=True)
         )
-        pages = Pages._make(x.reshape(num_pages, *work.page)[page_order] for x in (k, v))
-        return (q, k, v), (q.reshape(-1, *query_shape[2:]), pages)
+        keys, values = (x.reshape(num_pages, *work.page)[page_order] for x in (k, v))
+        return (q, k, v), (q.reshape(-1, *query_shape[2:]), Pages(keys, values))
 
     dense, paged = zip(*(layer(i, np.argsort(table)) for i in range(work.layers)), strict=True)
     batch = RaggedBatch(

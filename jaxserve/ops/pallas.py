@@ -38,12 +38,13 @@ class PallasAttention:
         is_mosaic = self.name == "mosaic"
         kernel = pallas_kernels.mosaic_attention if is_mosaic else pallas_kernels.triton_attention
         return kernel(
-            queries.astype(kv.keys.dtype),
+            queries.astype(jnp.bfloat16),
             kv.keys,
             kv.values,
             batch.page_table,
             batch.kv_lens,
             batch.query_starts,
+            kv.scales,
             scale=scale,
             window=window,
             causal=causal,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_kernels.problem import Problem
 from pallas_kernels.tuning import ROWS, Tiling
@@ -37,12 +38,19 @@ class Plan:
         return self.tiling.keys // self.problem.page_size
 
 
+class Pool(NamedTuple):
+    """All the keys, or all the values."""
+
+    vectors: Ref  # [P * page, kv_heads * D]
+    scales: Ref | None  # [P * kv_heads * page], for int8
+
+
 class Arrays(NamedTuple):
     work: WorkList
     page_table: Ref
     q: Ref  # [T, q_heads, D]
-    k: Ref  # [P * page, kv_heads * D]
-    v: Ref
+    k: Pool
+    v: Pool
 
 
 class Partials(NamedTuple):
@@ -53,42 +61,78 @@ class Partials(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """Slots of shared memory that the producer fills and the consumers free, in turn."""
+    """Slots of shared memory that one warpgroup fills and its readers free, in turn."""
 
     slots: Ref
     filled: Ref
     freed: Ref
+    scales: Ref | None  # one for each row of each slot, if the slots hold int8
 
     @classmethod
-    def of(cls, slots: Ref, *, copies: int, readers: int) -> Self:
+    def of(cls, slots: Ref, *, copies: int, readers: int, scales: Ref | None = None) -> Self:
         count = slots.shape[0]
         return cls(
             slots,
             filled=plgpu.Barrier(num_arrivals=copies, num_barriers=count),
             freed=plgpu.Barrier(num_arrivals=readers, num_barriers=count),
+            scales=scales,
         )
+
+    def free_every_slot(self) -> None:
+        """Each reader starts with this."""
+        for slot in range(self.slots.shape[0]):
+            plgpu.barrier_arrive(self.freed.at[slot])
+
+    def await_every_slot(self) -> None:
+        """The filler ends with this, as Mosaic wants every completed barrier awaited."""
+        for slot in range(self.slots.shape[0]):
+            plgpu.barrier_wait(self.freed.at[slot])
 
 
 class Shared(NamedTuple):
     q: Ring  # a slot for each consumer
     k: Ring  # a slot for each stage
     v: Ring
+    codes: tuple[
+        Ring, ...
+    ]  # of quantised keys and values, which the widener turns into `k` and `v`
     out: Ref  # a slot for each consumer
     turns: Ref  # for each consumer, its turn on the tensor cores
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        tiling, head_dim = plan.tiling, plan.problem.head_dim
+        tiling, problem = plan.tiling, plan.problem
         # A copy must start at a tile. For these, Mosaic infers tiles that divide a token's rows.
-        rows = plgpu.SMEM((tiling.consumers, ROWS, head_dim), jnp.bfloat16)
-        keys = plgpu.SMEM(
-            (tiling.stages, tiling.keys, head_dim),
-            jnp.bfloat16,
-            transforms=(plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)),  # type: ignore[abstract]
+        rows = plgpu.SMEM((tiling.consumers, ROWS, problem.head_dim), jnp.bfloat16)
+        q = Ring.of(rows, copies=plan.consumer_tokens, readers=1)
+        kv = Ring.of(
+            _key_slots(plan, tiling.bfloat16_stages(problem.quantised), jnp.bfloat16),
+            copies=1 if problem.quantised else plan.step_pages,
+            readers=tiling.consumers,
         )
-        kv = Ring.of(keys, copies=plan.step_pages, readers=tiling.consumers)
+        codes = 2 * (_ring_of_codes(plan),) if problem.quantised else ()
         turns = plgpu.Barrier(num_barriers=tiling.consumers)
-        return cls(Ring.of(rows, copies=plan.consumer_tokens, readers=1), kv, kv, rows, turns)
+        return cls(q, kv, kv, codes, rows, turns)
+
+    @property
+    def pages(self) -> tuple[Ring, ...]:
+        """Where the producer puts keys and values."""
+        return self.codes or (self.k, self.v)
+
+
+def _ring_of_codes(plan: Plan) -> Ring:
+    slots = _key_slots(plan, plan.tiling.stages, plan.problem.page_dtype)
+    if plan.problem.page_dtype != jnp.int8:
+        return Ring.of(slots, copies=plan.step_pages, readers=1)
+    scales = plgpu.SMEM(slots.shape[:2], jnp.float32)
+    return Ring.of(slots, copies=2 * plan.step_pages, readers=1, scales=scales)
+
+
+def _key_slots(plan: Plan, count: int, dtype: DTypeLike) -> Ref:
+    swizzle = plgpu.SwizzleTransform(64 * jnp.dtype(dtype).itemsize)
+    transforms = plgpu.TilingTransform((8, 64)), swizzle  # type: ignore[abstract]
+    shape = count, plan.tiling.keys, plan.problem.head_dim
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 class Job(NamedTuple):
@@ -99,8 +143,8 @@ class Job(NamedTuple):
     steps: Array
     steps_before: Array  # in this block's earlier jobs
 
-    def slot(self, step: Array, tiling: Tiling) -> Array:
-        return lax.rem(self.steps_before + step, tiling.stages)
+    def slot(self, step: Array, ring: Ring) -> Array:
+        return lax.rem(self.steps_before + step, ring.slots.shape[0])
 
     def first_key(self, step: Array, tiling: Tiling) -> Array:
         return self.tile.kv_start + step * tiling.keys

@@ -55,9 +55,8 @@ class Consumer:
 
     def _free_every_slot(self) -> None:
         plgpu.barrier_arrive(self.shared.q.freed.at[self.index])
-        for slot in range(self.plan.tiling.stages):
-            plgpu.barrier_arrive(self.shared.k.freed.at[slot])
-            plgpu.barrier_arrive(self.shared.v.freed.at[slot])
+        self.shared.k.free_every_slot()
+        self.shared.v.free_every_slot()
 
     def _take_turn(self) -> None:
         if self.plan.tiling.consumers > 1:
@@ -88,7 +87,7 @@ class Consumer:
         """Starts and ends holding the turn. Each product is complete before its slot is freed."""
         weighted, softmax = running
         k, v, plan = self.shared.k, self.shared.v, self.plan
-        slot, first_key = job.slot(step, plan.tiling), job.first_key(step, plan.tiling)
+        slot, first_key = job.slot(step, k), job.first_key(step, plan.tiling)
 
         plgpu.barrier_wait(k.filled.at[slot])
         keys = k.slots.at[slot].transpose((1, 0))

@@ -1,4 +1,9 @@
-"""The flash attention kernel: persistent blocks, each of one producer and one or two consumers."""
+"""The flash attention kernel: persistent blocks, each of one producer and one or two consumers.
+
+Quantised pages add a widener between them.
+"""
+
+from typing import Literal
 
 import jax
 from jax import lax
@@ -8,32 +13,43 @@ from pallas_kernels.mosaic.block import Arrays, Partials, Plan, Ref, Shared
 from pallas_kernels.mosaic.consumer import Consumer
 from pallas_kernels.mosaic.primitives import kernel
 from pallas_kernels.mosaic.producer import Producer
+from pallas_kernels.mosaic.widener import Widener
 
-# Three warpgroups start with 168 registers a thread, too few for a consumer. Two start with all.
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
+_PRODUCER_REGISTERS, _WIDENER_REGISTERS = 40, 72
 
 
 def run_tiles(
     plan: Plan, arrays: Arrays, out: jax.Ref, partial_types: Partials | None = None, *, name: str
 ) -> Partials:
     """Write whole tiles to `out`. Return the pieces of split ones, if given `partial_types`."""
-    consumers = plan.tiling.consumers
+    consumers, quantised = plan.tiling.consumers, plan.problem.quantised
+    warpgroups = consumers + 1 + quantised
+
+    def set_registers(count: int, action: Literal["increase", "decrease"]) -> None:
+        # Two warpgroups start with all that a thread can have; three with 168, too few to consume.
+        if warpgroups > 2:
+            plgpu.set_max_registers(count, action=action)
 
     def body(arrays: Arrays, *partials: Ref, shared: Shared) -> None:
         warpgroup = lax.axis_index("warpgroup")
 
         def consume() -> None:
-            if consumers > 1:
-                plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+            set_registers(_consumer_registers(plan, warpgroups), "increase")
             pieces = Partials(*partials) if partials else None
             Consumer(plan, warpgroup, shared, out, pieces).run(arrays.work)
 
         def produce() -> None:
-            if consumers > 1:
-                plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+            set_registers(_PRODUCER_REGISTERS, "decrease")
             Producer(plan, arrays, shared).run()
 
-        lax.cond(warpgroup < consumers, consume, produce)
+        def widen() -> None:
+            set_registers(_WIDENER_REGISTERS, "decrease")
+            Widener(plan, shared).run(arrays.work)
+
+        def produce_or_widen() -> None:
+            lax.cond(warpgroup == consumers, produce, widen)
+
+        lax.cond(warpgroup < consumers, consume, produce_or_widen if quantised else produce)
 
     most_jobs = len(arrays.work.table) * plan.problem.kv_heads
     return kernel(
@@ -44,6 +60,13 @@ def run_tiles(
         scratch_types={"shared": Shared.of(plan)},
         grid=(min(plan.blocks, most_jobs),),
         grid_names=("block",),
-        num_threads=consumers + 1,
+        num_threads=warpgroups,
         thread_name="warpgroup",
     )(arrays)
+
+
+def _consumer_registers(plan: Plan, warpgroups: int) -> int:
+    """A thread's share of what the others give up. Asking for more would wait for ever."""
+    at_launch = warpgroups * (512 // warpgroups // 8 * 8)
+    spare = at_launch - _PRODUCER_REGISTERS - plan.problem.quantised * _WIDENER_REGISTERS
+    return min(spare // plan.tiling.consumers // 8 * 8, 256)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.mosaic import merge
-from pallas_kernels.mosaic.block import Arrays, Partials, Plan
+from pallas_kernels.mosaic.block import Arrays, Partials, Plan, Pool
 from pallas_kernels.mosaic.flash import run_tiles
 from pallas_kernels.problem import Operands, Problem
 from pallas_kernels.tuning import ROWS, MosaicTuning
@@ -34,7 +34,7 @@ _INTERPRETED_BLOCKS = 3  # The interpreter spends as long on starting a block as
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def attend(operands: Operands, problem: Problem, tuning: MosaicTuning, interpret: bool) -> Array:
     for tiling in (tuning.prefill, tuning.decode):
-        if not tiling.fits(problem.head_dim):
+        if not tiling.fits(problem.head_dim, quantised=problem.quantised):
             raise ValueError(f"{tiling} overflows shared memory at head size {problem.head_dim}")
     blocks = tuning.blocks or (_INTERPRETED_BLOCKS if interpret else _multiprocessors())
     decode = Plan(problem, tuning.decode, blocks, interpret)
@@ -76,7 +76,9 @@ def _decode(plan: Plan, operands: Operands, out: jax.Ref, tuning: MosaicTuning) 
 
 def _arrays(operands: Operands, work: WorkList) -> Arrays:
     pages, page_size, _, _ = operands.k_pages.shape
-    k, v = (x.reshape(pages * page_size, -1) for x in (operands.k_pages, operands.v_pages))
+    k_scales, v_scales = map(jnp.ravel, operands.kv_scales) if operands.kv_scales else (None, None)
+    k = Pool(operands.k_pages.reshape(pages * page_size, -1), k_scales)
+    v = Pool(operands.v_pages.reshape(pages * page_size, -1), v_scales)
     return Arrays(work, operands.page_table, operands.q, k, v)
 
 

@@ -12,7 +12,7 @@ from pallas_kernels.mosaic.block import (
     Arrays,
     Job,
     Plan,
-    Ref,
+    Pool,
     Ring,
     Shared,
     for_each_job,
@@ -29,10 +29,8 @@ class Producer:
 
     def run(self) -> None:
         for_each_job(self.plan, self.arrays.work, self._fetch_job)
-        # Mosaic wants every completed barrier awaited before the kernel ends.
-        for ring in (self.shared.q, self.shared.k, self.shared.v):
-            for slot in range(ring.slots.shape[0]):
-                plgpu.barrier_wait(ring.freed.at[slot])
+        for ring in (self.shared.q, *self.shared.pages):
+            ring.await_every_slot()
 
     def _fetch_job(self, job: Job) -> None:
         for consumer in range(self.plan.tiling.consumers):
@@ -53,9 +51,8 @@ class Producer:
 
     def _fetch_step(self, job: Job, step: Array) -> None:
         pages = self._look_up_pages(job, step)
-        slot = job.slot(step, self.plan.tiling)
-        self._fetch_pages(self.arrays.k, pages, job.head, self.shared.k, slot)
-        self._fetch_pages(self.arrays.v, pages, job.head, self.shared.v, slot)
+        for pool, ring in zip((self.arrays.k, self.arrays.v), self.shared.pages, strict=True):
+            self._fetch_pages(pool, pages, job.head, ring, job.slot(step, ring))
 
     def _look_up_pages(self, job: Job, step: Array) -> list[Array]:
         """A short step repeats the tile's last page: the table's next entries may be wild."""
@@ -68,11 +65,21 @@ class Producer:
         ]
 
     def _fetch_pages(
-        self, pool: Ref, pages: list[Array], head: Array, ring: Ring, slot: Array
+        self, pool: Pool, pages: list[Array], head: Array, ring: Ring, slot: Array
     ) -> None:
         page_size, head_dim = self.plan.problem.page_size, self.plan.problem.head_dim
         plgpu.barrier_wait(ring.freed.at[slot])
         for i, page in enumerate(pages):
-            source = pool.at[pl.ds(page * page_size, page_size), pl.ds(head * head_dim, head_dim)]
-            target = ring.slots.at[slot, pl.ds(i * page_size, page_size)]
-            plgpu.copy_gmem_to_smem(source, target, ring.filled.at[slot])
+            rows, tokens = pl.ds(i * page_size, page_size), pl.ds(page * page_size, page_size)
+            source = pool.vectors.at[tokens, pl.ds(head * head_dim, head_dim)]
+            plgpu.copy_gmem_to_smem(source, ring.slots.at[slot, rows], ring.filled.at[slot])
+            if pool.scales is not None and ring.scales is not None:
+                first = (page * self.plan.problem.kv_heads + head) * page_size
+                # The promise selects a plain bulk copy. A tensor copy's target must be aligned to
+                # 128 bytes, and a page's scales may take only 64.
+                plgpu.copy_gmem_to_smem(
+                    pool.scales.at[pl.ds(first, page_size)],
+                    ring.scales.at[slot, rows],
+                    ring.filled.at[slot],
+                    oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+                )

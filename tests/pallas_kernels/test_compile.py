@@ -19,25 +19,66 @@ def _compiler():
     deviceless.require_cuda_compiler()
 
 
+@pytest.fixture
+def mosaic_log(monkeypatch, capfd):
+    """Compiles the kernel, and gives its PTX and what ptxas said of it."""
+    require_pallas("mosaic")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+
+    def mosaic_log(shapes, window):
+        compile_for(H100, partial(mosaic_attention, scale=0.1, window=window), shapes)
+        log = "".join(capfd.readouterr())
+        assert "Performance Loss" not in log  # as when ptxas serializes the matrix instructions
+        return log
+
+    return mosaic_log
+
+
+def spilled_bytes(log):
+    spills = re.findall(r"properties for mosaic_attention_([a-z]+).*\n.* (\d+) bytes spill st", log)
+    return {launch: int(size) for launch, size in spills}
+
+
 @pytest.mark.parametrize(
     ("shapes", "window"),
     [(operand_shapes(), None), (operand_shapes(q_heads=9, kv_heads=3, head_dim=64, page=32), 512)],
     ids=["head 128", "head 64 with a window"],
 )
-def test_mosaic_compiles_without_spills(shapes, window, monkeypatch, capfd):
-    require_pallas("mosaic")
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    compile_for(H100, partial(mosaic_attention, scale=0.1, window=window), shapes)
-    log = "".join(capfd.readouterr())
-    spills = re.findall(r"properties for mosaic_attention_([a-z]+).*\n.* (\d+) bytes spill st", log)
-    assert dict(spills) == {"prefill": "0", "decode": "0", "merge": "0"}
-    assert "Performance Loss" not in log  # as when ptxas serializes the matrix instructions
+def test_mosaic_compiles_without_spills(shapes, window, mosaic_log):
+    assert spilled_bytes(mosaic_log(shapes, window)) == {"prefill": 0, "decode": 0, "merge": 0}
 
 
-@pytest.mark.parametrize("target", [H100, A100], ids=["H100", "A100"])
-def test_triton_compiles(target):
-    compiled = compile_for(target, partial(triton_attention, scale=0.1), operand_shapes())
+def test_mosaic_compiles_for_int8_pages(mosaic_log):
+    log = mosaic_log(operand_shapes(dtype="int8"), None)
+    spills = spilled_bytes(log)
+    assert spills["prefill"] == spills["decode"] == 0
+    # Scales must not take a tensor copy, whose alignment they lack.
+    assert "cp.async.bulk.shared" in log
+    # The registers that warpgroups trade must all be there at launch.
+    registers = re.findall(r"attention_(prefill|decode).*\n.*\n.*Used (\d+) registers", log)
+    assert dict(registers) == {"prefill": "128", "decode": "168"}
+
+
+def test_mosaic_compiles_for_fp8_pages_at_head_size_256(mosaic_log):
+    decodes = operand_shapes(tokens=8, head_dim=256, dtype="float8_e4m3fn")
+    assert spilled_bytes(mosaic_log(decodes, 512))["decode"] < 512
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "head_dim", "window"),
+    [
+        pytest.param(H100, "bfloat16", 128, None, id="H100"),
+        pytest.param(A100, "bfloat16", 128, None, id="A100"),
+        pytest.param(H100, "int8", 64, None, id="H100 int8"),
+        pytest.param(A100, "float8_e4m3fn", 256, 512, id="A100 fp8"),
+    ],
+)
+def test_triton_compiles_with_no_copy_of_the_pages(target, dtype, head_dim, window):
+    shapes = operand_shapes(head_dim=head_dim, dtype=dtype)
+    compiled = compile_for(target, partial(triton_attention, scale=0.1, window=window), shapes)
     assert "triton" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < shapes.k_pages.size // 100
 
 
 @pytest.mark.parametrize(

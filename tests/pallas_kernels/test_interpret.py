@@ -1,14 +1,18 @@
 """What the suite that all backends share (tests/ops/test_attention.py) doesn't reach."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxserve.ops.attention_case import AttentionCase
 from jaxserve.ops.interface import PageShape
+from jaxserve.ops.pallas import PallasAttention
 from pallas_kernels import MosaicTuning, Tiling, mosaic_attention, triton_attention
+from pallas_kernels.byte_pairs import as_pairs, widen_pairs
 from tests.ops.backends import require_pallas
 
 # A wrong count of arrivals at a barrier hangs the interpreter where no signal reaches it.
@@ -50,3 +54,25 @@ def test_a_step_that_writes_donated_pages_and_attends_through_a_window(name, cap
     np.testing.assert_allclose(np.asarray(result, float)[: len(expected)] / 2, expected, atol=0.02)
     assert pool[0].is_deleted()
     assert "RACE DETECTED" not in capfd.readouterr().out  # jax 0.11.2 only prints a race
+
+
+def test_the_widener_goes_round_its_rings_from_job_to_job(capfd):
+    require_pallas("mosaic")
+    case = AttentionCase.random([5, 1], [135, 170], 16, PageShape(32, 1, 128), stored_as=jnp.int8)
+    sizes = np.random.default_rng(1).uniform(0.2, 1.2, (*case.keys.shape[:3], 1))
+    case = replace(case, values=(sizes * case.values).astype(jnp.bfloat16))
+    kv = case.stored_by(PallasAttention("mosaic"))
+    attend = partial(mosaic_attention, tuning=replace(CROWDED, blocks=1), interpret=True)
+
+    result = attend(case.queries, kv.keys, kv.values, *case.batch, kv.scales, scale=case.scale)
+
+    np.testing.assert_allclose(np.asarray(result, float)[:6], case.expected(), atol=0.02)
+    assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.float8_e4m3fn])
+def test_every_code_widens_exactly(dtype):
+    codes = np.arange(256, dtype=np.uint8).view(dtype)
+    codes = np.stack([codes, codes[::-1]])  # Each is the low byte of a pair once.
+    widened = jax.jit(lambda codes: widen_pairs(as_pairs(codes), dtype))(codes)
+    np.testing.assert_array_equal(np.asarray(widened, float), codes.astype(float))
