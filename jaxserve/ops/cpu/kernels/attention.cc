@@ -26,8 +26,9 @@ struct Item {
 
   const char* block(const Attention& problem, Index index) const {
     const KvPool& kv = problem.kv;
-    return kv.block(problem.page_table[request][index / kv.page_blocks], kv_head,
-                    index % kv.page_blocks);
+    const int32_t* pages = problem.page_table[request];
+    if (kv.page_blocks == 1) return kv.block(pages[index], kv_head, 0);  // Division is slow.
+    return kv.block(pages[index / kv.page_blocks], kv_head, index % kv.page_blocks);
   }
 };
 

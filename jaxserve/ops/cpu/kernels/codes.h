@@ -59,40 +59,55 @@ ALWAYS_INLINE Floats value_of(Ints codes, Fp8) {
   return Floats(Words(value) | (Words(codes) & 0x80000000));
 }
 
-// Two codes a lane become two bfloat16 a lane.
+// From codes to bfloat16. A local one keeps its table in registers.
 template <class Code>
-ALWAYS_INLINE void decode_vector(const Code* from, Bf16* to) {
-  Ints pairs = sign_extend(read<Shorts>(from));
-  Floats first = value_of(Ints(Words(pairs) << 24) >> 24, Code{});
-  write(to, Words(first) >> 16 | Words(value_of(pairs >> 8, Code{})));
-}
-
-template <class Code>
-MagnitudeTable tabulate() {
-  Code codes[kMagnitudes];
-  Bf16 values[kMagnitudes];
-  for (int i = 0; i < kMagnitudes; ++i) codes[i] = Code(i);
-  for (int i = 0; i < kMagnitudes; i += 2 * kLanes) decode_vector(codes + i, values + i);
-  MagnitudeTable table;
-  for (int i = 0; i < kMagnitudes; ++i) table.low[i] = values[i], table.high[i] = values[i] >> 8;
-  return table;
-}
-
-// `size` is whole cache lines, and `on_line()` is called for each.
-template <class Code, class OnLine>
-ALWAYS_INLINE void decode(const Code* from, Index size, Bf16* to, OnLine on_line) {
-  if constexpr (kHasByteLookup) {
-    static const MagnitudeTable shared = tabulate<Code>();
-    const MagnitudeTable table = shared;  // A copy can stay in registers.
-    for (Index i = 0; i < size; i += kLineBytes) on_line(), look_up_line(from + i, table, to + i);
-  } else {
-    for (Index line = 0; line < size; line += kLineBytes) {
-      on_line();
-      UNROLLED for (int i = 0; i < kLineBytes; i += 2 * kLanes) {
-        decode_vector(from + line + i, to + line + i);
-      }
+class Decoder {
+ public:
+  ALWAYS_INLINE Decoder() {
+    if constexpr (kHasByteLookup) {
+      static const MagnitudeTable shared = tabulate();
+      table_ = shared;
     }
   }
-}
+
+  template <int Size>
+  ALWAYS_INLINE void decode(const Code* from, Bf16* to) const {
+    if constexpr (kHasByteLookup && Size % kLineBytes == 0) {
+      UNROLLED for (int i = 0; i < Size; i += kLineBytes) look_up_line(from + i, table_, to + i);
+    } else {
+      UNROLLED for (int i = 0; i < Size; i += 2 * kLanes) compute(from + i, to + i);
+    }
+  }
+
+  // `size` is whole cache lines, and the prefetcher takes a step for each.
+  template <class Prefetcher>
+  ALWAYS_INLINE void decode_lines(const Code* from, Index size, Bf16* to,
+                                  Prefetcher& prefetcher) const {
+    for (Index i = 0; i < size; i += kLineBytes) {
+      prefetcher.template advance<1>();
+      decode<kLineBytes>(from + i, to + i);
+    }
+  }
+
+ private:
+  // Two codes a lane become two bfloat16 a lane.
+  static ALWAYS_INLINE void compute(const Code* from, Bf16* to) {
+    Ints pairs = sign_extend(read<Shorts>(from));
+    Floats first = value_of(Ints(Words(pairs) << 24) >> 24, Code{});
+    write(to, Words(first) >> 16 | Words(value_of(pairs >> 8, Code{})));
+  }
+
+  static NEVER_INLINE MagnitudeTable tabulate() {
+    Code codes[kMagnitudes];
+    Bf16 values[kMagnitudes];
+    for (int i = 0; i < kMagnitudes; ++i) codes[i] = Code(i);
+    for (int i = 0; i < kMagnitudes; i += 2 * kLanes) compute(codes + i, values + i);
+    MagnitudeTable table;
+    for (int i = 0; i < kMagnitudes; ++i) table.low[i] = values[i], table.high[i] = values[i] >> 8;
+    return table;
+  }
+
+  MagnitudeTable table_;
+};
 
 }  // namespace jaxserve

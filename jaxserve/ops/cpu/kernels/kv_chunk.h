@@ -22,7 +22,8 @@ struct Range {
 // order, which memory serves far faster than the order in which the products read.
 struct BlockPrefetcher {
   const char* const* blocks;
-  Index block_bytes, stride;
+  Index block_bytes;
+  Index stride;  // At most a line. A shorter one slows the walk down.
   const char *next = nullptr, *end = nullptr;
 
   template <int Steps>
@@ -32,7 +33,7 @@ struct BlockPrefetcher {
       next = *blocks++;
       end = next + block_bytes;
     }
-    UNROLLED for (int step = 0; step < Steps; ++step) prefetch(next + step * stride);
+    UNROLLED for (int step = 0; step < Steps; ++step) prefetch(next + step * kLineBytes);
     next += Steps * stride;
   }
 };
@@ -85,9 +86,10 @@ class ChunkHalf {
   template <class Code>
   NEVER_INLINE void decode_as(Range tokens, BlockPrefetcher& shared) {
     BlockPrefetcher prefetcher = shared;
+    Decoder<Code> decoder;
     for (Index i = tokens.begin / kBlockTokens; i < tokens.end / kBlockTokens; ++i) {
-      jaxserve::decode(reinterpret_cast<const Code*>(stored_[i]), block_size_,
-                       ring_ + (i & ring_mask_) * block_size_, [&] { prefetcher.advance<1>(); });
+      decoder.decode_lines(reinterpret_cast<const Code*>(stored_[i]), block_size_,
+                           ring_ + (i & ring_mask_) * block_size_, prefetcher);
     }
     shared = prefetcher;
   }

@@ -21,27 +21,40 @@ struct Prefetcher {
   }
 };
 
-template <int Rows, int Columns>
-NEVER_INLINE void multiply_tile(const Left* const* x, const Bf16* slice, Index inputs,
+template <class Element>
+constexpr bool kIsCoded = sizeof(Element) == 1;
+
+template <int Rows, int Columns, class Element>
+NEVER_INLINE void multiply_tile(const Left* const* x, const Element* slice, Index inputs,
                                 bool is_first, float* sums, Prefetcher& shared) {
   Prefetcher prefetcher = shared;
   Tile<Rows, std::min(tile_vectors(Rows), Columns / kLanes)> tile;
+  [[maybe_unused]] std::conditional_t<kIsCoded<Element>, Decoder<Element>, int> decoder;
   for (int first = 0; first < Columns; first += tile.kColumns) {
     is_first ? tile.clear() : tile.load_from(sums + first, Columns);
     for (Index input = 0; input < inputs; input += 2) {
-      const Bf16* pairs = slice + input * Columns + 2 * first;
+      auto add = [&](const Bf16* pairs) {
+        tile.add_pair([&](int row) { return x[row] + input; },
+                      [&](int column) { return pairs + 2 * column; });
+      };
+      const Element* stored = slice + input * Columns + 2 * first;
       prefetcher.advance<tile.kLines>();
-      tile.add_pair([&](int row) { return x[row] + input; },
-                    [&](int column) { return pairs + 2 * column; });
+      if constexpr (kIsCoded<Element>) {
+        alignas(64) Bf16 decoded[2 * tile.kColumns];
+        decoder.template decode<2 * tile.kColumns>(stored, decoded);
+        add(decoded);
+      } else {
+        add(stored);
+      }
     }
     tile.store_to(sums + first, Columns);
   }
   shared.next = prefetcher.next;
 }
 
-template <int Columns>
-ALWAYS_INLINE void multiply_slice(const LeftRows& x, const Bf16* slice, Index start, Index inputs,
-                                  float* sums, Prefetcher& prefetcher) {
+template <int Columns, class Element>
+ALWAYS_INLINE void multiply_slice(const LeftRows& x, const Element* slice, Index start,
+                                  Index inputs, float* sums, Prefetcher& prefetcher) {
   for_row_tiles(x.count, [&](int first, int rows) {
     alignas(64) Left widened[kTileRows][kSliceInputs];
     const Left* left[kTileRows];
@@ -60,10 +73,11 @@ ALWAYS_INLINE void multiply_slice(const LeftRows& x, const Bf16* slice, Index st
 template <int Columns, class Element>
 void multiply_panel(const LeftRows& x, const Element* panel, Index inputs, const Element* next,
                     float* sums) {
-  constexpr bool kIsCoded = sizeof(Element) == 1;
-  // The prefetcher steps once for each line that is read, of codes or of bfloat16.
+  // Several tiles share one decoding of a slice. A lone tile decodes in its registers.
   Index tiles = ceil_div(x.count, kTileRows);
-  Index stride = ceil_div(kLineBytes, kIsCoded ? 1 + 2 * tiles : tiles);
+  bool decodes_first = kIsCoded<Element> && tiles > 1;
+  // The prefetcher steps once for each line of bfloat16 that is used, or of codes decoded first.
+  Index stride = ceil_div(kLineBytes, tiles * sizeof(Bf16) / sizeof(Element) + decodes_first);
   Index slice_inputs = round_up(even_share(inputs, kSliceInputs), kLineElements);
 
   for (Index start = 0; start < inputs; start += slice_inputs) {
@@ -71,13 +85,15 @@ void multiply_panel(const LeftRows& x, const Element* panel, Index inputs, const
     const Element* slice = panel + start * Columns;
     const Element* ahead = end < inputs ? panel + end * Columns : next + (end - inputs) * Columns;
     Prefetcher prefetcher{reinterpret_cast<const char*>(ahead), stride};
-    if constexpr (kIsCoded) {
-      alignas(64) Bf16 decoded[kSliceInputs * Columns];
-      decode(slice, size * Columns, decoded, [&] { prefetcher.advance<1>(); });
-      multiply_slice<Columns>(x, decoded, start, size, sums, prefetcher);
-    } else {
-      multiply_slice<Columns>(x, slice, start, size, sums, prefetcher);
+    if constexpr (kIsCoded<Element>) {
+      if (decodes_first) {
+        alignas(64) Bf16 decoded[kSliceInputs * Columns];
+        Decoder<Element>().decode_lines(slice, size * Columns, decoded, prefetcher);
+        multiply_slice<Columns>(x, decoded, start, size, sums, prefetcher);
+        continue;
+      }
     }
+    multiply_slice<Columns>(x, slice, start, size, sums, prefetcher);
   }
 }
 
