@@ -72,7 +72,8 @@ class Decoder {
 
   template <int Size>
   ALWAYS_INLINE void decode(const Code* from, Bf16* to) const {
-    if constexpr (kHasByteLookup && Size % kLineBytes == 0) {
+    if constexpr (kHasByteLookup) {
+      static_assert(Size % kLineBytes == 0);
       UNROLLED for (int i = 0; i < Size; i += kLineBytes) look_up_line(from + i, table_, to + i);
     } else {
       UNROLLED for (int i = 0; i < Size; i += 2 * kLanes) compute(from + i, to + i);

@@ -29,17 +29,18 @@ NEVER_INLINE void multiply_tile(const Left* const* x, const Element* slice, Inde
                                 bool is_first, float* sums, Prefetcher& shared) {
   Prefetcher prefetcher = shared;
   Tile<Rows, std::min(tile_vectors(Rows), Columns / kLanes)> tile;
-  [[maybe_unused]] std::conditional_t<kIsCoded<Element>, Decoder<Element>, int> decoder;
+  constexpr bool kDecodes = kIsCoded<Element> && std::is_same_v<Left, Bf16>;
+  [[maybe_unused]] std::conditional_t<kDecodes, Decoder<Element>, int> decoder;
   for (int first = 0; first < Columns; first += tile.kColumns) {
     is_first ? tile.clear() : tile.load_from(sums + first, Columns);
     for (Index input = 0; input < inputs; input += 2) {
-      auto add = [&](const Bf16* pairs) {
+      auto add = [&](const auto* pairs) {
         tile.add_pair([&](int row) { return x[row] + input; },
                       [&](int column) { return pairs + 2 * column; });
       };
       const Element* stored = slice + input * Columns + 2 * first;
       prefetcher.advance<tile.kLines>();
-      if constexpr (kIsCoded<Element>) {
+      if constexpr (kDecodes) {
         alignas(64) Bf16 decoded[2 * tile.kColumns];
         decoder.template decode<2 * tile.kColumns>(stored, decoded);
         add(decoded);

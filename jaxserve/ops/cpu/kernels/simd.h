@@ -123,6 +123,7 @@ constexpr bool kHasByteLookup = false;
 
 // Products take their right side as vectors of bfloat16 pairs, consecutive along the summed axis,
 // and their left side as `Left` scalars. `add_product` covers a pair in `kPairSteps` steps.
+// Where `Left` is float, the pairs may be int8 too.
 #if defined(__AVX512BF16__)
 
 using Left = Bf16;
@@ -145,8 +146,18 @@ ALWAYS_INLINE Floats left_operand(const Left* pair, int step) { return splat(pai
 ALWAYS_INLINE Floats right_operand(const Bf16* pairs, int step) {
   return Floats(step == 0 ? read<Words>(pairs) << 16 : read<Words>(pairs) & 0xFFFF0000);
 }
+ALWAYS_INLINE Floats right_operand(const int8_t* pairs, int step) {
+  Ints both = sign_extend(read<Shorts>(pairs));
+  return __builtin_convertvector(step == 0 ? Ints(Words(both) << 24) >> 24 : both >> 8, Floats);
+}
 ALWAYS_INLINE Floats add_product(Floats sum, Floats left, Floats right) {
+#if defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__)
+  // In place and in order. GCC would defer some products, and run out of the 16 registers.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+  return sum;
+#else
   return multiply_add(left, right, sum);
+#endif
 }
 
 // Rounds to nearest, ties to even.

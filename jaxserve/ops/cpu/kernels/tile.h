@@ -50,7 +50,7 @@ struct Tile {
   template <class LeftAt, class PairsAt>
   ALWAYS_INLINE void add_pair(LeftAt left_at, PairsAt pairs_at) {
     UNROLLED for (int step = 0; step < kPairSteps; ++step) {
-      decltype(right_operand(nullptr, 0)) right[Vectors];
+      decltype(right_operand(pairs_at(0), 0)) right[Vectors];
       UNROLLED for (int v = 0; v < Vectors; ++v) {
         right[v] = right_operand(pairs_at(v * kLanes), step);
       }
