@@ -11,8 +11,10 @@ import pytest
 
 from jaxserve.ops.attention_case import AttentionCase
 from jaxserve.ops.cpu import CpuAttention, CpuChoice, CpuDense
-from jaxserve.ops.interface import PageShape, RaggedBatch, Truncation
+from jaxserve.ops.interface import LowRank, PageShape, RaggedBatch, Truncation
 from jaxserve.ops.noise import gumbel
+from jaxserve.ops.quantize import FP8, to_fp8, to_int8
+from jaxserve.ops.xla import XlaDense
 from tests.ops.backends import cpu_kernels
 
 PAGE = PageShape(16, 2, 64)
@@ -31,27 +33,121 @@ def assert_same_bits(result, expected):
     np.testing.assert_array_equal(*(np.asarray(x).view(np.uint8) for x in (result, expected)))
 
 
-def test_a_dense_row_is_the_same_in_any_batch(kernels):
-    ops, x = CpuDense(kernels), normal(400, 250).astype(np.float32)
-    gate_up = jax.jit(partial(ops.pack, gated=True))(normal(210, 250), normal(210, 250, seed=1))
-    down, scale = jax.jit(ops.pack)(normal(250, 210)), normal(250)
+def assert_same_in_any_batch(layer, x, *per_row):
+    """`layer(x, *per_row, live)` adds to its 400 rows of `x`, and leaves padding as it was."""
+    together = np.asarray(layer(x, *per_row, 400))
+    x, *per_row = (np.roll(array, -101, axis=0) for array in (x, *per_row))
+    for live in [0, 1, 2, 3, 4, 5, 6, 7, 13, 193]:
+        result = np.asarray(layer(x, *per_row, live))
+        assert_same_bits(result[:live], together[101 : 101 + live])
+        assert_same_bits(result[live:], x[live:])
+
+
+def stacked_factors(ops, inputs, outputs, rank, gated=False):
+    """Of three adapters."""
+    pairs = [
+        (normal(3, rank, inputs, seed=seed), normal(3, size, rank, seed=seed))
+        for seed, size in enumerate(outputs)
+    ]
+    return jax.jit(jax.vmap(partial(ops.pack_factors, gated=gated)))(pairs)
+
+
+def expert_layer(ops, gate, up, down, top_k, int8=False):
+    gate_up = jax.jit(jax.vmap(partial(ops.pack, gated=True, int8=int8)))(gate, up)
+    down = jax.jit(jax.vmap(partial(ops.pack, int8=int8)))(down)
+    add = partial(ops.add_experts, top_k=top_k, renormalize=True)
+    return jax.jit(lambda x, router, live: add(x, x, router, gate_up, down, live))
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_dense_row_is_the_same_in_any_batch_and_beside_any_adapter(kernels, int8):
+    ops, x, scale = CpuDense(kernels), normal(400, 250).astype(np.float32), normal(250)
+    pack = jax.jit(partial(ops.pack, int8=int8), static_argnames="gated")
+    gate_up = pack(normal(210, 250), normal(210, 250, seed=1), gated=True)
+    down, slots = pack(normal(250, 210)), np.random.default_rng(0).integers(-1, 3, 400, np.int32)
+    factors = stacked_factors(ops, 250, [210, 210], 8, True), stacked_factors(ops, 210, [250], 8)
 
     @jax.jit
-    def mlp(x, live):
-        hidden = ops.gated_linear(ops.rms_norm(x, scale, 1e-5, live), gate_up, live)
-        return ops.add_linear(x, hidden, down, live)
+    def mlp(x, slots, live):
+        first, second = (None if slots is None else LowRank(each, slots) for each in factors)
+        hidden = ops.gated_linear(ops.rms_norm(x, scale, 1e-5, live), gate_up, live, first)
+        return ops.add_linear(x, hidden, down, live, second)
 
-    together = np.asarray(mlp(x, 400))
-    for live in [0, 1, 2, 3, 4, 5, 6, 7, 13, 193]:
-        result = np.asarray(mlp(np.roll(x, -101, axis=0), live))
-        assert_same_bits(result[:live], together[101 : 101 + live])
-        assert_same_bits(result[live:], np.roll(x, -101, axis=0)[live:])
+    assert_same_in_any_batch(mlp, x, slots)
+    adapted, plain = np.asarray(mlp(x, slots, 400)), np.asarray(mlp(x, None, 400))
+    assert_same_bits(adapted[slots < 0], plain[slots < 0])
 
 
-@pytest.mark.parametrize("window", [None, 300])
-def test_attention_is_the_same_however_a_prompt_is_chunked(kernels, window):
+@pytest.mark.parametrize("rank", [7, 512])
+def test_low_rank_changes_to_matrices_of_unequal_sizes(kernels, rank):
+    x, slots, outputs = normal(20, 40), np.int32([2, 0] * 10), (130, 24, 70)
+
+    def changes(ops):
+        low_rank = LowRank(stacked_factors(ops, 40, outputs, rank), slots)
+        zeros = jax.jit(ops.pack)(*(np.zeros((size, 40), jnp.bfloat16) for size in outputs))
+        return np.hstack(jax.jit(ops.linear)(x, zeros, 20, low_rank)).astype(float)
+
+    expected = changes(XlaDense())
+    np.testing.assert_allclose(changes(CpuDense(kernels)), expected, atol=0.03 * expected.std())
+
+
+@pytest.mark.parametrize("slot", [3, -2])
+def test_only_a_padding_row_may_have_an_unknown_adapter(slot):
+    ops = CpuDense(cpu_kernels())
+    low_rank = LowRank(stacked_factors(ops, 8, [4], 2), np.int32([2, slot]))
+    linear = partial(jax.jit(ops.linear), normal(2, 8), jax.jit(ops.pack)(normal(4, 8)))
+    with pytest.raises(Exception, match="outside the low-rank factors"):
+        jax.block_until_ready(linear(2, low_rank))
+    jax.block_until_ready(linear(1, low_rank))
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_routed_row_is_the_same_in_any_batch(kernels, int8):
+    gate, up, down = normal(6, 45, 70), normal(6, 45, 70, seed=1), normal(6, 70, 45)
+    layer = expert_layer(CpuDense(kernels), gate, up, down, top_k=3, int8=int8)
+    assert_same_in_any_batch(layer, normal(400, 70).astype("f"), normal(400, 6).astype("f"))
+
+
+def test_tied_and_nan_router_logits_choose_the_first_experts(kernels):
+    x, matrices = normal(4, 33).astype("f"), [normal(5, 33, 33, seed=seed) for seed in range(3)]
+    router = np.float32([[1] * 5, [np.nan] * 5, [0, 2, 0, 0, 0], [0, np.nan, 1, np.nan, 2]])
+    first_two = expert_layer(XlaDense(), *(stack[:2] for stack in matrices), top_k=2)
+    expected = np.asarray(first_two(x, router[:, :2], 4))
+    for stack in matrices:
+        stack[2:] = np.nan
+    result = expert_layer(CpuDense(kernels), *matrices, top_k=2)(x, router, 4)
+    np.testing.assert_allclose(result, expected, atol=1)
+    assert np.isnan(expected).all(axis=1).tolist() == [False, True, False, True]
+
+
+def test_fp8_kv_gives_back_every_bfloat16_as_quantize_rounds_it(kernels):
+    ops, ids = CpuAttention(kernels), np.arange(257, dtype=np.int32)
+    values = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).reshape(256, 1, 256)
+    zeros, batch = np.zeros_like(values), RaggedBatch(ids[:-1, None], np.ones(256, np.int32), ids)
+    kv = ops.write_kv(ops.allocate(256, PageShape(16, 1, 256), FP8), zeros, values, 16 * ids[:-1])
+    result = ops.attend(zeros, kv, batch, scale=1)
+    np.testing.assert_array_equal(result.astype("f"), jax.jit(to_fp8)(values).astype("f"))
+
+
+def test_int8_kv_holds_what_quantize_gives(kernels):
+    ops, keys = CpuAttention(kernels), normal(16, 1, 70)
+    keys[0], keys[1, 0, 9], keys[2, 0, :4] = 0, np.nan, [127, 0.5, 1.5, -2.5]
+    kv = ops.allocate(1, PageShape(16, 1, 70), jnp.int8)
+    half = np.asarray(ops.write_kv(kv, keys, keys, np.arange(16, dtype="i")).blocks)[0, 0, 0, 0]
+    stored = half[: 16 * 70].reshape(35, 16, 2).swapaxes(0, 1).reshape(16, 70)
+    codes, scales = map(np.asarray, to_int8(keys[:, 0]))
+    np.testing.assert_allclose(half[-64:].view(np.float32), scales, rtol=2e-7)
+    np.testing.assert_array_equal(stored[~np.isnan(scales)], codes[~np.isnan(scales)])
+
+
+@pytest.mark.parametrize(
+    ("window", "stored_as"), [(None, None), (300, None), (300, jnp.int8), (None, FP8)]
+)
+def test_attention_is_the_same_however_a_prompt_is_chunked(kernels, window, stored_as):
     ops = CpuAttention(kernels)
-    case = AttentionCase.random([600], [600], 2, PageShape(32, 2, 80), padding=0)
+    case = AttentionCase.random(
+        [600], [600], 2, PageShape(32, 2, 80), padding=0, stored_as=stored_as
+    )
     kv, attend = case.stored_by(ops), jax.jit(partial(ops.attend, scale=0.3, window=window))
     whole = np.asarray(attend(case.queries, kv, case.batch))
     for start, count in [(0, 1), (7, 2), (254, 3), (255, 4), (323, 5), (599, 1), (201, 333)]:
@@ -60,9 +156,10 @@ def test_attention_is_the_same_however_a_prompt_is_chunked(kernels, window):
         assert_same_bits(chunk[:count], whole[start : start + count])
 
 
+@pytest.mark.parametrize("stored_as", [None, jnp.int8])
 @pytest.mark.parametrize(("group", "page"), [(1, PageShape(48, 1, 2)), (50, PageShape(16, 1, 70))])
-def test_unusual_heads_and_pages(kernels, group, page):
-    case = AttentionCase.random([3, 1], [290, 9], group, page)
+def test_unusual_heads_and_pages(kernels, group, page, stored_as):
+    case = AttentionCase.random([3, 1], [290, 9], group, page, stored_as=stored_as)
     np.testing.assert_allclose(case.run(CpuAttention(kernels)), case.expected(), atol=0.02)
 
 
@@ -165,3 +262,16 @@ def test_mismatched_dense_operands():
         ops.linear(normal(1, 6), weight, live)
     with pytest.raises(ValueError, match="residual must have shape"):
         ops.add_linear(normal(1, 3), normal(1, 8), weight, live)
+    with pytest.raises(ValueError, match="the factors fit"):
+        ops.linear(normal(1, 8), weight, live, LowRank(stacked_factors(ops, 8, [5], 2), live[None]))
+
+
+@pytest.mark.parametrize(
+    ("experts", "width", "top_k", "message"),
+    [(2, 4, 3, "top_k must be"), (3, 4, 1, "axis of 3 experts"), (2, 6, 1, "what gate_up gives")],
+)
+def test_mismatched_experts(experts, width, top_k, message):
+    gate, down = normal(2, 4, 8), normal(2, 8, width)
+    layer = expert_layer(CpuDense(cpu_kernels()), gate, gate, down, top_k)
+    with pytest.raises(ValueError, match=message):
+        layer(normal(1, 8), normal(1, experts), 1)
