@@ -1,4 +1,4 @@
-"""Paged attention and token choice for NVIDIA GPUs, in Pallas. See docs/gpu-kernels.md."""
+"""Paged attention, matmuls and token choice for NVIDIA GPUs, in Pallas. See docs/gpu-kernels.md."""
 
 from pallas_kernels.attention import (
     mosaic_attention,
@@ -6,6 +6,7 @@ from pallas_kernels.attention import (
     triton_attention,
     triton_available,
 )
+from pallas_kernels.matmul import triton_expert_matmul, triton_matmul
 from pallas_kernels.tuning import (
     MosaicTuning,
     Tiling,
@@ -27,5 +28,7 @@ __all__ = [
     "triton_attention",
     "triton_available",
     "triton_candidates",
+    "triton_expert_matmul",
+    "triton_matmul",
     "triton_verify",
 ]

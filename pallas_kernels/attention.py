@@ -19,6 +19,11 @@ def triton_available() -> bool:
     return find_spec("jax.experimental.pallas.triton") is not None
 
 
+def require_triton() -> None:
+    if not triton_available():
+        raise ValueError(f"jax {jax.__version__} has no Triton backend for Pallas")
+
+
 def mosaic_attention(
     q: Array,
     k_pages: Array,
@@ -82,8 +87,7 @@ def triton_attention(
     interpret: bool = False,
 ) -> Array:
     """The contract of `mosaic_attention`, on any NVIDIA GPU from Ampere on."""
-    if not triton_available():
-        raise ValueError(f"jax {jax.__version__} has no Triton backend for Pallas")
+    require_triton()
     from pallas_kernels.triton_kernel import attend
 
     operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales)

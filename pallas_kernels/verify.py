@@ -1,10 +1,9 @@
 """The entry point of the verify kernel. It imports its backend when called."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.attention import triton_available
+from pallas_kernels.attention import require_triton
 
 
 def triton_verify(
@@ -34,8 +33,7 @@ def triton_verify(
     Returns:
         The tokens, and for each row how many in a row equal their drafts from it on: int32 `[R]`.
     """
-    if not triton_available():
-        raise ValueError(f"jax {jax.__version__} has no Triton backend for Pallas")
+    require_triton()
     from pallas_kernels.verify_kernel import verify
 
     if logits.ndim != 2 or logits.size == 0:

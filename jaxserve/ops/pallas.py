@@ -1,4 +1,4 @@
-"""Attention and token choice on NVIDIA GPUs, through the kernels of `pallas_kernels`."""
+"""Attention, matmuls and token choice on NVIDIA GPUs, through the kernels of `pallas_kernels`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,9 +9,10 @@ from jax.typing import DTypeLike
 
 import pallas_kernels
 from jaxserve.ops.acceptance import NO_DRAFT
-from jaxserve.ops.interface import PageShape, RaggedBatch
+from jaxserve.ops.interface import PackedWeight, PageShape, RaggedBatch
 from jaxserve.ops.pages import Pages, allocate_pages, write_pages
-from jaxserve.ops.xla import XlaChoice
+from jaxserve.ops.xla import XlaChoice, XlaDense
+from jaxserve.ops.xla.experts import Routes
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,43 @@ class PallasAttention:
             scale=scale,
             window=window,
             causal=causal,
+            interpret=self.interpret,
+        )
+
+
+@dataclass(frozen=True)
+class PallasDense(XlaDense):
+    """Multiplies int8 matrices and experts in the kernel, in bfloat16. The rest is XLA's."""
+
+    float32_products: bool = False
+    name: str = "triton"
+    interpret: bool = False
+
+    def matmul(self, x: Array, weight: PackedWeight, float32_result: bool) -> Array:
+        if weight.scales is None:
+            return super().matmul(x, weight, float32_result)
+        dtype = jnp.float32 if float32_result else weight.dtype
+        return pallas_kernels.triton_matmul(
+            x.astype(weight.dtype),
+            weight.data,
+            weight.scales,
+            dtype=dtype,
+            interpret=self.interpret,
+        )
+
+    def tile_height(self, tokens_per_expert: int) -> int:
+        """Each tile reads its expert anew, so one holds a whole share until products cost more."""
+        if tokens_per_expert >= 256:
+            return 128
+        return next((height for height in (16, 32) if tokens_per_expert < height), 64)
+
+    def tiled_matmul(self, tiles: Array, weights: PackedWeight, routes: Routes) -> Array:
+        return pallas_kernels.triton_expert_matmul(
+            tiles,
+            weights.data,
+            weights.scales,
+            routes.experts,
+            routes.num_tiles,
             interpret=self.interpret,
         )
 

@@ -8,7 +8,10 @@ from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense
 
 HOST_BACKENDS = ["xla", "cpu", "portable"]
 PALLAS_BACKENDS = [pytest.param(name, marks=pytest.mark.pallas) for name in ("triton", "mosaic")]
-CHOICE_BACKENDS = [*HOST_BACKENDS, pytest.param("triton", marks=pytest.mark.pallas)]
+DENSE_BACKENDS = CHOICE_BACKENDS = [
+    *HOST_BACKENDS,
+    pytest.param("triton", marks=pytest.mark.pallas),
+]
 
 
 def cpu_kernels(name="cpu"):
@@ -43,6 +46,10 @@ def attention_backend(name):
 def dense_backend(name):
     if name == "xla":
         return XlaDense()
+    if name == "triton":
+        from jaxserve.ops.pallas import PallasDense
+
+        return PallasDense(interpret=True)
     from jaxserve.ops import cpu
 
     return cpu.CpuDense(cpu_kernels(name))

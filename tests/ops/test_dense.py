@@ -1,17 +1,25 @@
 """The one suite that every backend's dense layers pass."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxserve.ops.dense_case import dense_error
 from jaxserve.ops.interface import LowRank
-from tests.ops.backends import HOST_BACKENDS, dense_backend
+from jaxserve.ops.xla import XlaDense
+from tests.ops.backends import DENSE_BACKENDS, HOST_BACKENDS, dense_backend
 
 
 @pytest.fixture(params=HOST_BACKENDS)
 def ops(request):
     return dense_backend(request.param)
+
+
+# The Triton kernel takes only int8 weights and experts.
+with_triton = pytest.mark.parametrize("ops", DENSE_BACKENDS, indirect=True)
 
 
 @pytest.fixture
@@ -118,6 +126,7 @@ def test_gelu_and_a_norm_with_an_offset(ops, normal):
     assert_close(ops.rms_norm(x, scale, 1e-9, live, offset=1), expected)
 
 
+@with_triton
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 576, 192), (45, 401, 77)])
 def test_int8_weights(ops, normal, rows, inputs, outputs):
     x, ids = normal(rows, inputs), np.int32([outputs - 1, 0, 64])
@@ -170,6 +179,7 @@ def test_each_token_takes_its_own_low_rank_change(ops, normal, rows, inputs, out
         assert_close(result, right, 0.025)
 
 
+@with_triton
 @pytest.mark.parametrize(
     ("rows", "experts", "top_k", "renormalize", "int8"),
     [(1, 8, 2, True, False), (70, 5, 3, False, False), (20, 70, 4, True, True)],
@@ -196,3 +206,22 @@ def test_experts(ops, normal, rows, experts, top_k, renormalize, int8):
         weights /= weights.sum(axis=1, keepdims=True)
     each = [product(silu(product(x, gate[e])) * product(x, up[e]), down[e]) for e in range(experts)]
     assert_close(result, 1 + np.einsum("te,eto->to", weights, each))
+
+
+class ForgetsScales(XlaDense):
+    def matmul(self, x, weight, float32_result):
+        if weight.scales is not None:
+            weight = replace(weight, scales=jnp.full_like(weight.scales, 1e-3))
+        return super().matmul(x, weight, float32_result)
+
+
+class HasOneExpert(XlaDense):
+    def tiled_matmul(self, tiles, weights, routes):
+        return super().tiled_matmul(tiles, weights, routes._replace(experts=0 * routes.experts))
+
+
+@pytest.mark.pallas
+def test_the_start_up_case_tells_right_from_wrong():
+    assert dense_error(dense_backend("triton")) < 0.025
+    assert dense_error(ForgetsScales()) > 0.5
+    assert dense_error(HasOneExpert()) > 0.5

@@ -1,0 +1,129 @@
+"""Rows times int8 or bfloat16 matrices, on Pallas's Triton backend. Widens in registers."""
+
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+_ENOUGH_BLOCKS = 256  # About two for each multiprocessor.
+_STAGES = 3
+_STAGE_BYTES = 32 * 1024  # Three fit in the 99 KiB of the cards that have least shared memory.
+_BAND = 8  # Blocks of rows that cross the matrix together, and so share it in the cache.
+
+
+class Block(NamedTuple):
+    """The part of the result that one block computes, and the inputs that it takes in a step."""
+
+    rows: int
+    outputs: int
+    inputs: int
+
+    @classmethod
+    def choose(cls, tiles: Array, weights: Array) -> Self:
+        """Large squares for a prefill; narrow strips for a decode, so that the whole card reads."""
+        (count, height, inputs), all_outputs = tiles.shape, weights.shape[1]
+        rows = _power_of_2(height, most=128)
+        row_blocks, outputs = count * pl.cdiv(height, rows), 128
+        while outputs > 32 and row_blocks * pl.cdiv(all_outputs, outputs) < _ENOUGH_BLOCKS:
+            outputs //= 2
+        step = _power_of_2(inputs, most=256)
+        while step * (rows * tiles.itemsize + outputs * weights.itemsize) > _STAGE_BYTES:
+            step //= 2
+        return cls(rows, outputs, step)
+
+    @property
+    def warps(self) -> int:
+        return 8 if self.rows * self.outputs >= 128 * 128 else 4
+
+
+@partial(jax.jit, static_argnums=(5, 6))
+def multiply(
+    tiles: Array,
+    weights: Array,
+    scales: Array | None,
+    experts: Array,
+    used: Array,
+    dtype: jnp.dtype,
+    interpret: bool,
+) -> Array:
+    (count, height, _), outputs = tiles.shape, weights.shape[1]
+    block = Block.choose(tiles, weights)
+    row_blocks = count * pl.cdiv(height, block.rows)
+    band = min(_BAND, row_blocks)
+    return pl.pallas_call(
+        partial(_kernel, block, band),
+        out_shape=jax.ShapeDtypeStruct((count, height, outputs), dtype),
+        grid=(band * pl.cdiv(outputs, block.outputs) * pl.cdiv(row_blocks, band),),
+        compiler_params=pltriton.CompilerParams(num_warps=block.warps, num_stages=_STAGES),
+        interpret=interpret,
+        name="triton_matmul",
+    )(tiles, weights, scales, experts, jnp.minimum(used, count).reshape(1))
+
+
+def _kernel(
+    block: Block,
+    band: int,
+    tiles: Any,
+    weights: Any,
+    scales: Any,
+    experts: Any,
+    used: Any,
+    out: Any,
+) -> None:
+    height, inputs = tiles.shape[1:]
+    outputs = weights.shape[1]
+    index, strips = pl.program_id(0), pl.cdiv(outputs, block.outputs)
+    row_block = index // (band * strips) * band + index % band
+    tile, nth = divmod(row_block, pl.cdiv(height, block.rows))
+    row = _Span.of(nth, block.rows, height)
+    output = _Span.of(index // band % strips, block.outputs, outputs)
+
+    @pl.when(tile < used[0])
+    def _() -> None:
+        expert = experts[tile]
+
+        # The weights stand on the left, the only side that Hopper takes from registers.
+        def step(nth: Array, total: Array) -> Array:
+            column = _Span.of(nth, block.inputs, inputs)
+            left = _load(weights, expert, output, column).astype(tiles.dtype)
+            right = _load(tiles, tile, row, column)
+            return total + jnp.dot(left, right.T, preferred_element_type=jnp.float32)
+
+        nothing = jnp.zeros((block.outputs, block.rows), jnp.float32)
+        total = lax.fori_loop(0, pl.cdiv(inputs, block.inputs), step, nothing)
+        if scales is not None:
+            total *= scales[expert, jnp.minimum(output.indices, outputs - 1)][:, None]
+        target, inside = _window(out, tile, row, output)
+        pltriton.store(target, total.T.astype(out.dtype), mask=inside)
+
+
+class _Span(NamedTuple):
+    """The nth run of `size` indices along an axis, which it may overhang."""
+
+    indices: Array
+    inside: Array
+
+    @classmethod
+    def of(cls, nth: Array, size: int, length: int) -> Self:
+        indices = nth * size + jnp.arange(size)
+        return cls(indices, indices < length if length % size else jnp.full(size, True))
+
+
+def _window(stack: Any, matrix: Array, rows: _Span, columns: _Span) -> tuple[Any, Array]:
+    """Part of one matrix of a stack, and which of its elements exist."""
+    window = stack.at[matrix, rows.indices[:, None], columns.indices[None, :]]
+    return window, rows.inside[:, None] & columns.inside[None, :]
+
+
+def _load(stack: Any, matrix: Array, rows: _Span, columns: _Span) -> Array:
+    window, inside = _window(stack, matrix, rows, columns)
+    return pltriton.load(window, mask=inside, other=0)
+
+
+def _power_of_2(size: int, most: int) -> int:
+    """The tensor cores take no side under 16."""
+    return min(max(pl.next_power_of_2(size), 16), most)
