@@ -25,6 +25,7 @@ class EngineConfig:
 
     model: str
     tokenizer: str | None = _setting(None, "Hub name or folder of a tokenizer, if not the model's.")
+    skip_tokenizer_init: bool = _setting(False, "Load no tokenizer: token ids in, and out.")
     dtype: Literal["auto", "bfloat16", "float32"] = _setting(
         "auto", "Type of the weights and KV. auto is bfloat16 wherever that is fast."
     )
@@ -52,6 +53,9 @@ class EngineConfig:
     max_num_seqs: int | None = _setting(None, "Most requests running at once.")
     max_logprobs: int = _setting(
         20, "Most top logprobs a request may ask for. -1 is no cap.", minimum=-1
+    )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _setting(
+        "raw_logprobs", "processed_logprobs are of the distribution that was sampled."
     )
     block_size: int = _setting(16, "Tokens in a block of the KV pool.")
     gpu_memory_utilization: float = _setting(

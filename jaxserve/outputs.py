@@ -1,6 +1,8 @@
 """What generation returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,10 @@ class CompletionOutput:
     """"stop", "length", "abort" or "error", once it has ended."""
     stop_reason: str | int | None = None
     """The stop string, stop id or error that ended it. None for the model's own end of text."""
+    weight_versions: list[int] = field(default_factory=list)
+    """For each token, the version of the weights that drew it."""
+    hidden_states: np.ndarray | None = field(default=None, compare=False)
+    """float32 `[tokens, width]`: for each token, the normed state that predicted it."""
 
 
 @dataclass(slots=True)
@@ -40,3 +46,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+    weight_version: int = 0
+    """Of the latest step that it took part in."""
+    prompt_hidden_states: np.ndarray | None = field(default=None, compare=False)
+    """Those that predicted each prompt token but the first."""

@@ -13,6 +13,13 @@ from jaxserve.structured_outputs import StructuredOutputsParams
 MAX_SAMPLES = 1024
 # Stop strings and bad words are looked for between steps, where every request waits for them.
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+_SWITCHES = (
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "hidden_states",
+    "detokenize",
+)
 
 
 class RequestOutputKind(enum.Enum):
@@ -49,6 +56,8 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    hidden_states: bool = False
+    detokenize: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
@@ -66,13 +75,14 @@ class SamplingParams:
         # With prompt logprobs, a request for no tokens still has something to return.
         self._check_integer("max_tokens", int(self.prompt_logprobs is None), optional=True)
         self._check_integer("min_tokens", 0, self.max_tokens)
-        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+        for name in _SWITCHES:
             self._require(name, getattr(self, name) in (True, False), "true or false")
         is_kind = isinstance(self.output_kind, RequestOutputKind)
         self._require("output_kind", is_kind, "a RequestOutputKind")
         is_form = isinstance(self.structured_outputs, StructuredOutputsParams | None)
         self._require("structured_outputs", is_form, "StructuredOutputsParams")
         self._copy_collections()
+        self._require("stop", self.detokenize or not self.stop, "empty if detokenize is false")
 
     @property
     def is_guided(self) -> bool:

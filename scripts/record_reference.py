@@ -96,7 +96,7 @@ def record_tiny(model: Any, lengths: tuple[int, ...], prefix: str = "") -> dict[
 
 def record_families(folder: Path) -> tuple[dict[str, Case], dict[str, Any]]:
     """Also each family's config, as transformers 5 writes it."""
-    cases, configs = {}, {}
+    cases, configs = dict[str, Case](), {}
     for name, options in FAMILIES.items():
         model = load(write_tiny_model(folder / name, **options))
         cases |= record_tiny(model, (20, 90), f"{name}/")
@@ -105,7 +105,7 @@ def record_families(folder: Path) -> tuple[dict[str, Case], dict[str, Any]]:
 
 
 def record_adapters(folder: Path) -> dict[str, Case]:
-    cases = {}
+    cases: dict[str, Case] = {}
     for name in ADAPTERS:
         base, path = load(write_tiny_model(folder / "base")), write_adapter(folder / name, name)
         cases |= record_tiny(peft.PeftModel.from_pretrained(base, path), (37,), f"{name}/")

@@ -52,7 +52,6 @@ ONLY_VALUES = {
     "-dp": ("1",),
     "--kv-offloading-backend": ("native",),
     "--lora-dtype": ("auto",),
-    "--logprobs-mode": ("raw_logprobs",),
     "--tokenizer-mode": ("auto", "hf"),
     "--runner": ("auto", "generate"),
     "--revision": ("main",),

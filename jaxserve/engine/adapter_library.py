@@ -42,7 +42,17 @@ class AdapterLibrary:
             return None
         if not isinstance(request, LoRARequest):
             raise RequestError("lora_request", f"must be a LoRARequest, not {brief(request)}")
-        return self.read(request.lora_path)
+        if request.lora_path is not None:
+            return self.read(request.lora_path)
+        if named := self.named.get(str(request.lora_name)):
+            return named.adapter
+        raise RequestError(
+            "lora_name", f"{brief(request.lora_name)} is not loaded: give a lora_path"
+        )
+
+    def clear(self) -> None:
+        self.named.clear()
+        self._read.cache_clear()
 
     def read(self, path: str | os.PathLike[str]) -> Adapter:
         """A folder is read again only if its files have changed."""

@@ -50,7 +50,7 @@ class AsyncStreams:
             if unfinished:
                 self._loop.abort(list(unfinished))
 
-    def _receive(self, news: list[Update] | Exception) -> None:
+    def receive(self, news: list[Update] | Exception) -> None:
         if isinstance(news, Exception):
             for failed in list(self._readers.values()):
                 if failed.event_loop is asyncio.get_running_loop():
@@ -75,4 +75,4 @@ class _Courier:
 
     def __call__(self, news: list[Update] | Exception) -> None:
         with suppress(RuntimeError):  # The event loop has closed, and nobody is left to tell.
-            self.event_loop.call_soon_threadsafe(self.streams._receive, news)
+            self.event_loop.call_soon_threadsafe(self.streams.receive, news)

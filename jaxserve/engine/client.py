@@ -10,6 +10,7 @@ from jaxserve.sampling_params import SamplingParams
 
 class EngineClient:
     def __init__(self, started: Started) -> None:
+        self._started = started
         self._engine = started.engine
         self._intake = started.intake
         self._sampling_defaults = started.sampling_defaults
@@ -27,3 +28,4 @@ class EngineClient:
     def close(self) -> None:
         """Stop the engine and free its memory. Open requests raise `EngineStoppedError`."""
         self._close()
+        self._intake.adapters.clear()

@@ -5,6 +5,7 @@ import time
 
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.job import Job, Update
+from jaxserve.engine.residence import Residence
 from jaxserve.engine.sample import Sample
 from jaxserve.engine.stats import Stats, StatsRecorder
 from jaxserve.profiling import host_phase
@@ -30,6 +31,7 @@ class Engine:
         self.scheduler = Scheduler(config, limits)
         self.runner = runner
         self.speculator = speculator
+        self.residence = Residence(runner, self.scheduler)
         self._offloader = offloader
         self._was_idle = False
         self._tokenizer = tokenizer
@@ -42,7 +44,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._jobs or self._in_flight or self.scheduler.blocks.host.restores)
+        return bool(self._in_flight or self.scheduler.has_work)
 
     def holds(self, job: Job) -> bool:
         return job in self._jobs
@@ -65,7 +67,9 @@ class Engine:
         updates = []
         for request in list(self._jobs.get(job, ())):
             self.scheduler.finish(request, "abort")
-            updates.append(self._report(request, None, time.monotonic()))
+            updates.append(
+                self._report(request, None, time.monotonic(), self.runner.weight_version)
+            )
         return updates
 
     def step(self) -> list[Update]:
@@ -80,11 +84,12 @@ class Engine:
         return updates + self._collect(step)
 
     def take_stats(self) -> Stats:
-        return self._recorder.take(self.scheduler)
+        return self._recorder.take(self.scheduler, self.residence.sleep_level)
 
     def close(self) -> None:
         if self._offloader:
             self._offloader.close()
+        self.residence.close()
         self.runner.close()
 
     def _schedule(self, offers: Offers | None) -> StepPlan:
@@ -121,9 +126,9 @@ class Engine:
             self._recorder.stepped(step.num_tokens, result.draft_outcomes)
             if self.speculator:
                 self.speculator.finished(step, result)
-            return self._commit(result)
+            return self._commit(result, step.weight_version)
 
-    def _commit(self, result: StepResult) -> list[Update]:
+    def _commit(self, result: StepResult, version: int) -> list[Update]:
         now = time.monotonic()
         for request, prompt_scores in result.prompt_scores:
             if (sample := self._samples.get(request)) and sample.prompt_scores is not None:
@@ -135,26 +140,28 @@ class Engine:
                 continue
             if token_ids and not (request.guide and self._samples[request].grammar_has_failed):
                 self.scheduler.commit(grant, token_ids)
-                updates.append(self._report(request, scores, now))
+                updates.append(self._report(request, scores, now, version))
             else:
-                updates += self._fail(request, now)
+                updates += self._fail(request, now, version)
         return updates
 
-    def _fail(self, request: Request, now: float) -> list[Update]:
+    def _fail(self, request: Request, now: float, version: int) -> list[Update]:
         """A NaN may have come from a shared block, so a request gets one more try on its own."""
         sample = self._samples[request]
         self.scheduler.finish(request, "error")
         if sample.is_isolated or sample.grammar_has_failed:
-            return [self._report(request, None, now)]
+            return [self._report(request, None, now, version)]
         sample.isolate()
         del self._samples[request], self._jobs[sample.job][request]
         self._samples[sample.request], self._jobs[sample.job][sample.request] = sample, None
-        self.scheduler.add(sample.request)
+        self.scheduler.add(sample.request, is_retry=True)
         return []
 
-    def _report(self, request: Request, scores: list[Scores] | None, now: float) -> Update:
+    def _report(
+        self, request: Request, scores: list[Scores] | None, now: float, version: int
+    ) -> Update:
         sample = self._samples[request]
-        update = sample.report(scores)
+        update = sample.report(scores, version)
         self._recorder.updated(sample, update, now)
         if update.finish_reason:
             if request.finish_reason is None:  # A stop string, which the scheduler can't see.

@@ -1,11 +1,11 @@
 """Checks each request at the door. JAX clamps a bad index silently, so none may get further."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from jaxserve.checks import brief, is_integer
+from jaxserve.checks import brief, is_integer, is_number
 from jaxserve.engine.adapter_library import AdapterLibrary
 from jaxserve.engine.job import Job
 from jaxserve.engine.rules import RuleMaker
@@ -16,10 +16,23 @@ from jaxserve.text.guide import Rules
 from jaxserve.text.reasoning import Thinking
 from jaxserve.text.tokenizer import Tokenizer
 
-Prompt = str | Mapping[str, Any]
-"""Text, or a mapping with `prompt` or `prompt_token_ids`, and optionally `cache_salt`."""
+Prompt = str | Sequence[int] | Mapping[str, Any]
+"""Text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`."""
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+
+
+def is_token_ids(value: Any) -> bool:
+    if isinstance(value, list | tuple | range):
+        return bool(value) and is_number(value[0])
+    return getattr(value, "ndim", 0) == 1 and value.dtype.kind in "iuf"
+
+
+def as_batch(prompts: Any) -> list[Any]:
+    is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+    if is_one or is_token_ids(prompts):
+        return [prompts]
+    return prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +61,7 @@ class Intake:
         if not is_integer(priority):
             raise RequestError("priority", f"must be an integer, not {brief(priority)}")
         params = replace(params)  # A checked copy: the caller may have edited theirs, or may yet.
-        text, token_ids, cache_salt = self._read_prompt(prompt)
+        text, token_ids, cache_salt = self.read_prompt(prompt)
         stop_token_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_token_ids |= self.eos_token_ids
@@ -92,10 +105,12 @@ class Intake:
         self.require_tokenizer("structured_outputs" if params.structured_outputs else "bad_words")
         return self.rule_maker.rules(params, thinking)
 
-    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
-        parts = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    def read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
+        parts: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if is_token_ids(prompt):
+            parts = {"prompt_token_ids": prompt}
         if not isinstance(parts, Mapping) or any(key not in _PROMPT_KEYS for key in parts):
-            expected = f"a string, or a dict with keys among {', '.join(_PROMPT_KEYS)}"
+            expected = f"a string, token ids, or a dict with keys among {', '.join(_PROMPT_KEYS)}"
             raise RequestError("prompt", f"must be {expected}, not {brief(prompt)}")
         text, token_ids, cache_salt = map(parts.get, _PROMPT_KEYS)
         if not (cache_salt is None or (isinstance(cache_salt, str) and cache_salt)):
@@ -125,6 +140,8 @@ class Intake:
                 setattr(params, name, self.vocab_size)
             if (count := getattr(params, name) or 0) > self.max_logprobs:
                 raise RequestError(name, f"is {count}, and max_logprobs is {self.max_logprobs}")
+        if params.hidden_states:  # They travel with the logprobs.
+            params.logprobs = params.logprobs or 0
         if params.stop:
             self.require_tokenizer("stop")
         allowed: Collection[int] = params.allowed_token_ids or range(self.vocab_size)

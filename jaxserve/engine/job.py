@@ -24,6 +24,8 @@ class Job:
     priority: int
     cache_salt: str | None
     adapter: Adapter | None = None
+    num_scored: int | None = None
+    """How many tokens at the prompt's end get `prompt_logprobs`. By default, all that can."""
     rules: Rules | None = None
     shown_token_ids: frozenset[int] = frozenset()
     """Special tokens that stay in the text."""
@@ -44,6 +46,7 @@ class Update:
     num_cached_tokens: int
     prompt_scores: list[Scores] | None
     """Set once for a job, in its first update."""
+    weight_version: int
 
 
 Listener = Callable[[list[Update] | Exception], None]

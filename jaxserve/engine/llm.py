@@ -3,16 +3,18 @@
 import itertools
 import os
 import queue
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from jaxserve.checks import brief
 from jaxserve.config import EngineConfig
-from jaxserve.engine.client import EngineClient
-from jaxserve.engine.intake import Prompt
+from jaxserve.engine.intake import Prompt, as_batch
 from jaxserve.engine.job import Job, Update
 from jaxserve.engine.output_builder import OutputBuilder
+from jaxserve.engine.scoring import continuation_logprobs, scoring_job
 from jaxserve.engine.startup import start_engine
+from jaxserve.engine.trainer_client import TrainerClient
 from jaxserve.errors import RequestError
 from jaxserve.lora_request import LoRARequest
 from jaxserve.outputs import RequestOutput
@@ -23,7 +25,7 @@ from jaxserve.text.messages import Message
 T = TypeVar("T")
 
 
-class LLM(EngineClient):
+class LLM(TrainerClient):
     """A model, ready to generate. `settings` are those of docs/settings.md.
 
     Threads may share one, and their requests then share its steps.
@@ -44,8 +46,7 @@ class LLM(EngineClient):
         priority: int | Sequence[int] = 0,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is invalid, none is run."""
-        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
-        batch: list[Any] = [prompts] if is_one else list(prompts)
+        batch = as_batch(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         requests = zip(
@@ -90,6 +91,30 @@ class LLM(EngineClient):
             prompts.append({"prompt": text, "prompt_token_ids": token_ids})
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
+    def score(
+        self,
+        contexts: Prompt | Sequence[Prompt],
+        continuations: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+    ) -> list[list[float]]:
+        """The raw logprob of each token of each continuation. One context may serve them all."""
+        endings, openings = as_batch(continuations), as_batch(contexts)
+        requests = zip(
+            _one_each(
+                "contexts",
+                openings * len(endings) if len(openings) == 1 else openings,
+                len(endings),
+            ),
+            endings,
+            self._request_ids,
+            map(self._intake.adapters.find, _one_each("lora_request", lora_request, len(endings))),
+            strict=False,
+        )
+        jobs = list(itertools.starmap(partial(scoring_job, self._intake), requests))
+        return list(map(continuation_logprobs, self._run(jobs, use_tqdm)))
+
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. Does nothing, and returns False, while a request runs."""
         return self._loop.call(lambda engine: engine.scheduler.reset_prefix_cache()).result()
@@ -101,6 +126,8 @@ class LLM(EngineClient):
         self.close()
 
     def _run(self, jobs: list[Job], shows_progress: bool) -> list[RequestOutput]:
+        if self.is_sleeping:
+            raise RuntimeError("the engine is asleep: call wake_up() first")
         builders = {job: OutputBuilder(job, self._intake.tokenizer) for job in jobs}
         inbox: queue.SimpleQueue[list[Update] | Exception] = queue.SimpleQueue()
         num_unfinished = sum(job.params.n for job in jobs)

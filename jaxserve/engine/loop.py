@@ -31,6 +31,7 @@ class EngineLoop:
         self._engine = engine
         self._listeners: dict[Job, Listener] = {}
         self._calls: queue.SimpleQueue[tuple[Callable, Future] | None] = queue.SimpleQueue()
+        self._when_idle: list[tuple[Callable, Future]] = []
         self._stopping = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="jaxserve-engine", daemon=True)
         self._thread.start()
@@ -62,6 +63,24 @@ class EngineLoop:
         future.set_exception(self.stopped.result())
         return future
 
+    def call_when_idle(self, function: Callable[[Engine], T]) -> Future[T]:
+        """Run it once the jobs submitted so far have ended. Later ones wait for it."""
+        future: Future[T] = Future()
+
+        def hold(engine: Engine) -> None:
+            engine.scheduler.hold()
+            with self._stopping:
+                if self.stopped.done():
+                    raise self.stopped.result()
+                self._when_idle.append((function, future))
+
+        def pass_on_failure(held: Future[None]) -> None:
+            if error := held.exception():
+                _fail(future, error)
+
+        self.call(hold).add_done_callback(pass_on_failure)
+        return future
+
     @property
     def is_alive(self) -> bool:
         return self._thread.is_alive()
@@ -78,12 +97,15 @@ class EngineLoop:
             if self.stopped.done():
                 return
             self.stopped.set_result(error)
+            waiting, self._when_idle = self._when_idle, []
+        for _, future in waiting:
+            _fail(future, error)
         for listener in set(self._listeners.copy().values()):
             listener(error)
         with suppress(queue.Empty):
             while True:
-                if (call := self._calls.get_nowait()) and call[1].set_running_or_notify_cancel():
-                    call[1].set_exception(error)
+                if call := self._calls.get_nowait():
+                    _fail(call[1], error)
         self._calls.put(None)
 
     def _run(self) -> None:
@@ -105,15 +127,30 @@ class EngineLoop:
         """Run what is queued, and wait for more while there is no work. False once closed."""
         while not (self._calls.empty() and self._engine.has_work):
             self.busy_with = None
-            if (call := self._calls.get()) is None:
+            if self._when_idle and not self._engine.has_work:
+                self._run_idle_calls()
+            elif call := self._calls.get():
+                self._run_call(*call)
+                del call  # It may hold a caller's arrays.
+            else:
                 return False
-            function, future = call
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(self._engine))
-                except Exception as error:
-                    future.set_exception(error)
         return True
+
+    def _run_idle_calls(self) -> None:
+        with self._stopping:
+            calls, self._when_idle = self._when_idle, []
+        for call in calls:
+            self._run_call(*call)
+        if self._engine.residence.sleep_level is None:
+            self._engine.scheduler.resume()
+        self._deliver([])
+
+    def _run_call(self, function: Callable, future: Future) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(self._engine))
+            except Exception as error:
+                future.set_exception(error)
 
     def _deliver(self, updates: list[Update]) -> None:
         stats = self._engine.take_stats()
@@ -127,3 +164,8 @@ class EngineLoop:
                 self._listeners.pop(update.job, None)
         for listener, its_updates in by_listener.items():
             listener(its_updates)
+
+
+def _fail(future: Future, error: BaseException) -> None:
+    if future.set_running_or_notify_cancel():
+        future.set_exception(error)

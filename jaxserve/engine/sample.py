@@ -16,7 +16,9 @@ class Sample:
     def __init__(self, job: Job, index: int, seed: int, tokenizer: Tokenizer | None) -> None:
         self.job, self.index = job, index
         self.num_reported = 0
-        self._text = TextStream(tokenizer, job.params, job.shown_token_ids) if tokenizer else None
+        self._text = None
+        if tokenizer and job.params.detokenize:
+            self._text = TextStream(tokenizer, job.params, job.shown_token_ids)
         self._start(job.prompt_token_ids, seed, job.cache_salt)
 
     @property
@@ -40,6 +42,7 @@ class Sample:
         is_first = self.index == self.num_reported == 0
         scores_prompt = is_first and job.params.prompt_logprobs is not None
         self.prompt_scores: list[Scores] | None = [] if scores_prompt else None
+        num_scored = prompt_len - 1 if job.num_scored is None else job.num_scored
         self._guide = TokenGuide(job.rules) if job.rules else None
         self.request = Request(
             token_ids=list(token_ids),
@@ -50,12 +53,12 @@ class Sample:
             stop_token_ids=job.stop_token_ids,
             priority=job.priority,
             cache_salt=cache_salt,
-            num_unscored=prompt_len - 1 if scores_prompt else 0,
+            num_unscored=num_scored if scores_prompt else 0,
             guide=self._guide,
             adapter=job.adapter,
         )
 
-    def report(self, scores: list[Scores] | None = None) -> Update:
+    def report(self, scores: list[Scores] | None, weight_version: int) -> Update:
         """An update of the tokens that the request has gained. It may end at a stop string."""
         request, params, stream = self.request, self.job.params, self._text
         first = self.num_reported
@@ -89,4 +92,5 @@ class Sample:
             stop_reason,
             request.num_cached_tokens or 0,
             prompt_scores,
+            weight_version,
         )

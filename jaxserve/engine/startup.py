@@ -16,6 +16,7 @@ from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
 from jaxserve.models.generation_config import read_eos_token_ids, read_sampling_defaults
 from jaxserve.models.loading import load_decoder
+from jaxserve.models.saving import Source
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend, choose_backend
 from jaxserve.ops.interface import PageShape
@@ -41,6 +42,8 @@ class Started(NamedTuple):
     limits: Limits
     sampling_defaults: dict[str, Any]
     """Arguments of `SamplingParams` that the model's authors recommend."""
+    config: EngineConfig
+    source: Source
 
 
 def start_engine(
@@ -79,7 +82,9 @@ def start_engine(
     has_tokenizer = Tokenizer.exists_in(tokenizer_folder)
     if config.tokenizer and not has_tokenizer:
         raise StartupError(f"{config.tokenizer!r} holds no tokenizer")
-    tokenizer = Tokenizer(tokenizer_folder) if has_tokenizer else None
+    tokenizer = (
+        Tokenizer(tokenizer_folder) if has_tokenizer and not config.skip_tokenizer_init else None
+    )
     eos_token_ids = read_eos_token_ids(folder, config_json)
     if tokenizer and tokenizer.hugging_face.eos_token_id is not None:
         eos_token_ids.add(tokenizer.hugging_face.eos_token_id)
@@ -102,7 +107,9 @@ def start_engine(
     )
     executor.state["weights"], structure = jax.tree.flatten(decoder)
     model = Model(spec, backend, limits, structure, companion.taps, limits.window_groups)
-    runner = Runner(executor, model, intake.max_logprobs)
+    runner = Runner(
+        executor, model, intake.max_logprobs, config.logprobs_mode == "processed_logprobs"
+    )
     speculator = (
         Speculator(speculation, recipe.build(runner), runner) if speculation and recipe else None
     )
@@ -118,7 +125,8 @@ def start_engine(
         f"{limits.max_num_seqs:,}",
     )
     engine = Engine(config, limits, runner, tokenizer, speculator, offloader)
-    return Started(engine, intake, limits, sampling_defaults)
+    source = Source.of(folder, config_json, checkpoint)
+    return Started(engine, intake, limits, sampling_defaults, config, source)
 
 
 def _first_device() -> jax.Device:

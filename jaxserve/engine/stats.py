@@ -27,6 +27,7 @@ class Stats:
     num_running: int = 0
     num_waiting: int = 0
     kv_cache_usage: float = 0
+    sleep_level: int | None = None
 
     total_preemptions: int = 0
     total_prefix_queries: int = 0
@@ -91,10 +92,10 @@ class StatsRecorder:
             )
             stats.finished.append(finished)
 
-    def take(self, scheduler: Scheduler) -> Stats:
+    def take(self, scheduler: Scheduler, sleep_level: int | None) -> Stats:
         stats, self._stats = self._stats, Stats()
         stats.num_running, stats.num_waiting = len(scheduler.running), len(scheduler.waiting)
-        stats.kv_cache_usage = scheduler.pool.usage
+        stats.kv_cache_usage, stats.sleep_level = scheduler.pool.usage, sleep_level
         stats.total_preemptions = scheduler.num_preemptions
         stats.total_prefix_queries = scheduler.cache.queried_tokens
         stats.total_prefix_hits = scheduler.cache.hit_tokens

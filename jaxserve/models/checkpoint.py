@@ -28,7 +28,7 @@ class Checkpoint:
     """Checks every name, shape and type against the spec before any tensor is read."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self._files = files = TensorFiles(folder)
+        self.files = files = TensorFiles(folder)
         self._shapes, self._names = spec.parameter_shapes(), tensor_names(spec)
         embedding, head = map(spec.family.tensor_name, ("embedding", "head"))
         has_spare_head = spec.tied_embeddings and head in files  # Writers keep either, or both.
@@ -48,5 +48,5 @@ class Checkpoint:
             )
 
     def read(self, parameter: str) -> np.ndarray:
-        tensors = [self._files.read(name) for name in self._names[parameter]]
+        tensors = [self.files.read(name) for name in self._names[parameter]]
         return np.stack(tensors) if len(self._shapes[parameter]) == 3 else tensors[0]

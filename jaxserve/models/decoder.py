@@ -27,28 +27,31 @@ class Decoded(NamedTuple):
     """The residual stream as it enters each layer, and last as it leaves them all."""
 
 
-class Head(nnx.Module):
+class Ends(nnx.Module):
+    """The embedding and the head, which may be one matrix."""
+
     def __init__(self, spec: ModelSpec, ops: DenseOps, read: ParameterSource) -> None:
         self.ops = ops
         self.norm = Norm(spec, ops, read("final_norm"))
-        matrix = read("embedding" if spec.tied_embeddings else "head")
-        self.projection = Projection(ops, matrix, int8=spec.int8_weights)
+        self.embedding = Projection(ops, read("embedding"), int8=spec.int8_weights)
+        self.untied = nnx.data(
+            None if spec.tied_embeddings else Projection(ops, read("head"), int8=spec.int8_weights)
+        )
 
-    @jax.named_scope("logits")
-    def __call__(self, hidden: Array, live: Array) -> Array:
-        return self.ops.logits(self.norm(hidden, live), self.projection.weight, live)
+    @property
+    def head(self) -> Projection:
+        return self.untied or self.embedding
+
+    def parameters(self) -> dict[str, Array]:
+        found = self.embedding.named(self.ops, "embedding") | self.norm.named("final_norm")
+        return found | (self.untied.named(self.ops, "head") if self.untied else {})
 
 
 class Decoder(nnx.Module):
     def __init__(self, spec: ModelSpec, ops: DenseOps, read: ParameterSource) -> None:
         self.spec, self.ops = spec, ops
         # The largest matrices go first, while there is most room to pack them.
-        self.head = Head(spec, ops, read)
-        self.embedding = nnx.data(
-            None
-            if spec.tied_embeddings
-            else Projection(ops, read("embedding"), int8=spec.int8_weights)
-        )
+        self.ends = Ends(spec, ops, read)
         self.layers = nnx.List(
             Layer(spec, ops, _within(f"layers.{index}.", read), index)
             for index in range(spec.num_layers)
@@ -67,7 +70,7 @@ class Decoder(nnx.Module):
         """`places` and `changes` go by layer. By default each has its own pool, and no adapter."""
         spec, pools = self.spec, list(kv)
         with jax.named_scope("embed"):
-            x = self.ops.embed(token_ids, (self.embedding or self.head.projection).weight)
+            x = self.ops.embed(token_ids, self.ends.embedding.weight)
             if spec.family.scales_embedding:
                 x *= spec.hidden_size**0.5
             full, windowed = (Step.at(spec, positions, live, attend, w) for w in (False, True))
@@ -79,6 +82,10 @@ class Decoder(nnx.Module):
             x, pools[place.pool] = layer(x, pools[place.pool], step)
             stream.append(x)
         return Decoded(x, pools, stream)
+
+    @jax.named_scope("logits")
+    def head(self, hidden: Array, live: Array) -> Array:
+        return self.ops.logits(self.ends.norm(hidden, live), self.ends.head.weight, live)
 
 
 def _within(prefix: str, read: ParameterSource) -> ParameterSource:

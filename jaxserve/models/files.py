@@ -19,7 +19,7 @@ SMALL_FILES = (
     "merges.txt",
     "chat_template.*",
 )
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "jaxserve.json", "orbax/*")
 
 
 def locate(name: str, patterns: tuple[str, ...]) -> Path:

@@ -22,6 +22,7 @@ FUSED = {
     "down": ("down",),
 }
 """The products of a layer, and the matrices in each."""
+_BIASES, _HEAD_NORMS = ("query_bias", "key_bias", "value_bias"), ("query_norm", "key_norm")
 
 
 class Attend(Protocol):
@@ -68,11 +69,17 @@ class Projection(nnx.Module):
     def __init__(
         self, ops: DenseOps, *matrices: Array, gated: bool = False, int8: bool = False
     ) -> None:
+        self.is_stack = matrices[0].ndim == 3
         self.packed = nnx.Param(_pack(ops, matrices, gated, int8))
 
     @property
     def weight(self) -> PackedWeight:
         return self.packed.get_value()
+
+    def named(self, ops: DenseOps, *names: str) -> dict[str, Array]:
+        """Its matrices, as they were given."""
+        unpack = jax.vmap(ops.unpack) if self.is_stack else ops.unpack
+        return dict(zip(names, unpack(self.weight), strict=True))
 
 
 class Norm(nnx.Module):
@@ -82,6 +89,9 @@ class Norm(nnx.Module):
 
     def __call__(self, x: Array, live: Array) -> Array:
         return self.ops.rms_norm(x, self.scale[...], self.epsilon, live, self.offset)
+
+    def named(self, name: str) -> dict[str, Array]:
+        return {name: self.scale[...]}
 
 
 class Output(nnx.Module):
@@ -97,6 +107,11 @@ class Output(nnx.Module):
         total = self.ops.add_linear(start, inputs, self.projection.weight, live, change)
         return x + self.norm(total, live).astype(x.dtype) if self.norm else total
 
+    def named(self, matrix: str, norm: str) -> dict[str, Array]:
+        return self.projection.named(self.ops, matrix) | (
+            self.norm.named(norm) if self.norm else {}
+        )
+
 
 class Mlp(nnx.Module):
     def __init__(self, spec: ModelSpec, ops: DenseOps, read: ParameterSource) -> None:
@@ -111,6 +126,11 @@ class Mlp(nnx.Module):
             inputs, self.gate_up.weight, step.live, change, self.activation
         )
         return self.down(x, gated, step.live, step.changes.get("down"))
+
+    def parameters(self) -> dict[str, Array]:
+        return self.gate_up.named(self.ops, "gate", "up") | self.down.named(
+            "down", "mlp_output_norm"
+        )
 
 
 class Mixture(nnx.Module):
@@ -133,6 +153,13 @@ class Mixture(nnx.Module):
             renormalize=self.renormalize,
         )
 
+    def parameters(self) -> dict[str, Array]:
+        return (
+            self.router.named(self.ops, "router")
+            | self.gate_up.named(self.ops, "expert_gate", "expert_up")
+            | self.down.named(self.ops, "expert_down")
+        )
+
 
 class Layer(nnx.Module):
     def __init__(
@@ -143,9 +170,9 @@ class Layer(nnx.Module):
         self.scale, self.window = spec.attention_scale, spec.window_of(index)
         self.attention_norm = Norm(spec, ops, read("attention_norm"))
         self.query_key_value = Projection(ops, *map(read, FUSED["query_key_value"]), int8=int8)
-        biases = ("query_bias", "key_bias", "value_bias") if family.has_qkv_bias else ()
+        biases = _BIASES if family.has_qkv_bias else ()
         self.biases = nnx.List(nnx.Param(read(name)) for name in biases)
-        norms = ("query_norm", "key_norm") if family.has_qk_norm else ()
+        norms = _HEAD_NORMS if family.has_qk_norm else ()
         self.head_norms = nnx.List(Norm(spec, ops, read(name)) for name in norms)
         scale = read("attention_output_norm") if family.has_output_norms else None
         self.output = Output(spec, ops, read("output"), scale)
@@ -183,3 +210,15 @@ class Layer(nnx.Module):
             x = self.output(x, attended.reshape(len(x), -1), step.live, step.changes.get("output"))
         with jax.named_scope("mlp"):
             return self.mlp(x, self.mlp_norm(x, step.live), step), kv
+
+    def parameters(self) -> dict[str, Array]:
+        """What it read, unpacked."""
+        return {
+            **self.attention_norm.named("attention_norm"),
+            **self.query_key_value.named(self.ops, *FUSED["query_key_value"]),
+            **{name: bias[...] for name, bias in zip(_BIASES, self.biases, strict=False)},
+            **{n: norm.scale[...] for n, norm in zip(_HEAD_NORMS, self.head_norms, strict=False)},
+            **self.output.named("output", "attention_output_norm"),
+            **self.mlp_norm.named("mlp_norm"),
+            **self.mlp.parameters(),
+        }

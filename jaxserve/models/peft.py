@@ -42,7 +42,10 @@ def read_peft_folder(folder: Path) -> dict[str, Pair]:
         pairs = pair_tensors(load_file(folder / WEIGHTS_FILE))
     except (SafetensorError, OSError, TypeError) as error:
         raise AdapterError(f"has no readable {WEIGHTS_FILE}: {error}") from error
-    return {module: (a, b * _scale(config, module, len(a))) for module, (a, b) in pairs.items()}
+    return {
+        module: (a, b.astype("float32") * _scale(config, module, len(a)))
+        for module, (a, b) in pairs.items()
+    }
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:

@@ -83,12 +83,14 @@ class ModelSpec:
             shapes |= {"attention_output_norm": (hidden,), "mlp_output_norm": (hidden,)}
         return shapes
 
+    def end_shapes(self) -> Shapes:
+        table = self.vocab_size, self.hidden_size
+        shapes: Shapes = {"embedding": table, "final_norm": (self.hidden_size,)}
+        return shapes if self.tied_embeddings else shapes | {"head": table}
+
     def parameter_shapes(self) -> Shapes:
         """The canonical parameters: unfused, with matrices as `[outputs, inputs]`."""
-        hidden = self.hidden_size
-        shapes: Shapes = {"embedding": (self.vocab_size, hidden), "final_norm": (hidden,)}
-        if not self.tied_embeddings:
-            shapes["head"] = (self.vocab_size, hidden)
+        shapes = self.end_shapes()
         for index in range(self.num_layers):
             layer = self.layer_shapes(index)
             shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}

@@ -1,6 +1,6 @@
-"""A folder of safetensors, read one tensor at a time."""
+"""A checkpoint's tensors, in safetensors or in Orbax, read one at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +10,9 @@ from safetensors import SafetensorError, safe_open
 
 from jaxserve.errors import StartupError
 from jaxserve.models.files import read_json
+from jaxserve.models.orbax_files import OrbaxFiles
 
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64")
 
 
 class _Stored(NamedTuple):
@@ -24,7 +25,10 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._stored: dict[str, _Stored] = {}
-        for path in _weight_files(folder):
+        self._orbax = OrbaxFiles(folder) if OrbaxFiles.exist_in(folder) else None
+        for name, entry in self._orbax.entries.items() if self._orbax else ():
+            self._stored[name] = _Stored(folder, entry.shape, entry.dtype)
+        for path in () if self._orbax else _weight_files(folder):
             try:
                 self._index(path)
             except (SafetensorError, OSError) as error:
@@ -33,7 +37,12 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
     def read(self, name: str) -> np.ndarray:
+        if self._orbax:
+            return self._orbax.read(name)
         # Opened anew each time: the pages of a file that stayed mapped would be a second copy.
         with safe_open(self._stored[name].path, "np") as file:
             return file.get_tensor(name)
@@ -42,7 +51,8 @@ class TensorFiles:
         """These float tensors must be all there is, but for names that start as `ignored` do."""
         for name, (path, shape, dtype) in self._stored.items():
             if name not in expected:
-                if name.startswith(ignored):
+                # Old checkpoints store RoPE's constants.
+                if name.startswith(ignored) or name.endswith("rotary_emb.inv_freq"):
                     continue
                 raise StartupError(f"{path} holds {name}, which config.json has no place for")
             if dtype not in _FLOAT_TYPES:
@@ -61,11 +71,8 @@ class TensorFiles:
             for name in file.keys():  # noqa: SIM118  It is not a dict.
                 if name in self._stored:
                     raise StartupError(f"{name} is in both {self._stored[name].path} and {path}")
-                if not name.endswith("rotary_emb.inv_freq"):  # Old checkpoints store this constant.
-                    tensor = file.get_slice(name)
-                    self._stored[name] = _Stored(
-                        path, tuple(tensor.get_shape()), tensor.get_dtype()
-                    )
+                tensor = file.get_slice(name)
+                self._stored[name] = _Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
 
 
 def _weight_files(folder: Path) -> list[Path]:

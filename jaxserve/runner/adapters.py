@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.models.adapter import Adapter, Pair
+from jaxserve.models.adapter import Adapter, Pair, Pairs
 from jaxserve.models.layer import FUSED
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.interface import LowRank
@@ -28,28 +28,26 @@ class Adapters:
             executor.programs["load_adapter"] = Program(
                 partial(_load, model), {1: blank}, updates=("adapters",)
             )
-            executor.allocate(lambda: {"adapters": _blank(model, blank[1])})
+            executor.allocate(lambda: {"adapters": _blank(model, blank[1])}, lasts=True)
 
     def load(self, slot: int, adapter: Adapter) -> None:
         self._executor.execute(Command("load_adapter", 1, self._payload(slot, adapter)))
 
     def _payload(self, slot: int, adapter: Adapter) -> tuple[np.ndarray, dict[str, Pair]]:
-        """Each matrix's pairs, stacked by layer and padded with zeros to the largest rank."""
-        spec, rank, dtype = (
-            self._model.spec,
-            self._model.limits.adapter_rank,
-            self._model.backend.dtype,
+        return np.array(slot, np.int32), adapter.stacks or stack_pairs(self._model, adapter.pairs)
+
+
+def stack_pairs(model: Model, pairs: Pairs, xp: Any = np) -> dict[str, Pair]:
+    """Each matrix's pairs, stacked by layer and padded with zeros to the largest rank."""
+    rank, dtype, stacks = model.limits.adapter_rank, model.backend.dtype, {}
+    for matrix, (outputs, inputs) in adapted_shapes(model.spec).items():
+        nothing = np.zeros((0, inputs), dtype), np.zeros((outputs, 0), dtype)
+        own = [pairs.get((layer, matrix), nothing) for layer in range(model.spec.num_layers)]
+        stacks[matrix] = (
+            xp.stack([xp.pad(a.astype(dtype), ((0, rank - len(a)), (0, 0))) for a, _ in own]),
+            xp.stack([xp.pad(b.astype(dtype), ((0, 0), (0, rank - len(a)))) for a, b in own]),
         )
-        stacks = {
-            matrix: (
-                np.zeros((spec.num_layers, rank, inputs), dtype),
-                np.zeros((spec.num_layers, outputs, rank), dtype),
-            )
-            for matrix, (outputs, inputs) in adapted_shapes(spec).items()
-        }
-        for (layer, matrix), (a, b) in adapter.pairs.items():
-            stacks[matrix][0][layer, : len(a)], stacks[matrix][1][layer, :, : len(a)] = a, b
-        return np.array(slot, np.int32), stacks
+    return stacks
 
 
 def adapted_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

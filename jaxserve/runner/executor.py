@@ -4,10 +4,11 @@ A command is plain data, so the stream could be replayed on another host.
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -53,13 +54,33 @@ class Executor:
         self.programs: dict[str, Program] = {}
         self.state: dict[str, Any] = {}
         self._compiled: dict[tuple[str, int], Compiled] = {}
+        self._scratch: dict[tuple[str, ...], Callable[[], dict[str, Any]]] = {}
 
     @property
     def num_compiled(self) -> int:
         return len(self._compiled)
 
-    def allocate(self, create: Callable[[], dict[str, Any]]) -> None:
-        self.state |= jax.jit(create, out_shardings=self.sharding)()
+    def allocate(self, create: Callable[[], dict[str, Any]], lasts: bool = False) -> None:
+        """Unless it `lasts`, the state is of no use while the engine is idle, but as a cache."""
+        allocate = jax.jit(create, out_shardings=self.sharding)
+        self.state |= (created := allocate())
+        if not lasts:
+            self._scratch[tuple(created)] = allocate
+
+    def release(self, names: Iterable[str] | None = None) -> None:
+        """Frees state, by default all that doesn't last. Its shapes stay, to compile against."""
+
+        def free(array: Any) -> jax.ShapeDtypeStruct:
+            if isinstance(array, jax.Array):
+                array.block_until_ready().delete()
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding)
+
+        for name in chain.from_iterable(self._scratch) if names is None else names:
+            self.state[name] = jax.tree.map(free, self.state[name])
+
+    def reallocate(self) -> None:
+        for allocate in self._scratch.values():
+            self.state |= allocate()
 
     def execute(self, command: Command) -> Any:
         """Launches the command, and returns its result without waiting for it."""
@@ -92,11 +113,14 @@ class Executor:
 
     def warm_up(self) -> None:
         """Compile every program at every size, and run each once. Call it before any request."""
-        commands = [
-            Command(name, size, payload)
-            for name, program in self.programs.items()
-            for size, payload in program.idle_payloads.items()
-        ]
+        self.compile_all()
+        for command in self._idle_commands():
+            self.execute(command)
+        jax.block_until_ready(self.state)
+
+    def compile_all(self) -> None:
+        if not (commands := [c for c in self._idle_commands() if c[:2] not in self._compiled]):
+            return
         pool = ThreadPoolExecutor(os.cpu_count())
         with progress_bar("Compiling", len(commands)) as advance, ExitStack() as on_exit:
             on_exit.callback(pool.shutdown, cancel_futures=True)  # Ctrl-C needn't wait for them.
@@ -105,10 +129,14 @@ class Executor:
             for done in as_completed(compiling):
                 self._compiled[compiling[done][:2]] = done.result()
                 advance(1)
-        for command in commands:
-            self.execute(command)
-        jax.block_until_ready(self.state)
 
     def close(self) -> None:
-        self.state.clear()
-        self._compiled.clear()
+        for held in (self.state, self.programs, self._compiled, self._scratch):
+            held.clear()
+
+    def _idle_commands(self) -> list[Command]:
+        return [
+            Command(name, size, payload)
+            for name, program in self.programs.items()
+            for size, payload in program.idle_payloads.items()
+        ]

@@ -1,6 +1,7 @@
 """A launched step's results, which reach the host when they are asked for."""
 
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -38,13 +39,28 @@ class LaunchedStep(NamedTuple):
     samples: Array | None
     scorings: list[tuple[Request, int, Array]]
     """A request, how many of the rows are live, and the rows."""
+    hidden_states: list[Array]
+    """Rows for the requests that want them: first of their picks, then of their scorings."""
+    weight_version: int
 
     def wait(self) -> StepResult:
         prompt_scores = [
             (request, unpack_scores(np.asarray(rows)[:count], request.params.prompt_logprobs or 0))
             for request, count, rows in self.scorings
         ]
-        return StepResult(list(self.sampled_tokens()), prompt_scores)
+        result = StepResult(list(self.sampled_tokens()), prompt_scores)
+        if self.hidden_states:
+            self._attach_hidden_states(result)
+        return result
+
+    def _attach_hidden_states(self, result: StepResult) -> None:
+        states = chain.from_iterable(map(np.asarray, self.hidden_states))
+        wanted = [(g.request, 1 + len(g.drafts), scores or []) for g, _, scores in result.samples]
+        wanted += [(request, len(scores), scores) for request, scores in result.prompt_scores]
+        for request, count, scores in wanted:
+            if request.params.hidden_states:
+                own = zip(scores, list(islice(states, count)), strict=False)
+                scores[:] = [entry._replace(hidden_state=state.copy()) for entry, state in own]
 
     def sampled_tokens(self) -> Iterator[Sampled]:
         if self.samples is None:

@@ -17,9 +17,11 @@ from jaxserve.runner.buckets import row_buckets, token_buckets
 from jaxserve.runner.executor import Command, Executor, Program
 from jaxserve.runner.forward import Trace, forward
 from jaxserve.runner.guidance import Guidance
+from jaxserve.runner.hidden_states import HiddenStates
 from jaxserve.runner.model import Model
 from jaxserve.runner.results import LaunchedStep
 from jaxserve.runner.sample import sample, score
+from jaxserve.runner.weights import Weights
 from jaxserve.sampling.adjustments import TokenTables
 from jaxserve.sampling.masks import mask_bytes
 from jaxserve.sampling.settings import is_adjusted
@@ -29,7 +31,9 @@ _ADMISSIONS_PER_LAUNCH = 16
 
 
 class Runner:
-    def __init__(self, executor: Executor, model: Model, max_logprobs: int) -> None:
+    def __init__(
+        self, executor: Executor, model: Model, max_logprobs: int, reports_as_sampled: bool = False
+    ) -> None:
         """The executor holds the model's weights already."""
         self.executor, self.model = executor, model
         limits, is_cpu = model.limits, executor.is_cpu
@@ -40,9 +44,12 @@ class Runner:
         # Prompt logprobs go a few rows at a time, so that their memory is bounded.
         self._score_size = 32 if is_cpu else 256
         self.layouts = {n: BatchLayout(n, limits) for n in self.token_buckets.sizes}
-        executor.programs |= self._programs(max_logprobs)
+        executor.programs |= self._programs(max_logprobs, reports_as_sampled)
         self._guidance = Guidance(executor, model.spec.vocab_size, limits.max_drafts > 0)
         self._adapters = Adapters(executor, model)
+        self._hidden_states = HiddenStates(executor, model, self._score_size)
+        self.weights = Weights(executor, model)
+        self.weight_version = 0
         self._previous: LaunchedStep | None = None
         executor.allocate(self._blank_state)
 
@@ -64,7 +71,10 @@ class Runner:
             samples = execute(Command("sample", self._pick_buckets.fit(num_picks), None))
             samples.copy_to_host_async()
         scorings = [chunk for scoring in plan.scorings for chunk in self._score(scoring)]
-        self._previous = LaunchedStep(start_time, num_tokens, sampled, samples, scorings)
+        states = self._hidden_states.read(plan)
+        self._previous = LaunchedStep(
+            start_time, num_tokens, sampled, samples, scorings, states, self.weight_version
+        )
         return self._previous
 
     def warm_up(self) -> None:
@@ -108,7 +118,7 @@ class Runner:
             "trace": Trace.blank(model),
         }
 
-    def _programs(self, max_logprobs: int) -> dict[str, Program]:
+    def _programs(self, max_logprobs: int, reports_as_sampled: bool) -> dict[str, Program]:
         model, admit_size, score_size = self.model, _ADMISSIONS_PER_LAUNCH, self._score_size
         no_tables = np.array(rows.NO_ROW, np.int32), TokenTables.blank(model.spec.vocab_size)
         return {
@@ -119,7 +129,7 @@ class Runner:
                 idle_payloads={size: layout.pack([]) for size, layout in self.layouts.items()},
             ),
             "sample": Program(
-                partial(sample, model, max_logprobs),
+                partial(sample, model, max_logprobs, reports_as_sampled),
                 reads=("weights", "trace", "settings", "masks"),
                 updates=("rows", "tables"),
                 idle_payloads=dict.fromkeys(self._pick_buckets.sizes),

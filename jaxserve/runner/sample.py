@@ -9,7 +9,7 @@ from jaxserve.runner.forward import Trace
 from jaxserve.runner.model import Model
 from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW, Rows
 from jaxserve.sampling.adjustments import TokenTables, adjust, count_drafts
-from jaxserve.sampling.choice import choose
+from jaxserve.sampling.choice import as_sampled, choose
 from jaxserve.sampling.logprobs import pack_scores, pack_without_scores
 from jaxserve.sampling.masks import apply_masks
 from jaxserve.sampling.settings import Settings
@@ -23,6 +23,7 @@ BROKEN = -2
 def sample(
     model: Model,
     max_logprobs: int,
+    reports_as_sampled: bool,
     size: int,
     payload: None,
     weights: list[Array],
@@ -54,14 +55,21 @@ def sample(
 
     # Options cost nothing in a step where no request uses them. Logits that passed through a
     # branch would be copied, so each branch makes its own choice.
+    is_adjusted = (is_live & (settings.is_adjusted | settings.is_guided)).any()
     token_ids, accepted = lax.cond(
-        (is_live & (settings.is_adjusted | settings.is_guided)).any(),
+        is_adjusted,
         lambda: choose(ops, adjusted(), settings, positions, drafts, live),
         lambda: choose(ops, logits, settings, positions, drafts, live),
     )
+
+    def reported() -> Array:
+        if not reports_as_sampled:
+            return logits
+        return as_sampled(ops, lax.cond(is_adjusted, adjusted, lambda: logits), settings, live)
+
     result = lax.cond(
         (is_live & settings.wants_logprobs).any(),
-        lambda: pack_scores(ops, logits, token_ids, max_logprobs, live),
+        lambda: pack_scores(ops, reported(), token_ids, max_logprobs, live),
         lambda: pack_without_scores(token_ids, max_logprobs),
     )
 

@@ -1,4 +1,4 @@
-"""Logprobs of the model's own distribution, before any option has changed it.
+"""Logprobs of a token and of the likeliest ones.
 
 A row's results are packed into int32s, floats by their bits, to cross to the host in one transfer:
 
@@ -23,6 +23,7 @@ class Scores(NamedTuple):
     rank: int
     top_ids: list[int]
     top_logprobs: list[float]
+    hidden_state: np.ndarray | None = None
 
 
 @jax.named_scope("logprobs")

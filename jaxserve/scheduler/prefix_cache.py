@@ -77,7 +77,7 @@ class PrefixCache:
             return  # As in most steps.
         num_final = min(request.num_computed, len(request.token_ids) - self._lookahead)
         num_full = num_final // self._block_size
-        if self._enabled and num_full > request.num_published_blocks:
+        if self._enabled and not request.has_stale_kv and num_full > request.num_published_blocks:
             for index in range(request.num_published_blocks, num_full):
                 self._pool.publish(request.blocks[index], self._hash(request, index))
                 if request.window_blocks and (column := request.window_blocks[index]):

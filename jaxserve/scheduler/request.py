@@ -62,6 +62,8 @@ class Request:
     adapter_slot: int = NO_ADAPTER
     block_hashes: list[bytes] = field(default_factory=list)
     num_published_blocks: int = 0
+    has_stale_kv: bool = False
+    """Whether earlier weights computed some of its KV, which no other prompt may then take."""
     num_computed: int = 0
     num_pending: int = 0
     """Tokens that launched steps will sample, at most. The device knows them before the host."""

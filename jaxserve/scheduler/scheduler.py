@@ -32,11 +32,29 @@ class Scheduler:
         self._adapters = AdapterSlots(limits.adapter_slots, self.waiting)
         self.running: dict[Request, None] = {}  # An ordered set.
         self.num_preemptions = 0
+        self._held: set[Request] | None = None
 
-    def add(self, request: Request) -> None:
+    @property
+    def has_work(self) -> bool:
+        num_unheld = len(self.waiting) - len(self._held or ())
+        return bool(self.running or num_unheld or self.blocks.host.restores)
+
+    def add(self, request: Request, is_retry: bool = False) -> None:
         priority = request.priority if self._config.scheduling_policy == "priority" else 0
         request.rank = (priority, next(self._arrivals))
-        self.waiting.push(request)
+        if self._held is None or is_retry:
+            self.waiting.push(request)
+        else:
+            self._held.add(request)
+            self.waiting.park(request)
+
+    def hold(self) -> None:
+        """New requests wait from now until `resume`. Those that came before go on."""
+        self._held = self._held or set()
+
+    def resume(self) -> None:
+        self.waiting.unpark(self._held or ())
+        self._held = None
 
     def schedule(self, offers: Offers | None = None) -> StepPlan:
         preemptions_before = self.num_preemptions
@@ -71,6 +89,8 @@ class Scheduler:
         request.finish_reason = reason
         if request.row is None:
             self.waiting.remove(request)
+            if self._held:
+                self._held.discard(request)
         else:
             self._evict(request)
         if reason == "error":  # A NaN reaches back through its chunk, so no block of it is safe.
@@ -81,6 +101,12 @@ class Scheduler:
         if not self.running:
             self.blocks.forget_all()
         return not self.running
+
+    def outdate_kv(self) -> None:
+        """The weights have changed. Running requests keep their KV, but only for themselves."""
+        self.blocks.forget_all()
+        for request in self.running:
+            request.has_stale_kv = True
 
     def check(self) -> None:
         self.blocks.check(self.running)
@@ -161,6 +187,7 @@ class Scheduler:
         if not (fits_budget and self.blocks.take(request, prefix)):
             return None
         self._adapters.acquire(request)
+        request.has_stale_kv = bool(sibling and sibling.has_stale_kv)
         request.row = self._free_rows.pop()
         self.running[request] = None
         if request.num_cached_tokens is None:

@@ -62,7 +62,7 @@ def test_using_the_tokenizer_leaves_prompts_alone(tiny_llm):
     assert len(generate(tiny_llm, "zzzzz", greedy())[0].prompt_token_ids) == 6
 
 
-@pytest.mark.parametrize("prompts", [None, 5, b"", [[1, 2]]])
+@pytest.mark.parametrize("prompts", [None, 5, b"", [[[1, 2]]], [[]], [0.5]])
 def test_what_is_no_prompt_is_refused_by_name(tiny_llm, prompts):
     with pytest.raises(ValueError, match=r"^prompt "):
         generate(tiny_llm, prompts, greedy())

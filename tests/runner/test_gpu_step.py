@@ -39,7 +39,7 @@ POOL_VALUES = LIMITS.num_blocks * LIMITS.block_size * 8 * 128  # One layer's key
 class AbstractExecutor(Executor):
     """Its state has shapes and no memory."""
 
-    def allocate(self, create):
+    def allocate(self, create, lasts=False):
         self.state |= jax.tree.map(
             lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding),
             jax.eval_shape(create),

@@ -1,0 +1,78 @@
+"""What an engine keeps on the device, as a trainer changes it. It runs on the engine's thread."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxserve.models.huge_pages import prefer_huge_pages
+from jaxserve.models.parameters import Flat, Params
+from jaxserve.runner import Runner
+from jaxserve.scheduler import Scheduler
+
+_DISCARDED = "sleep(level=2) discarded the weights: call update_weights first"
+
+
+class Residence:
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self._runner, self._executor, self._scheduler = runner, runner.executor, scheduler
+        self.sleep_level: int | None = None
+        self._on_host: dict[str, Any] = {}
+        self._is_discarded = False
+
+    def read_weights(self, then: Callable[[Flat], Flat] = dict) -> Params:
+        if self._is_discarded:
+            raise RuntimeError(_DISCARDED)
+        if "weights" not in self._on_host:
+            return self._runner.weights.read(then)
+        self._bring_back("weights")
+        params = self._runner.weights.read(then)
+        self._send_away("weights")
+        return params
+
+    def write_weights(self, flat: Flat) -> int:
+        self._scheduler.outdate_kv()
+        self._runner.weights.write(flat)
+        self._on_host.pop("weights", None)
+        self._is_discarded = False
+        self._runner.weight_version += 1
+        return self._runner.weight_version
+
+    def sleep(self, level: int) -> None:
+        """Call it when the engine is idle. Prefixes in host memory stay good."""
+        self._scheduler.pool.forget_hashes()
+        self._executor.release()
+        self.sleep_level = max(level, self.sleep_level or 0)
+        if level == 2:
+            self._on_host.pop("weights", None)
+            self._executor.release(["weights"])
+            self._is_discarded = True
+        for name in ("weights", "draft_weights", "adapters") if level else ():
+            leaves = jax.tree.leaves(self._executor.state.get(name))
+            if leaves and isinstance(leaves[0], jax.Array):
+                self._send_away(name)
+
+    def wake_up(self) -> None:
+        if self._is_discarded:
+            raise RuntimeError(_DISCARDED)
+        if self.sleep_level is not None:
+            for name in list(self._on_host):
+                self._bring_back(name)
+            self._executor.reallocate()
+            self.sleep_level = None
+
+    def close(self) -> None:
+        self._on_host.clear()
+
+    def _send_away(self, name: str) -> None:
+        self._on_host[name] = jax.tree.map(np.array, self._executor.state[name])
+        self._executor.release([name])
+
+    def _bring_back(self, name: str) -> None:
+        executor = self._executor
+        executor.state[name] = jax.device_put(
+            self._on_host[name], executor.sharding, may_alias=False
+        )
+        prefer_huge_pages(executor.state[name])
+        del self._on_host[name]

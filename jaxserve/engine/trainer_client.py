@@ -1,0 +1,104 @@
+"""The half of `LLM` that a trainer uses. docs/research.md is its manual."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+
+import jax
+from jax import Array
+
+from jaxserve.checks import brief
+from jaxserve.engine.adapter_library import NamedAdapter
+from jaxserve.engine.array_adapters import AdapterMaker
+from jaxserve.engine.client import EngineClient
+from jaxserve.engine.core import Engine
+from jaxserve.errors import RequestError
+from jaxserve.lora_request import LoRARequest
+from jaxserve.models import dense
+from jaxserve.models.parameters import Params, as_tensors, check_params
+from jaxserve.models.saving import new_folder, save_model
+
+T = TypeVar("T")
+
+
+class TrainerClient(EngineClient):
+    @property
+    def params(self) -> Params:
+        """A new copy of the weights, in the engine's type, as a tree of plain arrays."""
+
+        def read(engine: Engine) -> Params:
+            engine.runner.weights.prepare()  # So that not even the first update compiles.
+            return engine.residence.read_weights()
+
+        return _wait(self._loop.call(read))
+
+    @property
+    def weight_version(self) -> int:
+        """0 at first, and one more after each `update_weights`."""
+        return self._engine.runner.weight_version
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._engine.residence.sleep_level is not None
+
+    def update_weights(self, params: Any, *, mode: Literal["wait", "keep"] = "wait") -> int:
+        """Take a tree like `params`, or arrays under Hugging Face's names. Returns its version.
+
+        With "wait", open requests first finish on the old weights. With "keep", they carry on.
+        """
+        if mode not in ("wait", "keep"):
+            raise RequestError("mode", f'must be "wait" or "keep", not {brief(mode)}')
+        flat = check_params(params, self._engine.runner.model.spec)
+        call: Callable = self._loop.call_when_idle if mode == "wait" else self._loop.call
+        return _wait(call(lambda engine: engine.residence.write_weights(flat)))
+
+    def update_adapter(self, name: str, params: Any, *, scale: float = 1.0) -> LoRARequest:
+        """Make or replace a LoRA adapter, which adds `scale * lora_B @ lora_A` to each matrix."""
+        if not (name and isinstance(name, str)):
+            raise RequestError("name", f"must be a non-empty string, not {brief(name)}")
+        adapter = self._adapter_maker.make(params, scale)
+        self._intake.adapters.named[name] = NamedAdapter(adapter, name)
+        return LoRARequest(name)
+
+    def token_logprobs(self, params: Any, token_ids: Any) -> Array:
+        """For `[batch, length]` ids, the `[batch, length - 1]` logprobs of each next token.
+
+        It is pure, so it can be jitted and differentiated. Pad on the right, with any id.
+        """
+        return dense.token_logprobs(self._engine.runner.model.spec, params, token_ids)
+
+    def sleep(self, level: Literal[0, 1, 2] = 0) -> None:
+        """Free the KV pool, once idle. Level 1 moves the weights to the host; 2 drops them."""
+        if level not in (0, 1, 2):
+            raise RequestError("level", f"must be 0, 1 or 2, not {brief(level)}")
+        _wait(self._loop.call_when_idle(lambda engine: engine.residence.sleep(level)))
+
+    def wake_up(self) -> None:
+        if self.is_sleeping:
+            _wait(self._loop.call_when_idle(lambda engine: engine.residence.wake_up()))
+
+    def warm_up(self) -> None:
+        """Compile every step now, and not when its shape is first needed."""
+        _wait(self._loop.call(lambda engine: engine.runner.executor.compile_all()))
+
+    def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
+        """Write a new folder that `LLM` and `jaxserve serve` load. It appears all at once."""
+        with new_folder(folder) as draft:
+            params = _wait(self._loop.call(lambda e: e.residence.read_weights(jax.device_get)))
+            spec, tokenizer = self._engine.runner.model.spec, self._intake.tokenizer
+            save_model(draft, as_tensors(params, spec), spec, self._started.source)
+            if tokenizer:
+                tokenizer.hugging_face.save_pretrained(draft)
+
+    @cached_property
+    def _adapter_maker(self) -> AdapterMaker:
+        return AdapterMaker(self._engine.runner)
+
+
+def _wait(future: Future[T]) -> T:
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C, a call that has not begun never does.

@@ -1,0 +1,70 @@
+"""The decoder as a trainer needs it: whole sequences, no KV cache, and differentiable."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxserve.errors import RequestError
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.parameters import Flat, check_params, whole
+from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.xla import XlaDense
+
+
+def token_logprobs(spec: ModelSpec, params: Any, token_ids: Any) -> Array:
+    token_ids = jnp.asarray(token_ids)
+    if (
+        token_ids.ndim != 2
+        or token_ids.size == 0
+        or not jnp.issubdtype(token_ids.dtype, jnp.integer)
+    ):
+        given = f"{token_ids.dtype} {token_ids.shape}"
+        raise RequestError("token_ids", f"must be integers of shape [batch, length], not {given}")
+    return _logprobs(replace(spec, int8_weights=False), check_params(params, spec), token_ids)
+
+
+@partial(jax.jit, static_argnums=0)
+def _logprobs(spec: ModelSpec, flat: Flat, token_ids: Array) -> Array:
+    inputs, targets = token_ids[:, :-1], token_ids[:, 1:]
+    if not (size := inputs.size):
+        return jnp.zeros(targets.shape, jnp.float32)
+    decoder = Decoder(spec, XlaDense(), lambda name: whole(flat[name]))
+    length, live = inputs.shape[1], jnp.int32(size)
+    positions, no_kv = jnp.arange(size) % length, [None] * spec.num_layers
+    hidden = decoder(inputs.ravel(), positions, live, no_kv, _WithinRows(length)).hidden
+    logits = decoder.head(hidden, live)
+    chosen = jnp.take_along_axis(logits, targets.reshape(-1, 1), axis=1, mode="clip")
+    return (chosen[:, 0] - jax.nn.logsumexp(logits, axis=1)).reshape(targets.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _WithinRows:
+    """Causal attention over a flat batch of sequences of one length."""
+
+    length: int = field(metadata={"static": True})
+
+    def __call__(
+        self,
+        kv: None,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        *,
+        scale: float,
+        window: int | None,
+    ) -> tuple[Array, None]:
+        _, kv_heads, size = keys.shape
+        rows = len(queries) // self.length, self.length, kv_heads
+        grouped = queries.reshape(*rows, -1, size)
+        keys, values = keys.reshape(*rows, size), values.reshape(*rows, size)
+        distance = jnp.arange(self.length)[:, None] - jnp.arange(self.length)[None]
+        visible = (distance >= 0) & (distance < (window or self.length))
+        einsum = partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+        scores = scale * einsum("bqhgd,bkhd->bhgqk", grouped, keys)
+        weights = jax.nn.softmax(scores, where=visible[None, None, None]).astype(values.dtype)
+        return einsum("bhgqk,bkhd->bqhgd", weights, values).reshape(queries.shape), kv

@@ -1,0 +1,88 @@
+"""The canonical parameters as a researcher holds them: a tree of plain arrays.
+
+{"embedding": ..., "final_norm": ..., "head": ..., "layers": [{"query": ..., ...}, ...]}
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxserve.checks import brief
+from jaxserve.errors import RequestError
+from jaxserve.models.checkpoint import tensor_names
+from jaxserve.models.spec import ModelSpec, Shapes
+
+Params = dict[str, Any]
+Flat = dict[str, Any]
+"""Arrays by names such as `layers.3.query`."""
+
+
+def flatten(tree: Any) -> Flat:
+    def leaves(path: tuple[str, ...], node: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(node, Mapping | list | tuple):
+            for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+                yield from leaves((*path, str(key)), child)
+        else:
+            yield ".".join(path), node
+
+    return dict(leaves((), tree))
+
+
+def check_params(params: Any, spec: ModelSpec) -> Flat:
+    """Takes the tree, or arrays under Hugging Face's names. A stack of experts may stay a list."""
+    if not isinstance(params, Mapping):
+        raise RequestError("params", f"must be a dict like llm.params, not {brief(params)}")
+    flat, shapes, names = flatten(params), spec.parameter_shapes(), tensor_names(spec)
+    if not any(tensors[0] in flat for tensors in names.values()):
+        _check_leaves(flat, shapes)
+        return flat
+    spare = spec.family.ignored_tensors
+    spare += (spec.family.tensor_name("head"),) if spec.tied_embeddings else ()
+    _check_leaves(
+        {name: leaf for name, leaf in flat.items() if not name.startswith(spare)},
+        {name: shapes[parameter][-2:] for parameter in names for name in names[parameter]},
+    )
+    return {
+        parameter: [flat[name] for name in own] if len(shapes[parameter]) == 3 else flat[own[0]]
+        for parameter, own in names.items()
+    }
+
+
+def whole(leaf: Any) -> Any:
+    """A leaf of `check_params`, as one array."""
+    return jnp.stack(leaf) if isinstance(leaf, Sequence) else leaf
+
+
+def as_tensors(params: Params, spec: ModelSpec) -> Flat:
+    """Under Hugging Face's names."""
+    flat = flatten(params)
+    return {
+        name: flat[parameter][index] if flat[parameter].ndim == 3 else flat[parameter]
+        for parameter, names in tensor_names(spec).items()
+        for index, name in enumerate(names)
+    }
+
+
+def check_array(field: str, name: str, leaf: Any) -> None:
+    if not (hasattr(leaf, "shape") and _is_float(getattr(leaf, "dtype", None))):
+        kind = getattr(leaf, "dtype", type(leaf).__name__)
+        raise RequestError(field, f"must hold a JAX or NumPy array of floats at {name}, not {kind}")
+    if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted():
+        raise RequestError(field, f"has a deleted array at {name}: it may have been donated")
+
+
+def _is_float(dtype: Any) -> bool:
+    return hasattr(dtype, "kind") and jnp.issubdtype(dtype, jnp.floating)
+
+
+def _check_leaves(flat: Flat, shapes: Shapes) -> None:
+    for name, leaf in flat.items():
+        if name not in shapes:
+            raise RequestError("params", f"holds {name}, which the model has no place for")
+        check_array("params", name, leaf)
+        if leaf.shape != shapes[name]:
+            raise RequestError("params", f"has shape {leaf.shape} at {name}, not {shapes[name]}")
+    if missing := [name for name in shapes if name not in flat]:
+        raise RequestError("params", f"lacks {len(missing)} arrays, among them {missing[0]}")

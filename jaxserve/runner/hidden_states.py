@@ -1,0 +1,44 @@
+"""Final hidden states, for the few requests that ask for them."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxserve.runner.executor import Command, Executor, Program
+from jaxserve.runner.forward import Trace
+from jaxserve.runner.model import Model
+from jaxserve.scheduler import StepPlan
+
+
+class HiddenStates:
+    def __init__(self, executor: Executor, model: Model, size: int) -> None:
+        self._executor, self._size = executor, size
+        executor.programs["hidden_states"] = Program(
+            partial(_normed, model), {size: np.zeros(size, np.int32)}, reads=("weights", "trace")
+        )
+
+    def read(self, plan: StepPlan) -> list[Array]:
+        """As `LaunchedStep.hidden_states` has them."""
+        tokens: list[int] = []
+        end = 0
+        for grant in plan.grants:
+            end += grant.length
+            if grant.request.params.hidden_states and grant.samples:
+                tokens += range(end - 1 - len(grant.drafts), end)
+        for request, _, length, offset in plan.scorings:
+            if request.params.hidden_states:
+                tokens += range(offset, offset + length)
+        if not tokens:
+            return []
+        batches = np.array(tokens + [0] * (-len(tokens) % self._size), np.int32)
+        return [
+            self._executor.execute(Command("hidden_states", self._size, batch))
+            for batch in batches.reshape(-1, self._size)
+        ]
+
+
+def _normed(model: Model, size: int, tokens: Array, weights: list[Array], trace: Trace) -> tuple:
+    normed = model.decoder(weights).ends.norm(trace.hidden[tokens], jnp.int32(size))
+    return (normed.astype(jnp.float32),)
