@@ -10,6 +10,7 @@ from jaxserve.bench.workload import BenchError
 from jaxserve.cli import bench_serve
 from jaxserve.cli.bench import bench
 from jaxserve.cli.config_file import with_config_file
+from jaxserve.cli.convert import convert
 from jaxserve.cli.dotted_flags import join_dotted_flags
 from jaxserve.cli.flag_groups import repeat_list_flags
 from jaxserve.cli.process import exit_on_signals, set_up_logging
@@ -31,7 +32,7 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
-for command in (serve, generate, chat, train_drafter):
+for command in (serve, generate, chat, convert, train_drafter):
     app.command()(command)
 app.add_typer(bench, name="bench")
 
