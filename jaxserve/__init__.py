@@ -1,5 +1,6 @@
 """An LLM inference engine on JAX. These names are the whole Python API."""
 
+from jaxserve.background import BackgroundServer
 from jaxserve.engine.async_llm import AsyncLLM
 from jaxserve.engine.llm import LLM
 from jaxserve.errors import EngineStoppedError
@@ -11,6 +12,7 @@ from jaxserve.structured_outputs import StructuredOutputsParams
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "BackgroundServer",
     "CompletionOutput",
     "EngineStoppedError",
     "LoRARequest",

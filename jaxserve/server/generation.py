@@ -69,4 +69,5 @@ def _write(exchange: Exchange, outputs: list[RequestOutput]) -> Response:
     usage = Usage(exchange.jobs)
     for job_index, output in enumerate(outputs):
         usage.add(job_index, output)
-    return json_response(exchange.header | exchange.whole(outputs) | {"usage": usage.as_json()})
+    ending = {"usage": usage.as_json(), "weight_version": max(o.weight_version for o in outputs)}
+    return json_response(exchange.header | exchange.whole(outputs) | ending)

@@ -140,7 +140,8 @@ class Metrics(Collector):
             yield self._family(gauge, name, description, {(): value})
         settings = {tuple(map(str, self._cache_config.values())): 1}
         yield self._family(gauge, "cache_config_info", "The pool.", settings, *self._cache_config)
-        states = {("awake",): 1, ("weights_offloaded",): 0, ("discard_all",): 0}
+        levels = {"awake": None, "weights_offloaded": 1, "discard_all": 2}
+        states = {(name,): int(now.sleep_level == level) for name, level in levels.items()}
         yield self._family(gauge, "engine_sleep_state", "1 for its state.", states, "sleep_state")
 
         for name, total in self.totals().items():

@@ -43,12 +43,12 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
     for _, path in options.lora_modules:  # A bad one is refused before the long wait.
         started.intake.adapters.read(path)
     started.engine.runner.warm_up()
-    model = ServedModel(config, options, started)
+    model = ServedModel(options, started)
     server = Server(model)
     # uvicorn raises a signal again once it has shut down, for whatever handler came before.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
-    _index_vocabulary(started.intake)
+    index_vocabulary(started.intake)
     # Start-up leaves so many objects that a full collection would stall every stream.
     gc.collect()
     gc.freeze()
@@ -74,7 +74,7 @@ def _check_certificate(options: ServerOptions) -> None:
             raise StartupError(f"can't load --ssl-certfile and --ssl-keyfile: {error}") from error
 
 
-def _index_vocabulary(intake: Intake) -> None:
+def index_vocabulary(intake: Intake) -> None:
     """This holds the interpreter's lock, so the first grammar would stall every stream."""
     with suppress(ValueError):  # A request that needs what is missing is told so.
         intake.rule_maker.compiler.vocabulary()
@@ -99,7 +99,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self.failure: EngineStoppedError | None = None
-        self._engine_loop = model.loop
+        self._model, self._engine_loop = model, model.loop
         self._watchdog = Watchdog(model.loop, options.step_timeout)
         self._stats_log = StatsLog(model.metrics)
         self._ticks_failed = 0
@@ -122,7 +122,7 @@ class Server(uvicorn.Server):
                 break
             await asyncio.sleep(1 / _TICKS_PER_SECOND)
         self.failure = loop.stopped.result() if loop.stopped.done() else None
-        await asyncio.to_thread(loop.close, timeout=5)
+        await self._model.close()
         await draining
         if requests := self.server_state.tasks:
             await asyncio.wait(requests, timeout=1)

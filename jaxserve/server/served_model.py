@@ -1,16 +1,16 @@
 """The running engine, as the routes see it."""
 
+import asyncio
 import time
 from typing import Any
 
 from jaxserve.checks import brief
-from jaxserve.config import EngineConfig
 from jaxserve.engine.adapter_library import NamedAdapter
 from jaxserve.engine.async_streams import AsyncStreams
 from jaxserve.engine.job import Job
 from jaxserve.engine.loop import EngineLoop
 from jaxserve.engine.startup import Started
-from jaxserve.errors import RequestError
+from jaxserve.errors import EngineStoppedError, RequestError
 from jaxserve.models.adapter import Adapter
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.server.capacity import Capacity
@@ -23,8 +23,11 @@ from jaxserve.text.reasoning import Thinking
 
 
 class ServedModel:
-    def __init__(self, config: EngineConfig, options: ServerOptions, started: Started) -> None:
-        self.options = options
+    def __init__(
+        self, options: ServerOptions, started: Started, loop: EngineLoop | None = None
+    ) -> None:
+        """A `loop` that is given is someone else's, and outlives the server."""
+        self.options, config = options, started.config
         self._root, self._names = config.model, options.model_names or (config.model,)
         self.name = self._names[0]
         self.intake, self.limits = started.intake, started.limits
@@ -35,7 +38,7 @@ class ServedModel:
             self.limits.num_blocks * self.limits.block_size + options.max_queued_tokens,
         )
         self.metrics = Metrics(self.name, config, self.limits, self.capacity)
-        self.loop = EngineLoop(started.engine)
+        self.loop, self._owns_loop = loop or EngineLoop(started.engine), loop is None
         self.loop.observer = self.metrics.observe
         self.streams = AsyncStreams(self.loop, started.intake.tokenizer)
         self._sampling_defaults = started.sampling_defaults
@@ -44,6 +47,14 @@ class ServedModel:
         is_cap = config.generation_config != "auto" or "max_new_tokens" in overrides
         self._most_tokens = started.sampling_defaults.get("max_tokens") if is_cap else None
         self._created = int(time.time())
+
+    async def close(self) -> None:
+        """Requests that are still open get an error."""
+        if self._owns_loop:
+            await asyncio.to_thread(self.loop.close, timeout=5)
+        else:
+            self.streams.receive(EngineStoppedError("the server is closed"))
+            self.loop.observer = None
 
     def cards(self) -> list[Json]:
         card = {"object": "model", "created": self._created, "owned_by": "jaxserve"}

@@ -58,6 +58,7 @@ class EventStream(Response):
                 usage.add(job_index, output)
                 events = ""
                 for chunk in exchange.chunks(job_index, output):
+                    chunk["weight_version"] = output.weight_version
                     if always_counts:
                         chunk["usage"] = usage.as_json()
                     events += self._event(chunk)

@@ -121,9 +121,7 @@ def server_process(log, *arguments, script=None, **environment):
 def server_thread(folder, options=None, **settings):
     """Yields a server's model, its API and the server. It compiles on demand."""
     config = EngineConfig(model=str(folder), **settings)
-    model = ServedModel(
-        config, ServerOptions(**options or {}), start_engine(config, favours_latency=True)
-    )
+    model = ServedModel(ServerOptions(**options or {}), start_engine(config, favours_latency=True))
     server, port = Server(model), Port("127.0.0.1", 0)
     port.listen()
     thread = threading.Thread(target=server.run, args=([port.socket],))
