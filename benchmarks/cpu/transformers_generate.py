@@ -1,4 +1,4 @@
-"""Run by a Python that has torch. For each line "USERS IN OUT" it prints the seconds taken."""
+"""Run by a Python that has torch. For each line "USERS IN OUT SAMPLES" it prints the seconds."""
 
 import sys
 import time
@@ -9,9 +9,10 @@ from transformers import AutoModelForCausalLM
 if __name__ == "__main__":
     model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16)
     for line in sys.stdin:
-        users, tokens_in, tokens_out = map(int, line.split())
+        users, tokens_in, tokens_out, samples = map(int, line.split())
         ids = torch.randint(model.config.vocab_size, (users, tokens_in))
         lengths = {"min_new_tokens": tokens_out, "max_new_tokens": tokens_out}
+        sampling = {"do_sample": samples > 1, "num_return_sequences": samples}
         start = time.perf_counter()
-        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
+        model.generate(ids, attention_mask=torch.ones_like(ids), **sampling, **lengths)
         print(time.perf_counter() - start, flush=True)

@@ -1,14 +1,18 @@
-"""jaxserve over HTTP against transformers' `generate`, both in bfloat16, turn about."""
+"""jaxserve against transformers' `generate`, both in bfloat16, turn about."""
 
 import subprocess
+import time
 from pathlib import Path
 
+import numpy as np
 import typer
 
 from benchmarks.cpu import servers
 from benchmarks.cpu.turns import compare, print_header
+from jaxserve import LLM, SamplingParams
 
 USERS, TOKENS_IN, TOKENS_OUT = 32, 256, 128
+PROMPTS, SAMPLES, SAMPLE_TOKENS = 16, 8, 64
 
 
 def main(torch_python: Path, model: str = servers.SMALL_MODEL, rounds: int = 3) -> None:
@@ -17,6 +21,7 @@ def main(torch_python: Path, model: str = servers.SMALL_MODEL, rounds: int = 3) 
     pipe = subprocess.PIPE
     with (
         servers.jaxserve(model) as server,
+        LLM(model) as llm,
         subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as peer,
     ):
 
@@ -25,14 +30,24 @@ def main(torch_python: Path, model: str = servers.SMALL_MODEL, rounds: int = 3) 
             end = max(reply.chunk_times[-1] for reply in replies)
             return USERS * TOKENS_OUT / (end - replies[0].start)
 
-        def theirs(users: int = USERS, tokens_out: int = TOKENS_OUT) -> float:
+        def our_rollouts() -> float:
+            ids = np.random.default_rng().integers(49152, size=(PROMPTS, TOKENS_IN))
+            params = SamplingParams(n=SAMPLES, max_tokens=SAMPLE_TOKENS, ignore_eos=True)
+            start = time.perf_counter()
+            llm.generate(ids.tolist(), params, use_tqdm=False)
+            return PROMPTS * SAMPLES * SAMPLE_TOKENS / (time.perf_counter() - start)
+
+        def theirs(users: int = USERS, tokens_out: int = TOKENS_OUT, samples: int = 1) -> float:
             assert peer.stdout
-            print(users, TOKENS_IN, tokens_out, file=peer.stdin, flush=True)
-            return users * tokens_out / float(peer.stdout.readline())
+            print(users, TOKENS_IN, tokens_out, samples, file=peer.stdin, flush=True)
+            return users * samples * tokens_out / float(peer.stdout.readline())
 
         theirs(1, 2)
         print_header("jaxserve, output tokens/s", "transformers")
         compare(f"{USERS} users, {TOKENS_IN} in and {TOKENS_OUT} out", ours, theirs, rounds, "6")
+        llm.warm_up()
+        work = f"{SAMPLES} samples of {SAMPLE_TOKENS} for each of {PROMPTS} prompts of {TOKENS_IN}"
+        compare(work, our_rollouts, lambda: theirs(PROMPTS, SAMPLE_TOKENS, SAMPLES), rounds, "6")
 
 
 if __name__ == "__main__":
