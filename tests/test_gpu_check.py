@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ import pytest
 from benchmarks.gpu.harness import Check, Setup, run_checks
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu_check.py"
+WITH_KERNELS = ["mosaic", "triton", "verify", "engine", "attention", "model", "kv", "matmul"]
 
 # The child process imports this anew, so it has the wrong kernels too.
 WRONG_KERNEL = f"""
@@ -50,10 +52,9 @@ def rows(report, check):
 
 @pytest.mark.pallas
 def test_the_toy_run_passes(tmp_path):
-    code, report = run(SCRIPT, tmp_path, "--toy", "--sweep")
+    code, report = run(SCRIPT, tmp_path, "--toy", "--sweep", "--only", *WITH_KERNELS)
     assert code == 0 and report["passed"]
-    names = ["machine", "mosaic", "triton", "verify", "engine", "attention", "model", "sweep"]
-    assert statuses(report) == dict.fromkeys(names, "passed")
+    assert statuses(report) == dict.fromkeys(["machine", *WITH_KERNELS, "sweep"], "passed")
     assert rows(report, "verify")["toy"]["speedup"] > 0
     assert set(rows(report, "engine")) == {"triton in bfloat16", "xla in float32"}
     assert rows(report, "attention")["decode 2 x 32, triton"]["share_of_copy"] > 0
@@ -61,6 +62,27 @@ def test_the_toy_run_passes(tmp_path):
     assert "ms_per_token" in rows(report, "model")["one user"]
     assert rows(report, "model")["2 users"]["launches"] > 0
     assert any("TritonTuning" in name for name in rows(report, "sweep"))
+    assert rows(report, "kv")["decode 2 x 32, triton, int8, window"]["speedup"] > 0
+    assert rows(report, "matmul")["int8, 2 x 32 x 32"]["speedup"] > 0
+    assert rows(report, "matmul")["3 experts"]["slowdown"] > 0
+
+
+def test_the_toy_run_of_the_engines_features_passes(tmp_path):
+    others = {check.name for check in runpy.run_path(str(SCRIPT))["CHECKS"]} - set(WITH_KERNELS)
+    code, report = run(SCRIPT, tmp_path, "--toy", "--only", *others)
+    assert code == 0 and report["passed"]
+    assert rows(report, "features")["LoRA"]["median_error"] > 0
+    assert rows(report, "offload")["32 tokens"]["share"] > 0
+    assert rows(report, "throughput")["8 adapters"]["share_of_base"] > 0
+
+
+def test_the_families_that_are_timed_have_their_published_sizes():
+    from benchmarks.gpu.feature_timing import FAMILIES
+    from jaxserve.models.families import read_spec
+
+    gemma, mixture = FAMILIES.values()
+    assert round(read_spec(gemma).num_parameters / 1e9, 1) == 3.9
+    assert round(read_spec(mixture | {"num_hidden_layers": 48}).num_parameters / 1e9, 1) == 30.5
 
 
 @pytest.mark.pallas

@@ -1,4 +1,4 @@
-"""Time the attention kernels and a Llama-3.1-8B-shaped model on this machine's card."""
+"""Time the kernels, and the engine on dummy weights, on this machine's card."""
 
 import sys
 

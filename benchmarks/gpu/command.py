@@ -8,16 +8,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from benchmarks.gpu import attention, machine, model
+from benchmarks.gpu import (
+    attention,
+    feature_timing,
+    kv_timing,
+    machine,
+    matmul_check,
+    model,
+    offload_check,
+)
 from benchmarks.gpu.harness import Check, Kernel, Setup, run_checks
 
 TIMINGS = [
     Check("attention", attention.compare, seconds=120),
     Check("model", model.measure, seconds=300),
+    Check("kv", kv_timing.compare, seconds=180),
+    Check("matmul", matmul_check.check, seconds=120),
+    Check("offload", offload_check.check, seconds=240),
+    Check("throughput", feature_timing.measure, seconds=900),
 ]
 _MACHINE = Check("machine", machine.describe, seconds=90, is_vital=True)
 _SWEEP = Check("sweep", attention.sweep, seconds=300)
-_SECONDS = 470
+_SECONDS = 1500
 
 
 def main(checks: Sequence[Check], description: str | None) -> int:

@@ -25,10 +25,10 @@ class Contender(NamedTuple):
 
 def pallas(kernel: Kernel, tuning: Any, work: Workload, operands: Operands, toy: bool) -> Contender:
     function = getattr(pallas_kernels, f"{kernel}_attention")
-    options = {"tuning": tuning, "interpret": toy}
+    function = partial(function, tuning=tuning, interpret=toy)
 
-    def attend(queries: Array, kv: Pages, batch: RaggedBatch, scale: float) -> Array:
-        return function(queries, kv.keys, kv.values, *batch, kv.scales, scale=scale, **options)
+    def attend(queries: Array, kv: Pages, batch: RaggedBatch, **options: Any) -> Array:
+        return function(queries, kv.keys, kv.values, *batch, kv.scales, **options)
 
     return _paged(attend, work, operands)
 
@@ -46,7 +46,7 @@ def cudnn(work: Workload, operands: Operands, toy: bool) -> Contender:
         is_causal=not work.is_decode,
         implementation="xla" if toy else "cudnn",
     )
-    return _compiled(lambda layers: [attend(*layer) for layer in layers], operands.dense)
+    return Contender(Launch.of(lambda layers: [attend(*layer) for layer in layers], operands.dense))
 
 
 def torch_flash(work: Workload, operands: Operands, toy: bool) -> Contender:
@@ -72,11 +72,9 @@ def torch_flash(work: Workload, operands: Operands, toy: bool) -> Contender:
 
 
 def _paged(attend: Callable[..., Array], work: Workload, operands: Operands) -> Contender:
+    scale = work.page.head_dim**-0.5
+
     def run(layers: list[tuple[Array, Pages]], batch: RaggedBatch) -> list[Array]:
-        return [attend(*layer, batch, scale=work.page.head_dim**-0.5) for layer in layers]
+        return [attend(*layer, batch, scale=scale, window=work.window) for layer in layers]
 
-    return _compiled(run, operands.paged, operands.batch)
-
-
-def _compiled(function: Callable[..., list[Array]], *arguments: Any) -> Contender:
-    return Contender(Launch(partial(jax.jit(function).lower(*arguments).compile(), *arguments)))
+    return Contender(Launch.of(run, operands.paged, operands.batch))

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.gpu import machine
 from benchmarks.gpu.harness import Setup
-from jaxserve import LLM, RequestOutput, SamplingParams
+from jaxserve import LLM, LoRARequest, RequestOutput, SamplingParams
 
 
 class PinnedLLM(LLM):
@@ -20,9 +20,20 @@ class PinnedLLM(LLM):
         if backend != "xla" and (serving := runner.model.backend.choice.name) != "triton":
             self.close()
             raise RuntimeError(f"the engine fell back from the verify kernel to {serving}")
+        needs_matmul_kernel = settings.get("quantization") or runner.model.spec.experts
+        if needs_matmul_kernel and not setup.toy and runner.model.backend.dense.name != "triton":
+            self.close()
+            raise RuntimeError("the engine fell back from the matmul kernel to XLA")
         if not setup.toy:
             runner.warm_up()  # As the server does, on all cores.
 
-    def greedy(self, prompts: list[list[int]], count: int, **options: Any) -> list[RequestOutput]:
+    def greedy(
+        self,
+        prompts: list[list[int]],
+        count: int,
+        adapters: LoRARequest | list[LoRARequest] | None = None,
+        **options: Any,
+    ) -> list[RequestOutput]:
         params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, **options)
-        return self.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
+        batch: list[Any] = [{"prompt_token_ids": ids} for ids in prompts]
+        return self.generate(batch, params, use_tqdm=False, lora_request=adapters)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from benchmarks.gpu import machine
 from benchmarks.gpu.accuracy import judge
@@ -13,6 +14,7 @@ from benchmarks.gpu.harness import Kernel, Row, Setup
 from jaxserve.ops.attention_case import AttentionCase
 from jaxserve.ops.interface import AttentionOps, PageShape
 from jaxserve.ops.pallas import PallasAttention
+from jaxserve.ops.quantize import FP8
 
 _RUNS = 20  # A race may show in only some.
 
@@ -25,6 +27,7 @@ class Case(NamedTuple):
     page: PageShape = PageShape(16, 8, 128)
     window: int | None = None
     causal: bool = True
+    stored_as: DTypeLike | None = None
 
 
 CASES = [
@@ -37,6 +40,11 @@ CASES = [
     Case("head size 64, group 3", [1, 5, 300], [2000, 600, 300], 9, PageShape(32, 3, 64)),
     Case("group 1, window", [1, 200], [3000, 900], 4, PageShape(64, 4, 128), window=300),
     Case("head size 256, not causal", [1, 90], [700, 200], 8, PageShape(16, 1, 256), causal=False),
+    Case("head size 256, window", [1, 300], [3000, 1500], 8, PageShape(16, 4, 256), window=1024),
+    Case("int8, NaN scales", [1, 1, 70, 700], [17, 5000, 71, 1100], stored_as=np.int8),
+    Case("int8, head size 64", [1, 300], [2000, 300], 9, PageShape(32, 3, 64), stored_as=np.int8),
+    Case("fp8, NaN codes", [1, 1, 70, 700], [17, 5000, 71, 1100], stored_as=FP8),
+    Case("fp8, head size 256", [1, 90], [900, 400], 8, PageShape(16, 4, 256), 300, stored_as=FP8),
 ]
 TOY_CASES = [Case("toy", [1, 3], [20, 3], 2, PageShape(16, 1, 64))]
 
@@ -51,7 +59,8 @@ def check(kernel: Kernel, setup: Setup) -> Iterator[Row]:
 
 
 def run_case(backend: AttentionOps, case: Case, runs: int) -> Row:
-    data = AttentionCase.random(case.query_lens, case.kv_lens, case.num_heads, case.page)
+    sizes = case.query_lens, case.kv_lens, case.num_heads, case.page
+    data = AttentionCase.random(*sizes, stored_as=case.stored_as)
     attend = partial(backend.attend, scale=data.scale, window=case.window, causal=case.causal)
     compiled = jax.jit(attend)
     arguments = jax.device_put(data.queries), data.stored_by(backend), data.batch

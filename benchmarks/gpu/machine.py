@@ -40,6 +40,11 @@ def backend_setting(backend: str, setup: Setup) -> str:
     return "auto" if is_default else backend
 
 
+def feature_backend(setup: Setup) -> str:
+    """The card's best kernel. The toy takes XLA, since interpreted ones start slowly."""
+    return "xla" if setup.toy else kernels(setup)[0]
+
+
 def has_torch() -> bool:
     return find_spec("torch") is not None
 

@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -15,6 +16,9 @@ import numpy as np
 from benchmarks.gpu import machine
 from benchmarks.gpu.engine import PinnedLLM
 from benchmarks.gpu.harness import Row, Setup
+from jaxserve import LoRARequest
+from jaxserve.models.families import read_spec
+from jaxserve.runner.layer_groups import choose_window_groups
 from tests.tiny_model import CONFIG
 
 TOKEN_TARGET = 6.0  # ms
@@ -43,35 +47,45 @@ class Load(NamedTuple):
     repeats: int
 
 
-_FULL = Load(LLAMA_8B, users=256, tokens_in=1024, tokens_out=256, budget=8192, repeats=3)
-_TOY = Load(
+FULL_LOAD = Load(LLAMA_8B, users=256, tokens_in=1024, tokens_out=256, budget=8192, repeats=3)
+TOY_LOAD = Load(
     CONFIG | {"num_hidden_layers": 1}, users=2, tokens_in=1, tokens_out=2, budget=1, repeats=1
 )
 
 
 def measure(setup: Setup) -> Iterator[Row]:
-    load, backend = _TOY if setup.toy else _FULL, machine.kernels(setup)[0]
+    load, backend = TOY_LOAD if setup.toy else FULL_LOAD, machine.kernels(setup)[0]
     start = time.perf_counter()
+    with dummy_engine(load, backend, setup) as llm:
+        time_generating(llm, load, 1, 2)
+        yield {"name": "start", "backend": backend, "seconds": time.perf_counter() - start}
+        yield _one_user(llm, load)
+        yield _many_users(llm, load)
+
+
+@contextmanager
+def dummy_engine(load: Load, backend: str, setup: Setup, **settings: Any) -> Iterator[PinnedLLM]:
+    """Its pool just holds all the users."""
+    length = load.tokens_in + load.tokens_out
+    # Windowed layers may have page tables of their own, each of which takes blocks.
+    tables = 1 + choose_window_groups(read_spec(load.config), length)
+    settings |= {
+        "max_num_batched_tokens": load.budget,
+        "max_num_seqs": load.users,
+        "block_size": 16,
+        "num_gpu_blocks_override": load.users * tables * (length // 16 + 1),
+        "max_model_len": length,
+    }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(load.config))
-        sizes = {
-            "max_num_batched_tokens": load.budget,
-            "max_num_seqs": load.users,
-            "block_size": 16,
-            "num_gpu_blocks_override": load.users * ((load.tokens_in + load.tokens_out) // 16 + 1),
-            "max_model_len": load.tokens_in + load.tokens_out,
-        }
-        with PinnedLLM(Path(folder), backend, setup, load_format="dummy", **sizes) as llm:
-            _generate(llm, load, 1, 2)
-            yield {"name": "start", "backend": backend, "seconds": time.perf_counter() - start}
-            yield _one_user(llm, load)
-            yield _many_users(llm, load)
+        with PinnedLLM(Path(folder), backend, setup, load_format="dummy", **settings) as llm:
+            yield llm
 
 
 def _one_user(llm: PinnedLLM, load: Load) -> Row:
     """The time to the first token is taken off, so that only decoding counts."""
     first, whole = (
-        statistics.median(_generate(llm, load, 1, count) for _ in range(load.repeats))
+        statistics.median(time_generating(llm, load, 1, count) for _ in range(load.repeats))
         for count in (1, load.tokens_out)
     )
     each = (whole - first) / (load.tokens_out - 1) * 1e3
@@ -86,7 +100,7 @@ def _many_users(llm: PinnedLLM, load: Load) -> Row:
     """
     executor = llm.executor
     with mock.patch.object(executor, "execute", wraps=executor.execute) as recorder:
-        seconds = _generate(llm, load, load.users, load.tokens_out)
+        seconds = time_generating(llm, load, load.users, load.tokens_out)
     jax.block_until_ready(executor.state)
     start = time.perf_counter()
     for call in recorder.call_args_list:
@@ -102,13 +116,19 @@ def _many_users(llm: PinnedLLM, load: Load) -> Row:
     return row | machine.against_target(busy, BUSY_TARGET)
 
 
-def _generate(llm: PinnedLLM, load: Load, users: int, tokens_out: int) -> float:
+def time_generating(
+    llm: PinnedLLM,
+    load: Load,
+    users: int,
+    tokens_out: int,
+    adapters: list[LoRARequest] | None = None,
+) -> float:
     """The seconds that it takes, from an empty prefix cache."""
     shape = users, load.tokens_in
     prompts = np.random.default_rng(0).integers(load.config["vocab_size"], size=shape).tolist()
     llm.reset_prefix_cache()
     start = time.perf_counter()
-    outputs = llm.greedy(prompts, tokens_out)
+    outputs = llm.greedy(prompts, tokens_out, adapters)
     seconds = time.perf_counter() - start
     if any(out.num_cached_tokens or len(out.outputs[0].token_ids) != tokens_out for out in outputs):
         raise RuntimeError("a request hit the prefix cache or ended early")

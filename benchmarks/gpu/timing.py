@@ -4,7 +4,8 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,10 @@ class Launch(NamedTuple):
     start: Callable[[], Any]
     """Queues the work, and returns its results without waiting."""
     wait: Callable[[Any], object] = jax.block_until_ready
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *arguments: Any) -> Self:
+        return cls(partial(jax.jit(function).lower(*arguments).compile(), *arguments))
 
 
 class Timing(NamedTuple):

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxserve.ops.interface import PageShape, RaggedBatch
-from jaxserve.ops.pages import Pages
+from jaxserve.ops.pages import Pages, allocate_pages, write_pages
 
 
 class Workload(NamedTuple):
@@ -20,6 +21,9 @@ class Workload(NamedTuple):
     page: PageShape = PageShape(16, 8, 128)
     layers: int = 8
     """One launch attends this many, each with its own KV, which then can't stay in the cache."""
+    stored_as: DTypeLike = jnp.bfloat16
+    window: int | None = None
+    """This and `stored_as` apply to the pages, and not to the rivals' dense operands."""
 
     @property
     def is_decode(self) -> bool:
@@ -57,9 +61,10 @@ class Operands(NamedTuple):
 def random_operands(work: Workload) -> Operands:
     num_pages = work.requests * work.keys // work.page.tokens
     table = np.random.default_rng(0).permutation(num_pages).astype(np.int32)
+    slots = (table[:, None] * work.page.tokens + np.arange(work.page.tokens)).ravel()
 
     @jax.jit
-    def layer(seed: int, page_order: Array) -> tuple:
+    def layer(seed: int, slots: Array) -> tuple:
         query_shape = work.requests, work.queries, work.heads, work.page.head_dim
         kv_shape = work.requests, work.keys, *work.page[1:]
         seeds = jax.random.split(jax.random.key(seed), 3)
@@ -67,10 +72,13 @@ def random_operands(work: Workload) -> Operands:
             jax.random.normal(key, shape).astype(jnp.bfloat16)
             for key, shape in zip(seeds, (query_shape, kv_shape, kv_shape), strict=True)
         )
-        keys, values = (x.reshape(num_pages, *work.page)[page_order] for x in (k, v))
-        return (q, k, v), (q.reshape(-1, *query_shape[2:]), Pages(keys, values))
+        keys, values = (x.reshape(-1, *work.page[1:]) for x in (k, v))
+        pages = write_pages(
+            allocate_pages(num_pages, work.page, work.stored_as), keys, values, slots
+        )
+        return (q, k, v), (q.reshape(-1, *query_shape[2:]), pages)
 
-    dense, paged = zip(*(layer(i, np.argsort(table)) for i in range(work.layers)), strict=True)
+    dense, paged = zip(*(layer(i, slots) for i in range(work.layers)), strict=True)
     batch = RaggedBatch(
         jnp.asarray(table.reshape(work.requests, -1)),
         jnp.asarray(np.full(work.requests, work.keys, np.int32)),
