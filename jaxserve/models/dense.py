@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxserve.errors import RequestError
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.parameters import Flat, check_params, whole
+from jaxserve.models.layout import whole
+from jaxserve.models.parameters import Flat, check_params
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.xla import XlaDense
 

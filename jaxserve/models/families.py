@@ -52,7 +52,11 @@ _BY_MODEL_TYPE = {
         GEMMA3,
         architecture="Gemma3ForConditionalGeneration",
         prefix="language_model.",
-        ignored_tensors=("vision_tower.", "multi_modal_projector."),
+        module_prefix="model.language_model.",
+        ignored_tensors=(
+            *("vision_tower.", "multi_modal_projector."),
+            *("model.vision_tower.", "model.multi_modal_projector."),
+        ),
     ),
 }
 _STATE_SPACE_TYPES = (

@@ -1,6 +1,6 @@
 """How a family of models differs from Llama: in its layers, and in the names of its tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from jaxserve.ops.interface import Activation
@@ -24,6 +24,12 @@ LAYER_TENSORS = {
     "expert_gate": "mlp.experts.{expert}.gate_proj.weight",
     "expert_up": "mlp.experts.{expert}.up_proj.weight",
     "expert_down": "mlp.experts.{expert}.down_proj.weight",
+}
+GATE_AND_UP = "mlp.experts.gate_up_proj"
+_STACKED_EXPERTS = {
+    "expert_gate": GATE_AND_UP,
+    "expert_up": GATE_AND_UP,
+    "expert_down": "mlp.experts.down_proj",
 }
 _OUTER_TENSORS = {
     "embedding": "model.embed_tokens.weight",
@@ -51,12 +57,22 @@ class Family:
     layer_tensors: Mapping[str, str] = field(default_factory=dict)
     """Where its names differ from `LAYER_TENSORS`."""
     prefix: str = ""
+    module_prefix: str = "model."
+    """What transformers 5's modules have in place of the Hub's `prefix + "model."`."""
     ignored_tensors: tuple[str, ...] = ()
     """Starts of names that are no part of the decoder."""
 
-    def tensor_name(self, parameter: str) -> str:
-        """A stack of experts is a tensor for each, and its name holds `{expert}`."""
+    def tensor_name(self, parameter: str, present: Container[str] = ()) -> str:
+        """The Hub's name, unless the one in a `state_dict` of transformers 5 is `present`.
+
+        On the Hub, a stack of experts is a tensor for each, and its name holds `{expert}`.
+        """
         layer, _, name = parameter.rpartition(".")
-        if not layer:
-            return self.prefix + _OUTER_TENSORS[name]
-        return f"{self.prefix}model.{layer}.{self.layer_tensors.get(name) or LAYER_TENSORS[name]}"
+        if layer:
+            end = self.layer_tensors.get(name) or LAYER_TENSORS[name]
+            on_hub = f"model.{layer}.{end}"
+            in_module = f"{self.module_prefix}{layer}.{_STACKED_EXPERTS.get(name, end)}"
+        else:
+            on_hub = _OUTER_TENSORS[name]
+            in_module = on_hub.replace("model.", self.module_prefix)
+        return in_module if in_module in present else self.prefix + on_hub

@@ -3,7 +3,7 @@
 {"embedding": ..., "final_norm": ..., "head": ..., "layers": [{"query": ..., ...}, ...]}
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxserve.checks import brief
 from jaxserve.errors import RequestError
-from jaxserve.models.checkpoint import tensor_names
+from jaxserve.models.layout import Layout
 from jaxserve.models.spec import ModelSpec, Shapes
 
 Params = dict[str, Any]
@@ -31,38 +31,28 @@ def flatten(tree: Any) -> Flat:
 
 
 def check_params(params: Any, spec: ModelSpec) -> Flat:
-    """Takes the tree, or arrays under Hugging Face's names. A stack of experts may stay a list."""
+    """Takes the tree, or arrays under Hugging Face's names. `whole` makes each value an array."""
     if not isinstance(params, Mapping):
         raise RequestError("params", f"must be a dict like llm.params, not {brief(params)}")
-    flat, shapes, names = flatten(params), spec.parameter_shapes(), tensor_names(spec)
-    if not any(tensors[0] in flat for tensors in names.values()):
-        _check_leaves(flat, shapes)
+    layout = Layout(spec, flat := flatten(params))
+    if flat.keys().isdisjoint(layout.shapes):
+        _check_leaves(flat, spec.parameter_shapes())
         return flat
     spare = spec.family.ignored_tensors
-    spare += (spec.family.tensor_name("head"),) if spec.tied_embeddings else ()
-    _check_leaves(
-        {name: leaf for name, leaf in flat.items() if not name.startswith(spare)},
-        {name: shapes[parameter][-2:] for parameter in names for name in names[parameter]},
-    )
-    return {
-        parameter: [flat[name] for name in own] if len(shapes[parameter]) == 3 else flat[own[0]]
-        for parameter, own in names.items()
-    }
-
-
-def whole(leaf: Any) -> Any:
-    """A leaf of `check_params`, as one array."""
-    return jnp.stack(leaf) if isinstance(leaf, Sequence) else leaf
+    spare += (spec.family.tensor_name("head", flat),) if spec.tied_embeddings else ()
+    _check_leaves({n: leaf for n, leaf in flat.items() if not n.startswith(spare)}, layout.shapes)
+    return {parameter: layout.take(parameter, flat.__getitem__) for parameter in layout.names}
 
 
 def as_tensors(params: Params, spec: ModelSpec) -> Flat:
-    """Under Hugging Face's names."""
-    flat = flatten(params)
-    return {
-        name: flat[parameter][index] if flat[parameter].ndim == 3 else flat[parameter]
-        for parameter, names in tensor_names(spec).items()
-        for index, name in enumerate(names)
-    }
+    """Under the Hub's names."""
+    flat, tensors = flatten(params), Flat()
+    for parameter, name in Layout(spec).names.items():
+        if isinstance(name, list):
+            tensors.update(zip(name, flat[parameter], strict=True))
+        else:
+            tensors[name] = flat[parameter]
+    return tensors
 
 
 def check_array(field: str, name: str, leaf: Any) -> None:

@@ -34,7 +34,7 @@ class TensorFiles:
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"{path} is missing or damaged: {error}") from error
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._stored
 
     def __iter__(self) -> Iterator[str]:

@@ -15,7 +15,8 @@ from jax import Array, ShapeDtypeStruct
 from jaxserve.models.decoder import Ends
 from jaxserve.models.huge_pages import prefer_huge_pages
 from jaxserve.models.layer import Layer
-from jaxserve.models.parameters import Flat, Params, whole
+from jaxserve.models.layout import whole
+from jaxserve.models.parameters import Flat, Params
 from jaxserve.runner.executor import Executor
 from jaxserve.runner.model import Model
 
