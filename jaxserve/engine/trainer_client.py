@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -58,7 +59,8 @@ class TrainerClient(EngineClient):
         """Make or replace a LoRA adapter, which adds `scale * lora_B @ lora_A` to each matrix."""
         if not (name and isinstance(name, str)):
             raise RequestError("name", f"must be a non-empty string, not {brief(name)}")
-        adapter = self._adapter_maker.make(params, scale)
+        with outside_callers_mesh():
+            adapter = self._adapter_maker.make(params, scale)
         self._intake.adapters.named[name] = NamedAdapter(adapter, name)
         return LoRARequest(name)
 
@@ -95,6 +97,11 @@ class TrainerClient(EngineClient):
     @cached_property
     def _adapter_maker(self) -> AdapterMaker:
         return AdapterMaker(self._engine.runner)
+
+
+def outside_callers_mesh() -> AbstractContextManager:
+    """It would clash with the engine's. To `jit`'s cache, a cleared mesh differs from none."""
+    return nullcontext() if jax.sharding.get_mesh().empty else jax.set_mesh(None)
 
 
 def _wait(future: Future[T]) -> T:

@@ -144,6 +144,18 @@ def test_an_adapter_from_arrays_is_as_its_folder(tiny_folder, tmp_path):
         assert result(run(llm, lora_request=llm.update_adapter("b", tree()))) != result(run(llm))
 
 
+def test_the_trainers_mesh_is_no_concern_of_the_engines(tiny_folder):
+    arrays = adapter_tensors("rank_stabilised")
+    with (
+        jax.set_mesh(mesh := jax.make_mesh((1,), ("data",))),
+        LLM(tiny_folder, enable_lora=True, **SIZES) as llm,
+    ):
+        inside = run(llm, lora_request=llm.update_adapter("a", arrays))
+        assert jax.sharding.get_mesh() == mesh
+        with jax.set_mesh(None):
+            assert result(run(llm, lora_request=llm.update_adapter("a", arrays))) == result(inside)
+
+
 @pytest.mark.parametrize("level", [0, 1, 2])
 def test_sleep_frees_memory_and_wakes_with_the_latest_weights(tiny_folder, level):
     empty = live_bytes()
