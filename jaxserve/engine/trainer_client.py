@@ -52,6 +52,8 @@ class TrainerClient(EngineClient):
         if mode not in ("wait", "keep"):
             raise RequestError("mode", f'must be "wait" or "keep", not {brief(mode)}')
         flat = check_params(params, self._engine.runner.model.spec)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(flat)):
+            raise RequestError("params", "holds tracers: call update_weights outside jax.jit")
         call: Callable = self._loop.call_when_idle if mode == "wait" else self._loop.call
         return _wait(call(lambda engine: engine.residence.write_weights(flat)))
 

@@ -81,6 +81,17 @@ def test_a_wrong_tree_is_refused_whole(llm, spoil, cause):
     assert (result(after := run(llm)), after.weight_version) == (result(before), 0)
 
 
+def test_an_update_inside_jit_is_refused_whole(llm):
+    before, params = run(llm), changed(llm.params)
+    layer = params["layers"].pop()
+    update = jax.jit(
+        lambda last: llm.update_weights(params | {"layers": [*params["layers"], last]})
+    )
+    with pytest.raises(ValueError, match=r"outside jax\.jit"):
+        update(layer)
+    assert result(run(llm)) == result(before)
+
+
 def pause_after(llm, steps):
     """Stops the engine's thread after that many steps, until the event is set."""
     paused, resume, count = threading.Event(), threading.Event(), iter(range(10**6))
