@@ -80,7 +80,8 @@ class TrainerClient(EngineClient):
         _wait(self._loop.call_when_idle(lambda engine: engine.residence.sleep(level)))
 
     def wake_up(self) -> None:
-        if self.is_sleeping:
+        # Asked on the engine's thread, where an interrupted `sleep` may still be running.
+        if _wait(self._loop.call(lambda engine: engine.residence.sleep_level)) is not None:
             _wait(self._loop.call_when_idle(lambda engine: engine.residence.wake_up()))
 
     def warm_up(self) -> None:

@@ -190,6 +190,15 @@ def test_sleep_frees_memory_and_wakes_with_the_latest_weights(tiny_folder, level
         assert live_bytes() == awake
 
 
+def test_waking_follows_a_sleep_that_is_under_way(llm):
+    began, resume = threading.Event(), threading.Event()
+    llm._loop.call_when_idle(lambda e: (began.set(), resume.wait(), e.residence.sleep(0)))
+    began.wait()
+    threading.Timer(0.05, resume.set).start()
+    llm.wake_up()
+    assert resume.is_set() and not on_engine(llm, lambda _: llm.is_sleeping)
+
+
 def test_an_engine_with_everything_leaves_no_array_and_no_setting_behind(tiny_folder, tmp_path):
     before = live_bytes(), dict(jax.config.values)
     with LLM(tiny_folder, enable_lora=True, kv_offloading_size=0.01, **SIZES) as llm:
