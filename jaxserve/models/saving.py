@@ -1,6 +1,7 @@
 """Writes checkpoints: an engine's own, or one converted to the other format."""
 
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -19,6 +20,8 @@ from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
 from jaxserve.models.orbax_files import ARRAYS, MANIFEST, OrbaxFiles, write_orbax_files
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.tensor_files import TensorFiles
+
+logger = logging.getLogger(__name__)
 
 _GENERATION_CONFIG = "generation_config.json"
 _WEIGHTS = (
@@ -58,10 +61,23 @@ def save_model(
     )
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document, indent=2))
-    if files := source.files:
-        spare = {n: files.read(n) for n in files if n.startswith(spec.family.ignored_tensors)}
-        tensors = {**tensors, **spare}
-    write_orbax_files(folder, tensors)
+    write_orbax_files(folder, {**tensors, **_spare_tensors(source.files, spec)})
+
+
+def _spare_tensors(files: TensorFiles | None, spec: ModelSpec) -> dict[str, np.ndarray]:
+    """A trainer may have deleted its first checkpoint, and must still be able to save its work."""
+    if files is None:
+        return {}
+    names = [name for name in files if name.startswith(spec.family.ignored_tensors)]
+    if names and not files.folder.exists():
+        logger.warning(
+            "%s is gone, so the checkpoint lacks its %d unused tensors, such as %s",
+            files.folder,
+            len(names),
+            names[0],
+        )
+        return {}
+    return {name: files.read(name) for name in names}
 
 
 def convert(model: str, target: str | os.PathLike[str]) -> str:
