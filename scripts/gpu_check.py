@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Check and time the GPU path on this machine's card: offline, in at most 25 minutes."""
+"""Check and time the GPU path on this machine's card: offline, in under 8 minutes."""
 
 import sys
 from functools import partial
@@ -7,7 +7,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # It runs without being installed.
 
-from benchmarks.gpu import engine_check, feature_check, kernel_check, verify_check
+from benchmarks.gpu import engine_check, feature_check, invariance, kernel_check, verify_check
 from benchmarks.gpu.command import TIMINGS, main
 from benchmarks.gpu.harness import Check
 
@@ -16,7 +16,8 @@ CHECKS = [
     Check("triton", partial(kernel_check.check, "triton"), seconds=120),
     Check("verify", verify_check.check, seconds=90),
     Check("engine", engine_check.check, seconds=180),
-    Check("features", feature_check.check, seconds=240),
+    Check("features", feature_check.check, seconds=240, is_extra=True),
+    Check("invariance", invariance.measure, seconds=180, is_extra=True),
     *TIMINGS,
 ]
 

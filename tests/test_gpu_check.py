@@ -72,6 +72,7 @@ def test_the_toy_run_of_the_engines_features_passes(tmp_path):
     code, report = run(SCRIPT, tmp_path, "--toy", "--only", *others)
     assert code == 0 and report["passed"]
     assert rows(report, "features")["LoRA"]["median_error"] > 0
+    assert rows(report, "invariance")["again"]["same_bits"] and len(rows(report, "invariance")) == 5
     assert rows(report, "offload")["32 tokens"]["share"] > 0
     assert rows(report, "throughput")["8 adapters"]["share_of_base"] > 0
 

@@ -22,14 +22,14 @@ from benchmarks.gpu.harness import Check, Kernel, Setup, run_checks
 TIMINGS = [
     Check("attention", attention.compare, seconds=120),
     Check("model", model.measure, seconds=300),
-    Check("kv", kv_timing.compare, seconds=180),
-    Check("matmul", matmul_check.check, seconds=120),
-    Check("offload", offload_check.check, seconds=240),
-    Check("throughput", feature_timing.measure, seconds=900),
+    Check("kv", kv_timing.compare, seconds=180, is_extra=True),
+    Check("matmul", matmul_check.check, seconds=120, is_extra=True),
+    Check("offload", offload_check.check, seconds=240, is_extra=True),
+    Check("throughput", feature_timing.measure, seconds=900, is_extra=True),
 ]
 _MACHINE = Check("machine", machine.describe, seconds=90, is_vital=True)
 _SWEEP = Check("sweep", attention.sweep, seconds=300)
-_SECONDS = 1500
+_SECONDS = 470
 
 
 def main(checks: Sequence[Check], description: str | None) -> int:
@@ -37,6 +37,7 @@ def main(checks: Sequence[Check], description: str | None) -> int:
     add = parser.add_argument
     add("--toy", action="store_true", help="run at toy size on the CPU, with interpreted kernels")
     add("--sweep", action="store_true", help="also time other tile sizes, in up to 5 more minutes")
+    add("--all", action="store_true", help="also the checks of quantisation, LoRA and the like")
     add("--only", nargs="+", choices=[c.name for c in (*checks, _SWEEP)], help="checks to run")
     add("--kernels", nargs="+", choices=get_args(Kernel), help="default: all that suit the card")
     add("--report", type=Path, default=Path("gpu-report.json"), help="default: %(default)s")
@@ -44,8 +45,9 @@ def main(checks: Sequence[Check], description: str | None) -> int:
     if args.report.is_dir() or not args.report.parent.is_dir():
         parser.error(f"--report must name a file in an existing folder, not {args.report}")
 
-    chosen = [check for check in checks if not args.only or check.name in args.only]
-    seconds: float = _SECONDS
+    usual = [check.name for check in checks if args.all or not check.is_extra]
+    chosen = [check for check in checks if check.name in (args.only or usual)]
+    seconds = _SECONDS + sum(check.seconds for check in chosen if check.is_extra)
     if args.sweep or _SWEEP.name in (args.only or ()):
         chosen.append(_SWEEP)
         seconds += _SWEEP.seconds

@@ -12,7 +12,7 @@ import pallas_kernels
 from benchmarks.gpu.harness import Kernel
 from benchmarks.gpu.timing import Launch
 from benchmarks.gpu.workloads import Operands, Workload
-from jaxserve.ops.backend import choose_backend
+from jaxserve.ops.backend import Needs, choose_backend
 from jaxserve.ops.interface import RaggedBatch
 from jaxserve.ops.pages import Pages
 
@@ -35,7 +35,9 @@ def pallas(kernel: Kernel, tuning: Any, work: Workload, operands: Operands, toy:
 
 def xla(work: Workload, operands: Operands) -> Contender:
     """As the engine sets it up for this device."""
-    backend = choose_backend(jax.local_devices()[0], "bfloat16", "xla", work.heads, work.page)
+    backend = choose_backend(
+        jax.local_devices()[0], "bfloat16", "xla", Needs(work.heads, work.page)
+    )
     return _paged(backend.attention.attend, work, operands)
 
 

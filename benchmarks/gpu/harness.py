@@ -30,6 +30,8 @@ class Check:
     """How long it may take before it counts as hung."""
     is_vital: bool = False
     """Whether its failure ends the run."""
+    is_extra: bool = False
+    """Whether it runs only if asked for, so that the usual run stays under 8 minutes."""
 
 
 def run_checks(checks: Sequence[Check], setup: Setup, path: Path, seconds: float) -> bool:

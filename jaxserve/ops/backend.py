@@ -14,8 +14,9 @@ import pallas_kernels
 from jaxserve.errors import StartupError
 from jaxserve.ops.attention_case import AttentionCase
 from jaxserve.ops.choice_case import ChoiceCase
+from jaxserve.ops.dense_case import dense_error
 from jaxserve.ops.interface import AttentionOps, ChoiceOps, DenseOps, PageShape
-from jaxserve.ops.pallas import PallasAttention, PallasChoice
+from jaxserve.ops.pallas import PallasAttention, PallasChoice, PallasDense
 from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense
 
 logger = logging.getLogger(__name__)
@@ -44,23 +45,21 @@ class Needs(NamedTuple):
     page: PageShape
     window: int | None = None
     kv_dtype: np.dtype | None = None
+    matmul_kernel: bool = False
+    """For int8 weights or experts."""
 
 
 def choose_backend(
     device: jax.Device,
     dtype: str,
     name: str,
-    num_heads: int,
-    page: PageShape,
-    window: int | None = None,
-    kv_dtype: np.dtype | None = None,
+    needs: Needs,
 ) -> Backend:
     """`dtype` and `name` are the settings. A backend that was named is never replaced."""
     if dtype == "float32" and name not in ("auto", "xla"):
         raise StartupError(f"attention_backend {name!r} needs bfloat16; float32 runs on 'xla'")
     choose = _choose_for_cpu if device.platform == "cpu" else _choose_for_gpu
-    needs = Needs(num_heads, page, window, kv_dtype)
-    backend = replace(choose(device, dtype, name, needs), kv_dtype=kv_dtype)
+    backend = replace(choose(device, dtype, name, needs), kv_dtype=needs.kv_dtype)
     logger.info(
         "Backend: %s attention, %s matmuls and %s sampling, in %s on %s",
         backend.attention.name,
@@ -93,9 +92,8 @@ def _choose_for_cpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> 
         try:
             kernels = cpu.load_kernels()
             attention = cpu.CpuAttention(kernels)
-            jax.eval_shape(
-                lambda: attention.allocate(1, needs.page, _BFLOAT16)
-            )  # Checks the shape.
+            # This checks the page's shape.
+            jax.eval_shape(lambda: attention.allocate(1, needs.page, _BFLOAT16))
             dense, choice = cpu.CpuDense(kernels), cpu.CpuChoice(kernels)
             return Backend(attention, dense, choice, _BFLOAT16, skips_padding=True)
         except (cpu.BuildError, ValueError) as error:
@@ -128,7 +126,22 @@ def _choose_for_gpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> 
         if name == kernel.name or (name == "auto" and suits_card[kernel.name])
     ]
     attention = _first_sound(kernels, device, needs, may_fall_back=name == "auto")
-    return gpu_backend(attention, choice)
+    backend = gpu_backend(attention, choice)
+    if needs.matmul_kernel and name != "xla" and capability >= 8:
+        return replace(backend, dense=_sound_dense(device) or backend.dense)
+    return backend
+
+
+def _sound_dense(device: jax.Device) -> DenseOps | None:
+    with jax.default_device(device):
+        try:
+            if (error := dense_error(kernel := PallasDense())) <= _CHECK_TOLERANCE:
+                return kernel
+            fault = f"differs from the reference by {error:.3g}"
+        except Exception as failure:
+            fault = _describe(failure)
+    logger.error("THE matmul KERNEL IS OFF, and plain XLA multiplies: it %s", fault)
+    return None
 
 
 def _sound_choice(device: jax.Device) -> ChoiceOps:

@@ -52,7 +52,8 @@ def choose(monkeypatch):
         monkeypatch.setattr(PallasAttention, "attend", attend)
         monkeypatch.setattr(PallasChoice, "verify", verify)
         card = SimpleNamespace(platform="gpu", device_kind="card", compute_capability=capability)
-        return getattr(backend.choose_backend(card, dtype, name, 2, PageShape(16, 1, 64)), op).name
+        needs = backend.Needs(2, PageShape(16, 1, 64), matmul_kernel=op == "dense")
+        return getattr(backend.choose_backend(card, dtype, name, needs), op).name
 
     return choose
 
@@ -93,3 +94,10 @@ def test_a_faulty_verify_kernel_is_replaced_loudly(choose, caplog, verify, fault
     (record,) = caplog.records
     assert record.levelname == "ERROR"
     assert "verify KERNEL IS OFF" in record.message and fault in record.message
+
+
+def test_the_matmul_kernel_serves_unless_it_is_faulty(choose, monkeypatch, caplog):
+    for error, name in ((0.01, "triton"), (1.0, "xla")):
+        monkeypatch.setattr(backend, "dense_error", lambda ops, error=error: error)
+        assert choose(op="dense") == name
+    assert caplog.text.count("matmul KERNEL IS OFF") == 1

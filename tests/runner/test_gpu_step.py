@@ -11,16 +11,19 @@ import pytest
 from jax.experimental import topologies
 
 import pallas_kernels
+from benchmarks.gpu.feature_timing import FAMILIES
 from benchmarks.gpu.model import LLAMA_8B
-from jaxserve.config import Limits
+from jaxserve.config import EngineConfig, Limits
 from jaxserve.models import families
 from jaxserve.models.decoder import Decoder
 from jaxserve.ops.backend import gpu_backend
-from jaxserve.ops.pallas import PallasAttention, PallasChoice
+from jaxserve.ops.pallas import PallasAttention, PallasChoice, PallasDense
+from jaxserve.ops.quantize import FP8
 from jaxserve.runner import Runner
 from jaxserve.runner.executor import Command, Executor
-from jaxserve.runner.footprint import working_bytes
+from jaxserve.runner.footprint import adapter_bytes, working_bytes
 from jaxserve.runner.model import Model
+from jaxserve.runner.offload import Offloader
 from tests.deviceless import H100, _target_config, require_cuda_compiler
 
 pytestmark = pytest.mark.pallas
@@ -54,20 +57,26 @@ class Step(NamedTuple):
     """The kind of each thing that the host launches. A `kCommandBuffer` is a CUDA graph."""
 
 
-def h100_runner(layers):
+def h100_runner(layers, config=LLAMA_8B, kv_dtype=None, int8=False, **limits):
     require_cuda_compiler()
     target = _target_config(H100)
     topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=target)
     executor = AbstractExecutor(topology.devices[0])
-    spec = families.read_spec(LLAMA_8B | {"num_hidden_layers": layers})
+    spec = families.read_spec(config | {"num_hidden_layers": layers})
+    spec, limits = (
+        dataclasses.replace(spec, int8_weights=int8),
+        dataclasses.replace(LIMITS, **limits),
+    )
     backend, shapes = gpu_backend(PallasAttention(KERNEL), PallasChoice()), spec.parameter_shapes()
+    backend = dataclasses.replace(backend, dense=PallasDense(), kv_dtype=kv_dtype)
 
     def read(name):
         return jnp.zeros(shapes[name], backend.dtype)
 
     executor.allocate(lambda: {"weights": Decoder(spec, backend.dense, read)})
     executor.state["weights"], structure = jax.tree.flatten(executor.state["weights"])
-    return Runner(executor, Model(spec, backend, LIMITS, structure), max_logprobs=20)
+    model = Model(spec, backend, limits, structure, window_groups=limits.window_groups)
+    return Runner(executor, model, max_logprobs=20)
 
 
 @pytest.fixture(scope="module")
@@ -150,3 +159,35 @@ def test_a_program_is_one_cuda_graph(name, request):
 
 def test_sampling_goes_through_the_verify_kernel(sample):
     assert "triton_verify_scan" in sample.text
+
+
+GEMMA, MIXTURE = FAMILIES.values()
+EIGHT_ADAPTERS = {"adapter_slots": 8, "adapter_rank": 16}
+FEATURES = {
+    "hybrid": (2, GEMMA | {"sliding_window_pattern": 2}, jnp.dtype("int8"), False, 256),
+    "experts": (1, MIXTURE, jnp.dtype(FP8), True, LIMITS.max_num_batched_tokens),
+}
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_a_step_with_every_feature_is_one_graph_within_its_memory(compile_step, name):
+    *model, size = FEATURES[name]
+    windows = {"window_groups": 1, "window": 1024} if name == "hybrid" else {}
+    step = compile_step(runner := h100_runner(*model, **EIGHT_ADAPTERS | windows), "forward", size)
+    spec, dtype = runner.model.spec, runner.model.backend.dtype
+    lora = EngineConfig(model="m", enable_lora=True, max_loras=8)
+    allowed = working_bytes(spec, dtype, size, 0) + adapter_bytes(lora, spec, dtype, size)
+    (pool,) = runner.executor.state["kv"]
+    assert step.launches == ["kCommandBuffer"] and f"{KERNEL}_attention" in step.text
+    assert step.memory.alias_size_in_bytes >= size_of(pool)
+    assert step.memory.temp_size_in_bytes <= allowed
+    assert name == "experts" or allowed < size_of(pool.keys)  # No room for a copy.
+
+
+@pytest.mark.parametrize("program", ["save_blocks", "restore_blocks", "load_adapter"])
+def test_moving_blocks_or_an_adapter_copies_no_pool(compile_step, monkeypatch, program):
+    monkeypatch.setattr(Offloader, "_to_device", lambda self, blocks: blocks)
+    runner = h100_runner(layers=2, **EIGHT_ADAPTERS)
+    Offloader(runner.executor, ("kv",), num_slots=1)
+    step = compile_step(runner, program, max(runner.executor.programs[program].idle_payloads))
+    assert pool_copies(step) == 0 and step.memory.temp_size_in_bytes < POOL_VALUES // 10
