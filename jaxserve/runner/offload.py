@@ -59,6 +59,11 @@ class Offloader:
 
     def begin(self, plan: StepPlan) -> None:
         """Call it before anything else of the plan is launched."""
+        for restore in plan.restores:
+            *first, last = self._batches(restore.slots, restore.blocks)
+            self._unstaged += [*(_Load(*batch, None) for batch in first), _Load(*last, restore)]
+        if not any(slot in plan.saves for load in self._unstaged for slot in load.slots):
+            self._stage()  # Ahead of the saves, which no request waits for.
         for slots, blocks in self._batches(list(plan.saves), list(plan.saves.values())):
             while self._saving and (
                 self._saving[0].done() or len(self._saving) >= self._most_in_flight
@@ -67,9 +72,6 @@ class Offloader:
             indices = self._padded(blocks, NO_ROW)
             saved = self._executor.execute(Command("save_blocks", len(indices), indices))
             self._saving.append(self._worker.submit(self._store, slots, saved))
-        for restore in plan.restores:
-            *first, last = self._batches(restore.slots, restore.blocks)
-            self._unstaged += [*(_Load(*batch, None) for batch in first), _Load(*last, restore)]
         self._stage()
 
     def land(self, waits: bool) -> None:
