@@ -50,6 +50,9 @@ class EngineConfig:
         None, "Most tokens in a request, prompt and output. -1 is the most that fit.", minimum=-1
     )
     max_num_batched_tokens: int | None = _setting(None, "Token budget of one step.")
+    target_itl_ms: float | None = _setting(
+        None, "Size each step's prefill to hold running streams to this gap."
+    )
     max_num_seqs: int | None = _setting(None, "Most requests running at once.")
     max_logprobs: int = _setting(
         20, "Most top logprobs a request may ask for. -1 is no cap.", minimum=-1
@@ -99,8 +102,9 @@ class EngineConfig:
                 object.__setattr__(self, setting.name, int(value))
         if self.max_model_len == 0:
             raise StartupError("max_model_len must be positive, or -1 for the most that fit")
-        if self.long_prefill_token_threshold and not self.enable_chunked_prefill:
-            raise StartupError("long_prefill_token_threshold needs enable_chunked_prefill")
+        for name in ("long_prefill_token_threshold", "target_itl_ms"):
+            if getattr(self, name) and not self.enable_chunked_prefill:
+                raise StartupError(f"{name} needs enable_chunked_prefill")
         if self.kv_offloading_size and not self.enable_prefix_caching:
             raise StartupError("kv_offloading_size needs enable_prefix_caching")
         for name in ("long_prefill_token_threshold", "max_num_batched_tokens", "block_size"):

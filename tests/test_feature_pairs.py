@@ -125,7 +125,7 @@ def test_output_is_unchanged(target, plain, tmp_path, drafter, adaptive, engine)
         ("experts", [kinds.ngram]),
     ],
 )
-def test_with_quantisation_adapters_and_offload(target, tmp_path, variant, drafters):  # noqa: F811
+def test_with_quantisation_adapters_offload_and_pacing(target, tmp_path, variant, drafters):  # noqa: F811
     family, settings = VARIANTS[variant]
     if family:
         target = target._replace(
@@ -142,7 +142,7 @@ def test_with_quantisation_adapters_and_offload(target, tmp_path, variant, draft
         alone = run(llm, False, adapters)
     for drafter in drafters:
         setting = kinds.write_drafter(drafter, tmp_path / drafter.__name__, None).setting
-        with target.engine(setting, kv_offloading_size=0.1, **settings) as llm:
+        with target.engine(setting, kv_offloading_size=0.1, target_itl_ms=2, **settings) as llm:
             assert run(llm, True, adapters) == run(llm, True, adapters) == alone
             scheduler = llm._engine.scheduler
         assert scheduler.num_preemptions > 0 and scheduler.blocks.host.hit_tokens > 0

@@ -9,9 +9,7 @@ import jax
 
 from jaxserve.config import EngineConfig
 from jaxserve.paths import cache_dir
-
-# JAX's allocator refuses to pass its share, so that must leave room for fragmentation.
-_MEMORY_HEADROOM = 0.02
+from jaxserve.runner.memory import allocator_share
 
 
 def set_up_logging() -> None:
@@ -42,6 +40,5 @@ def set_up_jax(config: EngineConfig) -> None:
     if config.attention_backend == "mosaic":  # Its interpreter needs four of XLA's CPU threads.
         os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 4)))
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # Its other name. JAX refuses to have both.
-        share = config.gpu_memory_utilization
-        share += min(_MEMORY_HEADROOM, (1 - share) / 2)
+        share = allocator_share(config.gpu_memory_utilization)
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{share:.4g}")

@@ -14,7 +14,6 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.intake import Prompt
 from jaxserve.engine.job import Update
-from jaxserve.engine.startup import start_engine
 from jaxserve.errors import RequestError
 from jaxserve.sampling_params import SamplingParams
 from jaxserve.text.messages import Message
@@ -85,7 +84,7 @@ class _Printer(EngineClient):
         if temperature is not None:
             given["temperature"] = temperature
         SamplingParams(**given)  # Refuses a bad value before the model loads.
-        super().__init__(start_engine(config, favours_latency=True))
+        super().__init__(config, favours_latency=True)
         self._params = replace(self.get_default_sampling_params(), **given)
 
     def reply(self, messages: list[Message]) -> str:

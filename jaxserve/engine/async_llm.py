@@ -12,7 +12,6 @@ from jaxserve.engine.async_streams import AsyncStreams
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.intake import Prompt
 from jaxserve.engine.job import Job
-from jaxserve.engine.startup import start_engine
 from jaxserve.errors import RequestError
 from jaxserve.lora_request import LoRARequest
 from jaxserve.outputs import RequestOutput
@@ -24,7 +23,7 @@ class AsyncLLM(EngineClient):
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = EngineConfig(model=os.fspath(model), **settings)
-        super().__init__(start_engine(config, favours_latency=True))
+        super().__init__(config, favours_latency=True)
         self._streams = AsyncStreams(self._loop, self._intake.tokenizer)
         self._jobs: dict[str, Job] = {}
 

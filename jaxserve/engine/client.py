@@ -1,15 +1,21 @@
 """What `LLM` and `AsyncLLM` share: an engine on its thread, and the door to it."""
 
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import jax
+
+from jaxserve.config import EngineConfig
 from jaxserve.engine.loop import EngineLoop
-from jaxserve.engine.startup import Started
+from jaxserve.engine.startup import start_engine
 from jaxserve.sampling_params import SamplingParams
 
 
 class EngineClient:
-    def __init__(self, started: Started) -> None:
+    def __init__(self, config: EngineConfig, favours_latency: bool) -> None:
+        with outside_callers_mesh():
+            started = start_engine(config, favours_latency=favours_latency)
         self._started = started
         self._engine = started.engine
         self._intake = started.intake
@@ -29,3 +35,8 @@ class EngineClient:
         """Stop the engine and free its memory. Open requests raise `EngineStoppedError`."""
         self._close()
         self._intake.adapters.clear()
+
+
+def outside_callers_mesh() -> AbstractContextManager:
+    """It would clash with the engine's. To `jit`'s cache, a cleared mesh differs from none."""
+    return nullcontext() if jax.sharding.get_mesh().empty else jax.set_mesh(None)

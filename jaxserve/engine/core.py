@@ -8,12 +8,14 @@ from jaxserve.engine.job import Job, Update
 from jaxserve.engine.residence import Residence
 from jaxserve.engine.sample import Sample
 from jaxserve.engine.stats import Stats, StatsRecorder
+from jaxserve.engine.step_timer import StepTimer
 from jaxserve.profiling import host_phase
 from jaxserve.runner import LaunchedStep, Runner
 from jaxserve.runner.offload import Offloader
 from jaxserve.runner.results import StepResult
 from jaxserve.sampling.logprobs import Scores
 from jaxserve.scheduler import Offers, Request, Scheduler, StepPlan
+from jaxserve.scheduler.pacer import Pacer
 from jaxserve.speculation.speculator import Speculator
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -28,7 +30,12 @@ class Engine:
         speculator: Speculator | None = None,
         offloader: Offloader | None = None,
     ) -> None:
-        self.scheduler = Scheduler(config, limits)
+        pacer = self._timer = None
+        if config.target_itl_ms:
+            sizes = () if runner.model.backend.skips_padding else runner.token_buckets.sizes
+            pacer = Pacer(config.target_itl_ms / 1000, limits, sizes)
+            self._timer = StepTimer(pacer, runner.executor)
+        self.scheduler = Scheduler(config, limits, pacer)
         self.runner = runner
         self.speculator = speculator
         self.residence = Residence(runner, self.scheduler)
@@ -113,9 +120,10 @@ class Engine:
     def _launch(self, plan: StepPlan) -> LaunchedStep:
         for admission in plan.admissions:
             self._recorder.admitted(self._samples[admission.request])
-        if self.speculator is None:
-            return self.runner.launch(plan)
-        return self.speculator.launch(plan)
+        step = (self.speculator or self.runner).launch(plan)
+        if self._timer:
+            self._timer.launched(plan, step)
+        return step
 
     def _collect(self, step: LaunchedStep | None) -> list[Update]:
         if step is None:
@@ -123,6 +131,8 @@ class Engine:
         with host_phase("wait"):
             result = step.wait()
         with host_phase("commit"):
+            if self._timer:
+                self._timer.finished(step)
             self._recorder.stepped(step.num_tokens, result.draft_outcomes)
             if self.speculator:
                 self.speculator.finished(step, result)

@@ -13,8 +13,7 @@ from jaxserve.engine.intake import Prompt, as_batch
 from jaxserve.engine.job import Job, Update
 from jaxserve.engine.output_builder import OutputBuilder
 from jaxserve.engine.scoring import continuation_logprobs, scoring_job
-from jaxserve.engine.startup import start_engine
-from jaxserve.engine.trainer_client import TrainerClient, outside_callers_mesh
+from jaxserve.engine.trainer_client import TrainerClient
 from jaxserve.errors import RequestError
 from jaxserve.lora_request import LoRARequest
 from jaxserve.outputs import RequestOutput
@@ -33,8 +32,7 @@ class LLM(TrainerClient):
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = EngineConfig(model=os.fspath(model), **settings)
-        with outside_callers_mesh():
-            super().__init__(start_engine(config, favours_latency=False))
+        super().__init__(config, favours_latency=False)
         self._request_ids = map(str, itertools.count())
 
     def generate(

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from jaxserve.models.generation_config import read_eos_token_ids, read_sampling_
 from jaxserve.models.loading import load_decoder
 from jaxserve.models.saving import Source
 from jaxserve.models.spec import ModelSpec
-from jaxserve.ops.backend import Backend, choose_backend
+from jaxserve.ops.backend import Backend, Needs, choose_backend
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.quantize import kv_dtype
 from jaxserve.runner import Runner
@@ -26,7 +27,7 @@ from jaxserve.runner.executor import Executor
 from jaxserve.runner.memory import measure_device
 from jaxserve.runner.model import Model
 from jaxserve.runner.offload import Offloader
-from jaxserve.runner.sizing import Companion, choose_limits
+from jaxserve.runner.sizing import Companion, Sizing
 from jaxserve.speculation.drafter import Target
 from jaxserve.speculation.methods import open_drafter
 from jaxserve.speculation.speculator import Speculator
@@ -46,13 +47,30 @@ class Started(NamedTuple):
     source: Source
 
 
+def describe_model(config: EngineConfig) -> tuple[Path, dict[str, Any], ModelSpec]:
+    """Its folder, its `config.json` and its shape."""
+    folder = locate(config.model, SMALL_FILES)
+    config_json = read_json(folder / "config.json") | (config.hf_overrides or {})
+    spec = replace(families.read_spec(config_json), int8_weights=config.quantization == "int8")
+    return folder, config_json, spec
+
+
+def load_tokenizer(config: EngineConfig, model_folder: Path | None = None) -> Tokenizer | None:
+    if config.skip_tokenizer_init:
+        return None
+    folder = locate(config.tokenizer or str(model_folder or config.model), SMALL_FILES)
+    if Tokenizer.exists_in(folder):
+        return Tokenizer(folder)
+    if config.tokenizer:
+        raise StartupError(f"{config.tokenizer!r} holds no tokenizer")
+    return None
+
+
 def start_engine(
     config: EngineConfig, *, favours_latency: bool, taps: tuple[int, ...] = ()
 ) -> Started:
     """`taps` are layers whose inputs each step keeps, where no drafter decides that."""
-    folder = locate(config.model, SMALL_FILES)
-    config_json = read_json(folder / "config.json") | (config.hf_overrides or {})
-    spec = replace(families.read_spec(config_json), int8_weights=config.quantization == "int8")
+    folder, config_json, spec = describe_model(config)
     sampling_defaults = read_sampling_defaults(
         config.generation_config, folder, config.override_generation_config or {}
     )
@@ -61,9 +79,11 @@ def start_engine(
 
     def backend_for(spec: ModelSpec) -> Backend:
         page = PageShape(config.block_size, spec.num_kv_heads, spec.head_dim)
-        settings = config.dtype, config.attention_backend
         stored = kv_dtype(config.kv_cache_dtype)
-        return choose_backend(device, *settings, spec.num_heads, page, spec.window, stored)
+        needs = Needs(
+            spec.num_heads, page, spec.window, stored, spec.int8_weights or bool(spec.experts)
+        )
+        return choose_backend(device, config.dtype, config.attention_backend, needs)
 
     backend, recipe = backend_for(spec), None
     if speculation := config.speculative_config:
@@ -76,15 +96,12 @@ def start_engine(
         )
         recipe = open_drafter(target)
     companion, memory = recipe.companion if recipe else Companion(taps=taps), measure_device(device)
-    limits = choose_limits(config, spec, backend.dtype, memory, favours_latency, companion)
+    limits = Sizing(config, spec, backend.dtype, memory, favours_latency, companion).limits()
+    if limits.max_model_len not in (config.max_model_len, spec.max_positions):
+        lengths = spec.max_positions, limits.max_model_len
+        logger.warning("Lowering max_model_len from %d to the KV pool's %d tokens", *lengths)
 
-    tokenizer_folder = locate(config.tokenizer, SMALL_FILES) if config.tokenizer else folder
-    has_tokenizer = Tokenizer.exists_in(tokenizer_folder)
-    if config.tokenizer and not has_tokenizer:
-        raise StartupError(f"{config.tokenizer!r} holds no tokenizer")
-    tokenizer = (
-        Tokenizer(tokenizer_folder) if has_tokenizer and not config.skip_tokenizer_init else None
-    )
+    tokenizer = load_tokenizer(config, folder)
     eos_token_ids = read_eos_token_ids(folder, config_json)
     if tokenizer and tokenizer.hugging_face.eos_token_id is not None:
         eos_token_ids.add(tokenizer.hugging_face.eos_token_id)

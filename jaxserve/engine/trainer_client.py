@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -13,7 +12,7 @@ from jax import Array
 from jaxserve.checks import brief
 from jaxserve.engine.adapter_library import NamedAdapter
 from jaxserve.engine.array_adapters import AdapterMaker
-from jaxserve.engine.client import EngineClient
+from jaxserve.engine.client import EngineClient, outside_callers_mesh
 from jaxserve.engine.core import Engine
 from jaxserve.errors import RequestError
 from jaxserve.lora_request import LoRARequest
@@ -100,11 +99,6 @@ class TrainerClient(EngineClient):
     @cached_property
     def _adapter_maker(self) -> AdapterMaker:
         return AdapterMaker(self._engine.runner)
-
-
-def outside_callers_mesh() -> AbstractContextManager:
-    """It would clash with the engine's. To `jit`'s cache, a cleared mesh differs from none."""
-    return nullcontext() if jax.sharding.get_mesh().empty else jax.set_mesh(None)
 
 
 def _wait(future: Future[T]) -> T:

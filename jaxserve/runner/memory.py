@@ -11,6 +11,7 @@ from jaxserve.errors import StartupError
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _XLA_DEFAULT_FRACTION = 0.75
+_HEADROOM = 0.02
 
 
 class DeviceMemory(NamedTuple):
@@ -19,6 +20,11 @@ class DeviceMemory(NamedTuple):
     total: int
     free: int
     """What this process may still allocate."""
+
+
+def allocator_share(utilization: float) -> float:
+    """JAX's allocator refuses to pass its share, so that must leave room for fragmentation."""
+    return utilization + min(_HEADROOM, (1 - utilization) / 2)
 
 
 def measure_host() -> DeviceMemory:

@@ -1,8 +1,8 @@
 """Settles the sizes that settings leave open, from the model's shape and the device's memory."""
 
-import logging
 from bisect import bisect_right
-from dataclasses import replace
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,6 @@ from jaxserve.runner.footprint import adapter_bytes, layer_kv_bytes, weight_byte
 from jaxserve.runner.layer_groups import choose_window_groups, group_size
 from jaxserve.runner.memory import DeviceMemory, measure_host
 from jaxserve.runner.offload import STAGING_BYTES
-
-logger = logging.getLogger(__name__)
 
 _GIB = 2**30
 _CPU_POOL_SHARE = 0.1
@@ -34,38 +32,73 @@ class Companion(NamedTuple):
     kv_lookahead: int = 0
 
 
-def choose_limits(
-    config: EngineConfig,
-    spec: ModelSpec,
-    dtype: np.dtype,
-    memory: DeviceMemory,
-    favours_latency: bool,
-    companion: Companion = Companion(),  # noqa: B008  It is immutable.
-) -> Limits:
-    limits = _without_pool(config, spec, memory, favours_latency, companion)
-    budget = limits.max_num_batched_tokens
-    needed = weight_bytes(spec, dtype) + companion.num_parameters * dtype.itemsize
-    needed += working_bytes(spec, dtype, budget, limits.max_picks)
-    needed += adapter_bytes(config, spec, dtype, budget)
-    needed += 8 * budget * len(companion.taps) * spec.hidden_size
-    needed += 2 * STAGING_BYTES if config.kv_offloading_size else 0
-    stored = kv_dtype(config.kv_cache_dtype) or dtype
-    token_bytes = group_size(spec, limits.window_groups) * layer_kv_bytes(spec, stored)
-    if companion.spec:
-        token_bytes += companion.spec.num_layers * layer_kv_bytes(companion.spec, stored)
-    block_bytes = config.block_size * token_bytes
-    limits = replace(
-        limits,
-        num_blocks=_num_blocks(config, memory, needed, block_bytes, limits),
-        num_host_blocks=_num_host_blocks(config, block_bytes),
-    )
-    limits = replace(limits, max_model_len=_longest_that_fits(config, limits))
-    if not config.enable_chunked_prefill and budget < limits.max_model_len:
-        raise StartupError(
-            f"without chunked prefill, max_num_batched_tokens ({budget}) "
-            f"must be at least max_model_len ({limits.max_model_len})"
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """Bytes beside the KV pool."""
+
+    weights: int
+    drafter: int
+    adapters: int
+    working: int
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The engine starts from this, and `jaxserve plan` reports it."""
+
+    config: EngineConfig
+    spec: ModelSpec
+    dtype: np.dtype
+    memory: DeviceMemory
+    favours_latency: bool
+    companion: Companion = Companion()  # noqa: RUF009  It is immutable.
+
+    @cached_property
+    def without_pool(self) -> Limits:
+        return _without_pool(
+            self.config, self.spec, self.memory, self.favours_latency, self.companion
         )
-    return limits
+
+    @property
+    def footprint(self) -> Footprint:
+        spec, dtype, companion = self.spec, self.dtype, self.companion
+        budget = self.without_pool.max_num_batched_tokens
+        working = working_bytes(spec, dtype, budget, self.without_pool.max_picks)
+        working += 2 * STAGING_BYTES if self.config.kv_offloading_size else 0
+        tapped = 8 * budget * len(companion.taps) * spec.hidden_size
+        return Footprint(
+            weights=weight_bytes(spec, dtype),
+            drafter=companion.num_parameters * dtype.itemsize + tapped,
+            adapters=adapter_bytes(self.config, spec, dtype, budget),
+            working=working + (0 if self.memory.is_cpu else _GPU_RESERVE),
+        )
+
+    @property
+    def block_bytes(self) -> int:
+        layers = group_size(self.spec, self.without_pool.window_groups)
+        return self.config.block_size * self.token_bytes(layers)
+
+    def token_bytes(self, num_layers: int) -> int:
+        """A token's KV in that many of the target's layers, and in all the drafter's."""
+        stored, drafter = kv_dtype(self.config.kv_cache_dtype) or self.dtype, self.companion.spec
+        drafted = drafter.num_layers * layer_kv_bytes(drafter, stored) if drafter else 0
+        return num_layers * layer_kv_bytes(self.spec, stored) + drafted
+
+    def limits(self) -> Limits:
+        config, limits, needed = self.config, self.without_pool, sum(astuple(self.footprint))
+        limits = replace(
+            limits,
+            num_blocks=_num_blocks(config, self.memory, needed, self.block_bytes, limits),
+            num_host_blocks=_num_host_blocks(config, self.block_bytes),
+        )
+        limits = replace(limits, max_model_len=_longest_that_fits(config, limits))
+        budget = limits.max_num_batched_tokens
+        if not config.enable_chunked_prefill and budget < limits.max_model_len:
+            raise StartupError(
+                f"without chunked prefill, max_num_batched_tokens ({budget}) "
+                f"must be at least max_model_len ({limits.max_model_len})"
+            )
+        return limits
 
 
 def _without_pool(
@@ -106,13 +139,11 @@ def _without_pool(
 def _longest_that_fits(config: EngineConfig, limits: Limits) -> int:
     length = limits.max_model_len
     longest = bisect_right(range(1, length + 1), limits.num_blocks, key=limits.blocks_at_peak)
-    if longest < length:
-        if config.max_model_len == length or not longest:
-            raise StartupError(
-                f"max_model_len is {length}, but the KV pool holds only {longest} tokens: "
-                "lower it, or raise kv_cache_memory_bytes"
-            )
-        logger.warning("Lowering max_model_len from %d to the KV pool's %d tokens", length, longest)
+    if longest < length and (config.max_model_len == length or not longest):
+        raise StartupError(
+            f"max_model_len is {length}, but the KV pool holds only {longest} tokens: "
+            "lower it, or raise kv_cache_memory_bytes"
+        )
     return longest
 
 
@@ -144,8 +175,6 @@ def _num_blocks(
     block_bytes: int,
     limits: Limits,
 ) -> int:
-    if not memory.is_cpu:
-        needed += _GPU_RESERVE
     spare = memory.free - needed
     if config.num_gpu_blocks_override:
         num_blocks = config.num_gpu_blocks_override

@@ -1,16 +1,21 @@
 """Spends one token budget a step, on prefill and decode alike."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.scheduler.adapter_slots import AdapterSlots
 from jaxserve.scheduler.blocks import Blocks
 from jaxserve.scheduler.drafts import Offers, add_drafts
+from jaxserve.scheduler.pacer import Pacer, Prefill, Quotas
 from jaxserve.scheduler.plan import Admission, Grant, Scoring, StepPlan
 from jaxserve.scheduler.prefix_cache import Prefix
 from jaxserve.scheduler.request import FinishReason, Request
+from jaxserve.scheduler.step_cost import Work
 from jaxserve.scheduler.waiting_queue import WaitingQueue
+
+_MOST_CONSIDERED = 32  # Of the waiting requests, when a pacer chooses among them.
 
 
 class Scheduler:
@@ -20,7 +25,8 @@ class Scheduler:
     so it always advances: there is no livelock.
     """
 
-    def __init__(self, config: EngineConfig, limits: Limits) -> None:
+    def __init__(self, config: EngineConfig, limits: Limits, pacer: Pacer | None = None) -> None:
+        self._pacer = pacer
         self._config = config
         self._limits = limits
         self._max_grant = config.long_prefill_token_threshold or limits.max_num_batched_tokens
@@ -58,18 +64,19 @@ class Scheduler:
 
     def schedule(self, offers: Offers | None = None) -> StepPlan:
         preemptions_before = self.num_preemptions
-        grants = self._continue_running()
+        self.blocks.host.finish_restores()
+        quotas = self._quotas(self._pacer, offers or {}) if self._pacer else None
+        grants = self._continue_running(quotas)
         if offers:
             add_drafts(grants, offers, self._max_grant, self._limits, self.blocks)
         budget = self._limits.max_num_batched_tokens
         for grant in grants:
             budget -= grant.length
             self._advance(grant)
-        self.blocks.host.finish_restores()
         # After a preemption the pool is full, and the victim's last token may still be in flight.
         admissions = []
         if self.num_preemptions == preemptions_before:
-            admissions = self._admit_waiting(budget, grants)
+            admissions = self._admit_waiting(budget, grants, quotas)
         loads, transfers = self._adapters.take_loads(), self.blocks.host.take_transfers()
         return StepPlan(admissions, grants, _take_scorings(grants), loads, *transfers)
 
@@ -113,7 +120,38 @@ class Scheduler:
         rows = [request.row for request in self.running] + list(self._free_rows)
         assert len(rows) == len(set(rows)) == self._limits.max_num_seqs
 
-    def _continue_running(self) -> list[Grant]:
+    def _quotas(self, pacer: Pacer, offers: Offers) -> Quotas:
+        decoding = [request for request in self.running if request.is_decoding]
+        tokens = len(decoding) + sum(map(len, offers.values()))
+        tokens = max(min(tokens, self._limits.max_num_batched_tokens - 1), len(decoding))
+        decodes = Work(tokens, 1, sum([request.num_computed for request in decoding]), 0)
+        prefills = [
+            Prefill(request, request.num_computed, request.gap(request.num_computed))
+            for request in self.running
+            if not request.is_decoding
+        ]
+        quotas = pacer.share(decodes, prefills + list(self._admissible()))
+        if prefills:  # An admission may yet fail, and the step must not be empty then.
+            quotas.setdefault(min((p.request for p in prefills), key=lambda r: r.rank), 1)
+        return quotas
+
+    def _admissible(self) -> Iterator[Prefill]:
+        """Waiting requests for which there is room, even once those before them have theirs."""
+        needed, shared = 0, set[int]()
+        for request in self.waiting.first(min(len(self._free_rows), _MOST_CONSIDERED)):
+            if sibling := _running_sibling(request):
+                if (start := request.max_reusable) > sibling.num_computed:
+                    continue
+            else:
+                start = self.cache.hit_length(request, self.blocks.host) * self._limits.block_size
+            prefix = sibling and self.blocks.prefix_of(sibling, request)
+            shared.update(own := (prefix or self.cache.longest_hit(request)).all_blocks)
+            needed += self._limits.blocks_at_peak(len(request.token_ids)) - len(own)
+            if not self.pool.can_allocate(needed, sharing=list(shared)):
+                return
+            yield Prefill(request, start, request.gap(start))
+
+    def _continue_running(self, quotas: Quotas | None) -> list[Grant]:
         budget, block_size = self._limits.max_num_batched_tokens, self._limits.block_size
         grants: dict[Request, Grant] = {}
         windows = self.blocks.windows
@@ -123,6 +161,8 @@ class Scheduler:
             if ends_in_flight or request.row is None:
                 continue
             length = 1 if request.is_decoding else min(request.gap(start), self._max_grant, budget)
+            if quotas is not None and not request.is_decoding:
+                length = min(length, quotas.get(request, 0))
             if not 0 < length <= budget:
                 continue
             # Admission reserved blocks for all the tokens known then, so one more always suffices.
@@ -142,14 +182,23 @@ class Scheduler:
                 budget -= length
         return list(grants.values())
 
-    def _admit_waiting(self, budget: int, grants: list[Grant]) -> list[Admission]:
+    def _admit_waiting(
+        self, budget: int, grants: list[Grant], quotas: Quotas | None
+    ) -> list[Admission]:
         """Admit in order of rank, appending to `grants`, until a request doesn't fit."""
         block_size, host = self._limits.block_size, self.blocks.host
         admissions: list[Admission] = []
         passed_over: list[Request] = []
         granted_from = {grant.request: grant.start for grant in grants} if self.waiting else {}
+        num_chosen = math.inf if quotas is None else sum(r.row is None for r in quotas)
         while self.waiting.can_pop and budget and len(self._free_rows) > len(host.restores):
+            if not num_chosen or len(passed_over) >= _MOST_CONSIDERED > num_chosen:
+                break
             request = self.waiting.pop()
+            if not (most := budget if quotas is None else min(budget, quotas.get(request, 0))):
+                passed_over.append(request)
+                continue
+            num_chosen -= 1
             if not self._adapters.has_room(request):
                 self._adapters.park(request, next(self._arrivals))
                 continue
@@ -166,7 +215,7 @@ class Scheduler:
                 passed_over.append(request)
                 break
             start, num_known = admission.num_computed, len(request.token_ids)
-            length = min(request.gap(start), self._max_grant, budget)
+            length = min(request.gap(start), self._max_grant, most)
             grant = Grant(request, start, length, start + length == num_known, grew=False)
             self.blocks.windows.cover(request, start + length)
             self._advance(grant)

@@ -33,6 +33,12 @@ class WaitingQueue:
             pass
         return self._by_rank.pop(rank)
 
+    def first(self, count: int) -> list[Request]:
+        requests = [self.pop() for _ in range(min(count, len(self._by_rank)))]
+        for request in requests:
+            self.push(request)
+        return requests
+
     def park(self, request: Request) -> None:
         self._parked.add(request)
 

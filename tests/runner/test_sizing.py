@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu import model
+from jaxserve import LLM
 from jaxserve.config import EngineConfig
 from jaxserve.models.families import read_spec
 from jaxserve.runner.footprint import working_bytes
 from jaxserve.runner.memory import DeviceMemory
-from jaxserve.runner.sizing import choose_limits
+from jaxserve.runner.sizing import Sizing
 
 GIB = 2**30
 BFLOAT16 = np.dtype(jnp.bfloat16)
@@ -17,7 +18,7 @@ H100 = DeviceMemory("NVIDIA H100", False, 80 * GIB, 76 * GIB)
 
 
 def limits(memory=H100, **settings):
-    return choose_limits(EngineConfig(model="m", **settings), LLAMA_8B, BFLOAT16, memory, True)
+    return Sizing(EngineConfig(model="m", **settings), LLAMA_8B, BFLOAT16, memory, True).limits()
 
 
 @pytest.mark.parametrize("share", [0.5, 0.92])
@@ -42,9 +43,10 @@ def test_defaults_suit_the_device():
     assert [limits(device).max_num_batched_tokens for device in devices] == [8192, 2048, 512]
 
 
-def test_a_small_pool_lowers_the_window_and_says_so(caplog):
+def test_a_small_pool_lowers_the_window_and_says_so(caplog, tiny_folder):
     assert limits(kv_cache_memory_bytes=10 * BLOCK_BYTES + 1).max_model_len == 160
-    assert "Lowering max_model_len" in caplog.text
+    LLM(tiny_folder, num_gpu_blocks_override=4).close()
+    assert "Lowering max_model_len from 512 to the KV pool's 64" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.sampling_params import SamplingParams
 from jaxserve.scheduler import Request, Scheduler
+from jaxserve.scheduler.pacer import Pacer
 
 VOCABULARY = 3
 """So small that unrelated requests often share a prefix, generated tokens included."""
@@ -149,6 +150,8 @@ class Simulation:
         window_groups=0,
         num_host_blocks=0,
         adapter_slots=0,
+        target_seconds=None,
+        padded_sizes=(),
         **settings,
     ):
         self.config = EngineConfig(model="none", **settings)
@@ -169,7 +172,8 @@ class Simulation:
         # The least that holds one request of the longest kind.
         num_blocks = self.limits.blocks_at_peak(self.limits.max_model_len)
         self.limits = replace(self.limits, num_blocks=num_blocks)
-        self.scheduler = Scheduler(self.config, self.limits)
+        self.pacer = target_seconds and Pacer(target_seconds, self.limits, padded_sizes)
+        self.scheduler = Scheduler(self.config, self.limits, self.pacer)
         self.device = Device(self.limits)
         self.requests = []
         self.plans = []

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from jaxserve.scheduler.step_cost import Work
 from tests.scheduler.simulation import VOCABULARY, Adapter, Simulation, undisturbed_tokens
 
 ADAPTERS = [None, *map(Adapter, (b"a", b"b", b"c"))]
@@ -26,6 +27,7 @@ def random_simulation(rng, **settings):
         window_groups=rng.choice([0, 0, 1, 2]),
         num_host_blocks=rng.choice([0, 2, 40]),
         adapter_slots=rng.choice([0, 0, 1, 2]),
+        target_seconds=rng.choice([None, None, 2, 6]) if is_chunked else None,
         **settings,
     )
 
@@ -57,6 +59,8 @@ def add_random_job(rng, simulation):
 def play(seed, **settings):
     rng = random.Random(seed)
     simulation = random_simulation(rng, **settings)
+    if simulation.pacer:
+        simulation.pacer.cost.rates = Work(1, 0, 0, 0.1)
     scheduler, scoring, aborted = simulation.scheduler, [], set()
     for _ in range(40):
         while rng.random() < 0.2:
