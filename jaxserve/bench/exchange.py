@@ -26,10 +26,12 @@ class Target:
         payload: dict[str, Any] = {"model": self.model, "stream": True}
         payload["stream_options"] = {"include_usage": True}
         if self.is_chat:
-            payload["messages"] = [{"role": "user", "content": request.prompt}]
+            payload["messages"] = request.messages or [{"role": "user", "content": request.prompt}]
             payload["max_completion_tokens"] = request.output_len
         else:
             payload |= {"prompt": request.prompt, "max_tokens": request.output_len}
+        if request.ignores_eos:
+            payload["ignore_eos"] = True
         if self.cache_salt:
             payload["cache_salt"] = f"{self.cache_salt}-{request.lap}"
         return {**payload, **self.body}

@@ -22,10 +22,8 @@ def check_plottable(result: Result, place: str) -> None:
 
 def plot_latency(results: Sequence[Result], path: Path) -> None:
     """One line for each label, through its runs in order of the load that was offered."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise BenchError("plots need matplotlib, which the `plot` extra installs") from error
+    from matplotlib.figure import Figure  # It is slow to import.
+
     series = defaultdict(list)
     for result in sorted(results, key=_offered_load):
         series[str(result.get("label") or result.get("model_id"))].append(result)

@@ -40,7 +40,7 @@ def summarize(
 ) -> Result:
     """Only successful requests count."""
     replies = [reply for reply in run.replies if not reply.error]
-    times = list(map(_latencies, replies))
+    times = list(map(latencies_of, replies))
     num_in = sum(reply.prompt_len for reply in replies)
     num_out = sum(reply.output_len or 0 for reply in replies)
     num_good = sum(
@@ -83,7 +83,7 @@ def details(run: Run) -> Result:
     }
 
 
-def _latencies(reply: Reply) -> dict[str, list[float]]:
+def latencies_of(reply: Reply) -> dict[str, list[float]]:
     first, last = reply.chunk_times[0], reply.chunk_times[-1]
     num_later = (reply.output_len or 0) - 1
     return {

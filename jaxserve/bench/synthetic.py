@@ -7,6 +7,7 @@ words that are one token each.
 import math
 import random
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class Synthesizer:
     def __init__(self, tokenizer: Tokenizer, seed: int, text_seed: int | None) -> None:
         self._tokenizer = tokenizer
         self._shape_rng, self._text_rng = np.random.default_rng(seed), random.Random(text_seed)
+        self._block_seed = random.Random(text_seed).getrandbits(64)
         self._words = _one_token_words(tokenizer)
 
     def random(
@@ -45,6 +47,16 @@ class Synthesizer:
         prefixes = [self._draw(prefix_len) for _ in range(min(num_prefixes, count))]
         order = self._shape_rng.permutation(count) % len(prefixes)
         return [self._request(prefixes[index], suffix_len, output_len) for index in order]
+
+    def from_blocks(
+        self, hash_ids: Sequence[int | str], block_size: int, input_len: int, output_len: int
+    ) -> BenchRequest:
+        """Equal ids get equal words."""
+        words: list[str] = []
+        for hash_id in hash_ids:
+            rng = random.Random(f"{self._block_seed} {hash_id}")
+            words += rng.choices(self._words, k=min(block_size, input_len - len(words)))
+        return self._request(words, input_len - len(words), output_len)
 
     def _draw(self, count: int) -> list[str]:
         return self._text_rng.choices(self._words, k=count)

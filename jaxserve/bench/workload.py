@@ -5,17 +5,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxserve.text.tokenizer import Tokenizer
+
 
 class BenchError(ValueError):
     """A benchmark can't run as asked."""
 
 
 class BenchRequest(NamedTuple):
-    prompt: str
+    prompt: str | list[int]
     prompt_len: int
     output_len: int
     lap: int = 0
     """How many times a data set that is too short has been gone through before."""
+    messages: list | None = None
+    """For a chat server, in place of the prompt."""
+    ignores_eos: bool = False
+
+    def token_ids(self, tokenizer: Tokenizer) -> list[int]:
+        return tokenizer.encode(self.prompt) if isinstance(self.prompt, str) else self.prompt
 
 
 def arrival_times(count: int, rate: float, burstiness: float, seed: int) -> list[float]:

@@ -101,7 +101,7 @@ def _prompts(started: Started, dataset: Dataset, seed: int) -> Prompts:
     if started.intake.tokenizer is None and is_plain and not dataset.random_range_ratio:
         input_len = dataset.input_len or dataset.random_input_len
         output_len = dataset.output_len or dataset.random_output_len
-        return random_prompts(started, dataset.num_prompts, input_len, output_len)
+        return random_prompts(started, dataset.size, input_len, output_len)
     tokenizer = started.intake.require_tokenizer("this data set")
     requests = dataset.requests(tokenizer, seed, seed)
-    return [(tokenizer.encode(request.prompt), request.output_len) for request in requests]
+    return [(request.token_ids(tokenizer), request.output_len) for request in requests]

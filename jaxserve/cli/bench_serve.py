@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 
 from jaxserve.bench.exchange import Target
 from jaxserve.bench.load import Run, run_load, served_models
+from jaxserve.bench.replay import trace_arrivals, trace_requests
 from jaxserve.bench.report import claim_file, print_result, save_result
 from jaxserve.bench.summary import LATENCIES, Result, details, parse_goodput, summarize
 from jaxserve.bench.workload import BenchError, arrival_times
@@ -22,6 +23,7 @@ from jaxserve.cli.flag_groups import switch, text, with_flag_groups
 from jaxserve.errors import StartupError
 from jaxserve.models.files import SMALL_FILES, locate
 from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.traces.trace import read_trace
 
 LIST_FLAGS = ("--goodput", "--metadata", "--header")
 
@@ -121,6 +123,7 @@ def serve(
     *,
     server: Server,
     dataset: Dataset,
+    trace: Annotated[Path | None, text("Replay this, in place of a data set.", "FILE")] = None,
     request_rate: Annotated[float, text("Requests a second.", "X")] = math.inf,
     burstiness: Annotated[float, text("1 is Poisson, and less is burstier.", "X")] = 1,
     max_concurrency: Annotated[int | None, count("Most requests open at once.")] = None,
@@ -136,11 +139,19 @@ def serve(
 ) -> None:
     """Measure any OpenAI-compatible server under load."""
     options, metadata = reporting.summary_options(), _pairs("--metadata", reporting.metadata)
-    arrivals = arrival_times(dataset.num_prompts, request_rate, burstiness, seed)
-    body = sampling.body(must_ignore_eos=dataset.is_synthetic)
+    if trace:
+        if replace(dataset, num_prompts=None) != Dataset():
+            raise BenchError("--trace takes no data set flag but --num-prompts")
+        entries = read_trace(trace)[: dataset.num_prompts]
+        arrivals = trace_arrivals(entries, None if math.isinf(request_rate) else request_rate)
+        is_made_up = not any(entry.has_text for entry in entries)
+    else:
+        arrivals = arrival_times(dataset.size, request_rate, burstiness, seed)
+        is_made_up = dataset.is_synthetic
+    body = sampling.body(must_ignore_eos=is_made_up)
     target, model, tokenizer_name = server.connect()
     # Made-up prompts are fresh anyway, and a strict server refuses a field that it doesn't know.
-    needs_salt = not (warm_cache or dataset.is_synthetic)
+    needs_salt = not (warm_cache or is_made_up)
     target = replace(target, body=body, cache_salt=uuid.uuid4().hex if needs_salt else None)
     date, label = time.strftime("%Y%m%d-%H%M%S"), reporting.label or server.backend
     concurrency = f"-concurrency{max_concurrency}" if max_concurrency else ""
@@ -149,12 +160,15 @@ def serve(
     )
 
     tokenizer = _load_tokenizer(tokenizer_name)
-    requests = dataset.requests(tokenizer, seed, seed if warm_cache else None, target.is_chat)
-    warmups = []
-    if num_warmups:
-        warmups = replace(dataset, num_prompts=num_warmups).requests(
-            tokenizer, seed + 1, None, target.is_chat
-        )
+    text_seed = seed if warm_cache else None
+    if trace:
+        requests = trace_requests(entries, tokenizer, text_seed)
+        warmups = trace_requests(entries[:num_warmups], tokenizer, None)
+    else:
+        requests, warmups = dataset.requests(tokenizer, seed, text_seed, target.is_chat), []
+        if num_warmups:
+            few = replace(dataset, num_prompts=num_warmups)
+            warmups = few.requests(tokenizer, seed + 1, None, target.is_chat)
     run = asyncio.run(
         run_load(
             target,
@@ -177,7 +191,7 @@ def serve(
         "label": reporting.label,
         "model_id": model,
         "tokenizer_id": tokenizer_name,
-        "num_prompts": dataset.num_prompts,
+        "num_prompts": len(requests),
         "request_rate": "inf" if math.isinf(request_rate) else request_rate,
         "burstiness": "inf" if math.isinf(burstiness) else burstiness,
         "max_concurrency": max_concurrency,

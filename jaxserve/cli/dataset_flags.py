@@ -20,7 +20,7 @@ def count(help: str, *names: str, least: int = 1) -> Any:
 class Dataset:
     dataset_name: Literal["random", "prefix_repetition", "sharegpt", "custom"] = "random"
     dataset_path: Annotated[Path | None, typer.Option(help="For sharegpt and custom.")] = None
-    num_prompts: Annotated[int, count("Requests to send.")] = 1000
+    num_prompts: Annotated[int | None, count("Requests to send. Default: 1000.")] = None
     input_len: Annotated[int | None, count("Sets random's input length.")] = None
     output_len: Annotated[int | None, count("Sets any data set's output length.")] = None
     random_input_len: Annotated[int, count("Special tokens included.")] = 1024
@@ -45,6 +45,10 @@ class Dataset:
             raise BenchError(f"--dataset-name {self.dataset_name} takes no --input-len")
 
     @property
+    def size(self) -> int:
+        return self.num_prompts or 1000
+
+    @property
     def is_synthetic(self) -> bool:
         return self.dataset_name in ("random", "prefix_repetition")
 
@@ -52,7 +56,7 @@ class Dataset:
         self, tokenizer: Tokenizer, seed: int, text_seed: int | None, is_chat: bool = False
     ) -> list[BenchRequest]:
         """A chat server applies the template itself."""
-        number, path, output_len = self.num_prompts, self.dataset_path, self.output_len
+        number, path, output_len = self.size, self.dataset_path, self.output_len
         if path and self.dataset_name == "sharegpt":
             return read_sharegpt(
                 path, tokenizer, number, output_len or self.sharegpt_output_len, seed

@@ -48,6 +48,7 @@ class ServerFlags:
     step_timeout: Annotated[float, _seconds("A longer step is a hang.", 1)] = Defaults.step_timeout
     shutdown_timeout: Annotated[float, _seconds("For open requests.", 0)] = Defaults.drain_timeout
     disable_log_stats: Annotated[bool, switch("--disable-log-stats", "No periodic line.")] = False
+    record_trace: Annotated[Path | None, text("Lengths, times and hashes; no text.", "FILE")] = None
     profile_dir: Annotated[Path | None, text("Enables /start_profile, to here.", "DIR")] = None
 
     def options(self) -> Defaults:
@@ -74,6 +75,7 @@ class ServerFlags:
             step_timeout=self.step_timeout,
             drain_timeout=self.shutdown_timeout,
             logs_stats=not self.disable_log_stats,
+            trace_file=self.record_trace,
             profile_dir=self.profile_dir,
             has_dev_routes=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
         )

@@ -26,5 +26,6 @@ class ServerOptions:
     step_timeout: float = 300
     drain_timeout: float = 10
     logs_stats: bool = True
+    trace_file: Path | None = None
     profile_dir: Path | None = None
     has_dev_routes: bool = False

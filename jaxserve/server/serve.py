@@ -21,6 +21,7 @@ from jaxserve.server.options import ServerOptions
 from jaxserve.server.port import Port
 from jaxserve.server.served_model import ServedModel
 from jaxserve.server.stats_log import StatsLog
+from jaxserve.server.trace_recorder import check_trace_file
 from jaxserve.server.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,8 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
     """Returns after SIGINT or SIGTERM. It handles those, so it needs the main thread."""
     port = Port(options.host, options.port)
     _check_certificate(options)
+    if options.trace_file:
+        check_trace_file(options.trace_file)
     if options.profile_dir:
         make_profile_folder(options.profile_dir)
     started = start_engine(config, favours_latency=True)

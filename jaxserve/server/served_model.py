@@ -10,6 +10,7 @@ from jaxserve.engine.async_streams import AsyncStreams
 from jaxserve.engine.job import Job
 from jaxserve.engine.loop import EngineLoop
 from jaxserve.engine.startup import Started
+from jaxserve.engine.stats import Stats
 from jaxserve.errors import EngineStoppedError, RequestError
 from jaxserve.models.adapter import Adapter
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
@@ -19,6 +20,7 @@ from jaxserve.server.errors import UnknownModelError
 from jaxserve.server.metrics import Metrics
 from jaxserve.server.options import ServerOptions
 from jaxserve.server.schemas import Conversation, GenerationRequest
+from jaxserve.server.trace_recorder import TraceRecorder
 from jaxserve.text.reasoning import Thinking
 
 
@@ -39,7 +41,9 @@ class ServedModel:
         )
         self.metrics = Metrics(self.name, config, self.limits, self.capacity)
         self.loop, self._owns_loop = loop or EngineLoop(started.engine), loop is None
-        self.loop.observer = self.metrics.observe
+        trace = options.trace_file
+        self._recorder = TraceRecorder(trace, self.limits.block_size) if trace else None
+        self.loop.observer = self._observe
         self.streams = AsyncStreams(self.loop, started.intake.tokenizer)
         self._sampling_defaults = started.sampling_defaults
         # A length that the operator chose is a cap. The model's own is only a default.
@@ -55,6 +59,13 @@ class ServedModel:
         else:
             self.streams.receive(EngineStoppedError("the server is closed"))
             self.loop.observer = None
+        if self._recorder:
+            await asyncio.to_thread(self._recorder.close)
+
+    def _observe(self, stats: Stats) -> None:
+        self.metrics.observe(stats)
+        if self._recorder:
+            self._recorder.observe(stats)
 
     def cards(self) -> list[Json]:
         card = {"object": "model", "created": self._created, "owned_by": "jaxserve"}
@@ -70,7 +81,8 @@ class ServedModel:
             return None
         if named := self.intake.adapters.named.get(name):
             return named.adapter
-        raise UnknownModelError("model", f"{brief(name)} does not exist: use {self.name!r}")
+        others = ", or an adapter in /v1/models" if self.intake.adapters.named else ""
+        raise UnknownModelError("model", f"{brief(name)} does not exist: use {self.name!r}{others}")
 
     def load_adapter(self, name: str, path: str, replaces: bool = False) -> None:
         library = self.intake.adapters

@@ -5,7 +5,7 @@ import pytest
 
 from jaxserve.bench.dataset_files import read_custom, read_sharegpt
 from jaxserve.bench.synthetic import Synthesizer
-from jaxserve.bench.workload import arrival_times
+from jaxserve.bench.workload import BenchRequest, arrival_times
 from jaxserve.models.files import SMALL_FILES, locate
 from jaxserve.text.tokenizer import Tokenizer
 from tests.reference import SMOLLM
@@ -51,7 +51,9 @@ def test_sharegpt_keeps_first_turns_within_bounds(tokenizer, tmp_path):
     ]
     path = tmp_path / "sharegpt.json"
     path.write_text(json.dumps([{"conversations": [{"value": v} for v in p]} for p in pairs]))
-    assert read_sharegpt(path, tokenizer, 2, None, 0) == [("zzzzz", 6, 8, 0), ("zzzzz", 6, 8, 1)]
+    assert read_sharegpt(path, tokenizer, 2, None, 0) == [
+        BenchRequest("zzzzz", 6, 8, lap) for lap in (0, 1)
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,0 +1,70 @@
+"""Writes a trace of what is served: lengths, times and salted hashes, and no text."""
+
+import hashlib
+import json
+import logging
+import os
+import time
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from jaxserve.engine.stats import FinishedSample, Stats
+from jaxserve.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_OPENING = b'{"timestamp"'
+_ID_BYTES = 6  # At most 15 digits, which a spreadsheet keeps.
+
+
+def check_trace_file(path: Path) -> None:
+    """A trace from an earlier run is added to. No other file is."""
+    try:
+        with path.open("a+b") as file:
+            file.seek(0)
+            if file.read(len(_OPENING)) not in (b"", _OPENING):
+                raise StartupError(f"--record-trace: {path} holds something other than a trace")
+    except OSError as error:
+        raise StartupError(f"--record-trace: can't write {path}: {error.strerror}") from error
+
+
+class TraceRecorder:
+    def __init__(self, path: Path, block_size: int) -> None:
+        self._path, self._block_size = path, block_size
+        self._salt = os.urandom(32)  # It is never stored, so no guess at a text can be checked.
+        self._epoch = time.time() - time.monotonic()
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="jaxserve-trace")
+        self._has_failed = False
+
+    def observe(self, stats: Stats) -> None:
+        if stats.finished:
+            self._writer.submit(self._write, stats.finished)
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _write(self, samples: list[FinishedSample]) -> None:
+        try:
+            with self._path.open("a") as file:
+                file.write("".join(map(self._line, samples)))
+        except OSError as error:
+            if not self._has_failed:
+                logger.error("Requests are missing from %s: %s", self._path, error.strerror)
+            self._has_failed = True
+
+    def _line(self, sample: FinishedSample) -> str:
+        job, size, ids = sample.job, self._block_size, []
+        roots = job.cache_salt, job.adapter and job.adapter.digest
+        chain = hashlib.blake2b(ascii(roots).encode(), digest_size=_ID_BYTES, key=self._salt)
+        for start in range(0, len(job.prompt_token_ids), size):
+            chain.update(array("i", job.prompt_token_ids[start : start + size]))
+            ids.append(int.from_bytes(chain.digest()))
+        record = {
+            "timestamp": round(1000 * (self._epoch + job.arrival_time)),
+            "input_length": len(job.prompt_token_ids),
+            "output_length": sample.num_generated,
+            "block_size": size,
+            "hash_ids": ids,
+        }
+        return json.dumps(record) + "\n"

@@ -1,0 +1,1 @@
+"""Traces of traffic: when requests came, how long they were, and what they shared."""

@@ -1,0 +1,1 @@
+from tests.cli.conftest import jaxserve, served  # noqa: F401

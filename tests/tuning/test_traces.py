@@ -1,0 +1,127 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from jaxserve.errors import InputFileError
+from jaxserve.traces.trace import read_trace
+from jaxserve.tuning.hit_rate import hit_rate
+from tests.server.servers import server_thread
+
+CLEAN = """\
+{"timestamp": 0, "input_length": 1200, "output_length": 5, "hash_ids": [0, 1, 2]}
+{"timestamp": 1500, "input_length": 600, "output_length": 7, "hash_ids": [0, 3]}
+"""
+TABLE = 'timestamp,input_length,output_length,hash_ids\n{},1200,5,"[0, 1, 2]"\n{},600,7,"[0, 3]"\n'
+
+
+def read(tmp_path, text, **options):
+    (path := tmp_path / "trace").write_text(text, **options)
+    return [replace(entry, place="") for entry in read_trace(path)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TABLE.format(0, 1500),
+        TABLE.format(1767225600000, '"1,767,225,601,500.0"'),
+        TABLE.format("2026-01-31T23:59:59Z", "2026-02-01T01:00:00.5+01:00"),
+        TABLE.format("1/31/2026 11:59:59 PM", "2/1/2026 12:00:00.5 AM"),
+        TABLE.format("31/01/2026 23:59:59", "01/02/2026 00:00:00.5"),
+        TABLE.format("01/02/2026 10:00:00", "01/02/2026 10:00:01.5"),
+        "My trace;;;\n\nTimestamp (ms);Input Length;OUTPUT_LENGTH;hashIds;Note\n;;;\n"
+        "1500,0;600;7;0 3;late\n0;1 200;5,0;0,1,2\n",
+        "sep=\t\ntimestamp_s\tinput_length\toutput_length\thash_ids\n2\t1200\t5\t[0,1,2]\n"
+        "timestamp_s\tinput_length\toutput_length\thash_ids\n3.5\t600\t7\t[0,3]\n",
+        CLEAN.replace("input_length", "Input_Length").replace("600", '"600"') + "\n\n",
+        json.dumps(list(map(json.loads, CLEAN.splitlines())), indent=2),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, text, encoding):
+    first, second = clean = read(tmp_path, CLEAN)
+    assert (second.seconds, second.hash_ids, first.length, first.block_size) == (
+        1.5,
+        (0, 3),
+        1205,
+        512,
+    )
+    assert read(tmp_path, text, encoding=encoding, newline="\r\n") == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (TABLE.format("01/02/2026 10:00", "02/02/2026 10:00"), "line 3.*day or the month"),
+        (TABLE.format("2026-01-31 10:00Z", "2026-01-31 10:01"), "line 3.*time zone"),
+        (TABLE.format("2026-01-31", 1500), "line 3.*throughout"),
+        (TABLE.format("00:01.2", "00:02.7"), "line 2.*dates such as"),
+        (TABLE.format(0, ""), "line 3 has no timestamp"),
+        (TABLE.format("1.76723E+12", "1.76723E+12"), "line 2.*lost digits"),
+        (TABLE.format(1767225600, 1767225601.5), "line 2.*seconds since 1970"),
+        (TABLE.format(0, 1) + "Total,1800,12\n", "line 4.*'Total'"),
+        (TABLE.format(0, 1).replace('"', ""), "line 2 has more cells"),
+        (TABLE.format(0, 1).replace("600", "6.5"), "line 3: input_length"),
+        (TABLE.format(0, 1).replace("timestamp", "time"), "line 1 has 'time'"),
+        ("input_length;output_length\n1.200;5\n", "line 2.*decimals or thousands"),
+        ("input_length\n12\n", "line 2 needs input_length and output_length"),
+        ('prompt\n"never closed\n', "line 2 is not valid CSV"),
+        ("a,b\n1,2\n", "names input_length"),
+        (CLEAN.replace("600", "100"), "line 2 has 2 hash_ids for 100 tokens"),
+        (CLEAN.replace("7", "NaN"), "line 2: output_length"),
+        ("prompt\n", "holds no request"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_names_its_line(tmp_path, text, cause):
+    with pytest.raises(InputFileError, match=cause):
+        read(tmp_path, text)
+
+
+def test_text_in_a_table_is_kept_as_it_is(tmp_path):
+    messages = json.dumps([{"role": "user", "content": "Hi"}]).replace('"', '""')
+    first, second = read(tmp_path, f'Prompt;Messages\n" a;\n""b""";\n;"{messages}"\n')
+    assert (first.prompt, second.messages[0]["content"]) == (' a;\n"b"', "Hi")
+
+
+def test_a_recorded_trace_has_no_text_and_replays_with_its_prefixes(
+    jaxserve, tiny_folder, tmp_path
+):
+    trace, result, opening = tmp_path / "trace.jsonl", tmp_path / "result.json", [300] * 64
+    prompts = [[*opening, *[7] * 20], [*opening, *[8] * 30], [9] * 40, [*opening, 7]]
+    sizes = {"max_num_batched_tokens": 8, "max_num_seqs": 2}
+    for _ in range(2):
+        with server_thread(tiny_folder, {"trace_file": trace}, **sizes) as (_, api, _):
+            for prompt, salt in zip(prompts, (None, None, None, "apart"), strict=True):
+                api.complete(prompt, max_tokens=3, ignore_eos=True, cache_salt=salt)
+    entries = read_trace(trace)
+    assert [(e.input_length, e.output_length) for e in entries] == [
+        (len(p), 3) for p in prompts
+    ] * 2
+    assert set(json.loads(trace.read_text().splitlines()[0])) == {
+        *("timestamp", "input_length", "output_length", "block_size", "hash_ids")
+    }
+    assert not set(entries[0].hash_ids) & set(entries[4].hash_ids)  # Each run has its own salt.
+    assert hit_rate(entries, 16) == 64 / 283
+
+    with server_thread(tiny_folder, **sizes) as (_, api, _):
+        flags = [
+            "--base-url",
+            api.url,
+            "--trace",
+            trace,
+            "--max-concurrency",
+            1,
+            "--num-prompts",
+            4,
+        ]
+        assert jaxserve("bench", "serve", *flags, "--result-filename", result)[0] == 0
+    replayed = json.loads(result.read_text())
+    assert (replayed["total_input_tokens"], replayed["total_output_tokens"]) == (283, 12)
+    assert replayed["prefix_cache_hit_rate"] == pytest.approx(100 * 64 / 283)
+    assert replayed["duration"] >= entries[3].seconds
+
+
+def test_recording_overwrites_no_other_file(jaxserve, tmp_path):
+    (path := tmp_path / "notes").write_text("mine")
+    status, _, errors = jaxserve("serve", "./no/model", "--port", 0, "--record-trace", path)
+    assert (status, path.read_text()) == (1, "mine") and "other than a trace" in errors
