@@ -1,4 +1,4 @@
-"""GRPO with the engine and the trainer in one process. It needs the `train` and `plot` extras.
+"""GRPO with the engine and the trainer in one process. It needs the `train` extra.
 
 The task is to name the larger of two digits, and to say it first.
 """

@@ -13,10 +13,12 @@ from jaxserve.cli.config_file import with_config_file
 from jaxserve.cli.convert import convert
 from jaxserve.cli.dotted_flags import join_dotted_flags
 from jaxserve.cli.flag_groups import repeat_list_flags
+from jaxserve.cli.plan import plan
 from jaxserve.cli.process import exit_on_signals, set_up_logging
 from jaxserve.cli.serve import LIST_FLAGS, serve
 from jaxserve.cli.terminal import chat, generate
 from jaxserve.cli.train_drafter import train_drafter
+from jaxserve.cli.tune import tune
 from jaxserve.cli.vllm_flags import without_vllm_flags
 from jaxserve.errors import EngineStoppedError, InputFileError, RequestError, StartupError
 
@@ -32,7 +34,7 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
-for command in (serve, generate, chat, convert, train_drafter):
+for command in (serve, generate, chat, plan, tune, convert, train_drafter):
     app.command()(command)
 app.add_typer(bench, name="bench")
 
@@ -55,7 +57,7 @@ def main() -> None:
 
 def _for_typer(arguments: list[str]) -> list[str]:
     if arguments[:1] != ["serve"]:
-        return repeat_list_flags(join_dotted_flags(arguments), bench_serve.LIST_FLAGS)
+        return repeat_list_flags(join_dotted_flags(arguments), (*bench_serve.LIST_FLAGS, "--slo"))
     flags = typer.main.get_command(app).commands["serve"].params  # type: ignore[attr-defined]
     takes_value = [flag.opts[0] for flag in flags if not getattr(flag, "is_flag", False)]
     plain_switches = [flag.opts[0] for flag in flags if not flag.secondary_opts]

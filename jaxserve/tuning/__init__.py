@@ -1,0 +1,1 @@
+"""`jaxserve plan` and `jaxserve tune`: from a trace to settings."""

@@ -1,0 +1,134 @@
+"""Will it fit, and for how many users? From the config alone, by the engine's own arithmetic."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any, cast
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve.config import EngineConfig
+from jaxserve.engine.startup import describe_model
+from jaxserve.errors import StartupError
+from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.backend import Backend
+from jaxserve.runner.memory import DeviceMemory
+from jaxserve.runner.sizing import Companion, Sizing
+from jaxserve.speculation.drafter import Target
+from jaxserve.speculation.methods import open_drafter
+from jaxserve.traces.trace import Entry
+from jaxserve.tuning.cards import has_bfloat16
+from jaxserve.tuning.settings import Settings, changed_settings
+
+Plan = dict[str, Any]
+
+_INT8_KV: Settings = {"kv_cache_dtype": "int8_per_token_head"}
+_INT8_WEIGHTS: Settings = {"quantization": "int8"}
+_CHANGES = [_INT8_KV, {"kv_cache_dtype": "fp8"}, _INT8_WEIGHTS, _INT8_KV | _INT8_WEIGHTS]
+_CARDS = (2, 4, 8)
+_LENGTH_STEP = 256
+
+
+class Planner:
+    def __init__(self, config: EngineConfig, memory: DeviceMemory) -> None:
+        folder, _, self.spec = describe_model(config)
+        self._config, self._memory, self._companion = config, memory, Companion()
+        is_float32 = config.dtype == "float32" or (
+            config.dtype == "auto" and not has_bfloat16(memory)
+        )
+        self._dtype = np.dtype(jnp.float32 if is_float32 else jnp.bfloat16)
+        if speculation := config.speculative_config:
+            target = Target(
+                config=replace(config, load_format="dummy"),
+                speculation=speculation,
+                spec=self.spec,
+                folder=folder,
+                backend_for=lambda spec: cast(
+                    Backend, None
+                ),  # Only a drafter that is built uses it.
+            )
+            self._companion = open_drafter(target).companion
+
+    def plan(self, entries: Sequence[Entry], concurrency: int | None) -> Plan:
+        lengths = _spread([entry.length for entry in entries])
+        options = [
+            self._option(change, lengths)
+            for change in ({}, *_CHANGES)
+            if not change or replace(self._config, **change) != self._config
+        ]
+        given, *changed = options
+        split = [self._option({}, lengths, cards) for cards in _CARDS if self._can_split(cards)]
+        usable = [option for option in options if option["fits"]]
+        enough = [o for o in usable if o["requests_that_fit"]["p95"] >= (concurrency or 1)]
+        chosen = next(iter(enough or usable[::-1]), None)
+        return {
+            "model": self._config.model,
+            "device": {"name": self._memory.kind, "bytes": self._memory.total},
+            "dtype": self._dtype.name,
+            "input_length": _spread([entry.input_length for entry in entries]),
+            "output_length": _spread([entry.most_output for entry in entries]),
+            "total_length": lengths,
+            **{key: value for key, value in given.items() if key not in ("change", "cards")},
+            "concurrency": concurrency,
+            "meets_concurrency": bool(enough),
+            "alternatives": changed + split,
+            "settings": chosen and self._settings(chosen, lengths["max"], concurrency),
+        }
+
+    def _option(self, change: Settings, lengths: dict[str, int], cards: int = 1) -> Plan:
+        config = replace(self._config, **change)
+        spec = replace(_share(self.spec, cards), int8_weights=config.quantization == "int8")
+        sizing = Sizing(config, spec, self._dtype, self._memory, True, self._companion)
+        option: Plan = {
+            "change": change,
+            "cards": cards,
+            "bytes": asdict(sizing.footprint) | {"kv_cache": 0},
+            "kv_bytes_per_token": sizing.token_bytes(spec.num_layers),
+            "kv_cache_tokens": 0,
+            "max_num_seqs": sizing.without_pool.max_num_seqs,
+            "requests_that_fit": dict.fromkeys(lengths, 0),
+        }
+        try:
+            limits = sizing.limits()
+        except StartupError as error:
+            return option | {"fits": False, "problem": str(error)}
+        option["bytes"]["kv_cache"] = limits.num_blocks * sizing.block_bytes
+        option["kv_cache_tokens"] = limits.pool_tokens
+        for name, length in lengths.items():
+            if length <= limits.max_model_len:
+                option["requests_that_fit"][name] = limits.num_blocks // limits.blocks_at_peak(
+                    length
+                )
+        longest, most = lengths["max"], limits.max_model_len
+        problem = f"the longest request has {longest:,} tokens, and at most {most:,} fit"
+        return option | {"fits": longest <= most, "problem": problem if longest > most else None}
+
+    def _can_split(self, cards: int) -> bool:
+        kv_heads = self.spec.num_kv_heads
+        divides = self.spec.num_heads % cards == 0 and not (kv_heads % cards and cards % kv_heads)
+        return divides and not self._memory.is_cpu
+
+    def _settings(self, option: Plan, longest: int, concurrency: int | None) -> Settings:
+        settings = changed_settings(self._config) | option["change"]
+        rounded = math.ceil(longest / _LENGTH_STEP) * _LENGTH_STEP
+        room = min(self.spec.max_positions, option["kv_cache_tokens"])
+        settings.setdefault("max_model_len", max(min(rounded, room), longest))
+        if (concurrency or 0) > option["max_num_seqs"]:
+            settings["max_num_seqs"] = concurrency
+        return settings
+
+
+def _share(spec: ModelSpec, cards: int) -> ModelSpec:
+    """One card's part, if every matrix is split. KV heads are repeated when there are too few."""
+    experts = spec.experts and replace(spec.experts, mlp_size=-(-spec.experts.mlp_size // cards))
+    sizes: Settings = {
+        name: -(-getattr(spec, name) // cards)
+        for name in ("vocab_size", "mlp_size", "num_heads", "num_kv_heads")
+    }
+    return replace(spec, experts=experts, **sizes)
+
+
+def _spread(lengths: list[int]) -> dict[str, int]:
+    p50, p95 = np.percentile(lengths, [50, 95]).round().astype(int).tolist()
+    return {"p50": p50, "p95": p95, "max": max(lengths)}
