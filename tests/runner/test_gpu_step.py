@@ -87,8 +87,8 @@ def compile_step(tmp_path_factory):
         # Triton's lowering asks this mesh for the card, since the machine has none.
         with jax.sharding.use_abstract_mesh(runner.executor.sharding.mesh.abstract_mesh):
             compiled = runner.executor.lower(command).compile({"xla_dump_to": str(dump)})
-        (thunks,) = dump.glob("*thunk_sequence_after_thunk_passes.txt")
-        launches = re.findall(r"^\d+: (\w+)", thunks.read_text(), re.MULTILINE)
+        thunks = "".join(f.read_text() for f in dump.glob("*thunk_sequence_after_thunk_passes.txt"))
+        launches = re.findall(r"^\d+: (\w+)", thunks, re.MULTILINE)
         return Step(runner, compiled.as_text(), compiled.memory_analysis(), launches)
 
     return compile_step
