@@ -32,7 +32,7 @@ def shared_prompt(rng: random.Random, index: int) -> Record:
 def documents_amid_chat(rng: random.Random, index: int) -> Record:
     if index % 6 == 3:
         return {"input_length": rng.randint(2000, 3000), "output_length": 16}
-    return {"input_length": rng.randint(30, 100), "output_length": rng.randint(40, 80)}
+    return {"input_length": rng.randint(30, 100), "output_length": rng.randint(80, 160)}
 
 
 def editing(rng: random.Random, index: int) -> Record:
@@ -46,7 +46,7 @@ def editing(rng: random.Random, index: int) -> Record:
 # Each one's requests a second, and its targets.
 TRAFFIC: dict[Callable[[random.Random, int], Record], tuple[float, str]] = {
     shared_prompt: (1, "ttft:p95:1000 tpot:p99:60"),
-    documents_amid_chat: (1.2, "ttft:p95:3000 itl:p99:120"),
+    documents_amid_chat: (1.8, "ttft:p95:3000 itl:p99:120"),
     editing: (0.6, "ttft:p95:1000 tpot:p99:25"),
 }
 
