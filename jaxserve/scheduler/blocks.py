@@ -20,8 +20,10 @@ class Blocks:
         self.windows = Windows(self.pool, limits)
         self.host = HostTier(limits.num_host_blocks, self.pool, waiting)
 
-    def prefix_of(self, sibling: Request, request: Request) -> Prefix | None:
-        """What a request can take from a sample of the same prompt, if that has kept it."""
+    def best_prefix(self, request: Request, sibling: Request | None) -> Prefix:
+        """From a sample of the same prompt, if that has kept it, or else from the cache."""
+        if sibling is None:
+            return self.cache.longest_hit(request)
         limits, num_tokens = self._limits, request.max_reusable
         count = num_tokens // limits.block_size
         if not limits.window_groups:
@@ -30,7 +32,7 @@ class Blocks:
         first = limits.first_window_block(num_tokens)
         columns = sibling.window_blocks[first:count]
         if not all(columns):
-            return None
+            return self.cache.longest_hit(request)
         return Prefix(num_tokens, sibling.blocks[:count], [*[()] * first, *columns])
 
     def restore(self, request: Request, prefix: Prefix) -> bool:

@@ -92,6 +92,12 @@ class Request:
             return last - start  # Its first token ends it, so it lets its siblings join first.
         return len(self.token_ids) + self.num_pending - start
 
+    def running_sibling(self) -> "Request | None":
+        """A sample of the same prompt whose KV this request can start from."""
+        if len(self.token_ids) > self.prompt_len:
+            return None
+        return next((sibling for sibling in self.siblings if sibling.row is not None), None)
+
     def append(self, token_id: int) -> FinishReason | None:
         """Take a sampled token, and say why the request ends with it, if it does."""
         if len(self.token_ids) == self.max_len:  # It asked for prompt logprobs alone.

@@ -1,21 +1,18 @@
 """Spends one token budget a step, on prefill and decode alike."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.scheduler.adapter_slots import AdapterSlots
 from jaxserve.scheduler.blocks import Blocks
 from jaxserve.scheduler.drafts import Offers, add_drafts
-from jaxserve.scheduler.pacer import Pacer, Prefill, Quotas
+from jaxserve.scheduler.pacer import Pacer, Quotas
 from jaxserve.scheduler.plan import Admission, Grant, Scoring, StepPlan
 from jaxserve.scheduler.prefix_cache import Prefix
+from jaxserve.scheduler.quotas import MOST_CONSIDERED, choose_quotas
 from jaxserve.scheduler.request import FinishReason, Request
-from jaxserve.scheduler.step_cost import Work
 from jaxserve.scheduler.waiting_queue import WaitingQueue
-
-_MOST_CONSIDERED = 32  # Of the waiting requests, when a pacer chooses among them.
 
 
 class Scheduler:
@@ -65,7 +62,10 @@ class Scheduler:
     def schedule(self, offers: Offers | None = None) -> StepPlan:
         preemptions_before = self.num_preemptions
         self.blocks.host.finish_restores()
-        quotas = self._quotas(self._pacer, offers or {}) if self._pacer else None
+        quotas = None
+        if self._pacer:
+            queues = self.running, self.waiting
+            quotas = choose_quotas(self._pacer, *queues, offers or {}, self.blocks, self._limits)
         grants = self._continue_running(quotas)
         if offers:
             add_drafts(grants, offers, self._max_grant, self._limits, self.blocks)
@@ -120,37 +120,6 @@ class Scheduler:
         rows = [request.row for request in self.running] + list(self._free_rows)
         assert len(rows) == len(set(rows)) == self._limits.max_num_seqs
 
-    def _quotas(self, pacer: Pacer, offers: Offers) -> Quotas:
-        decoding = [request for request in self.running if request.is_decoding]
-        tokens = len(decoding) + sum(map(len, offers.values()))
-        tokens = max(min(tokens, self._limits.max_num_batched_tokens - 1), len(decoding))
-        decodes = Work(tokens, 1, sum([request.num_computed for request in decoding]), 0)
-        prefills = [
-            Prefill(request, request.num_computed, request.gap(request.num_computed))
-            for request in self.running
-            if not request.is_decoding
-        ]
-        quotas = pacer.share(decodes, prefills + list(self._admissible()))
-        if prefills:  # An admission may yet fail, and the step must not be empty then.
-            quotas.setdefault(min((p.request for p in prefills), key=lambda r: r.rank), 1)
-        return quotas
-
-    def _admissible(self) -> Iterator[Prefill]:
-        """Waiting requests for which there is room, even once those before them have theirs."""
-        needed, shared = 0, set[int]()
-        for request in self.waiting.first(min(len(self._free_rows), _MOST_CONSIDERED)):
-            if sibling := _running_sibling(request):
-                if (start := request.max_reusable) > sibling.num_computed:
-                    continue
-            else:
-                start = self.cache.hit_length(request, self.blocks.host) * self._limits.block_size
-            prefix = sibling and self.blocks.prefix_of(sibling, request)
-            shared.update(own := (prefix or self.cache.longest_hit(request)).all_blocks)
-            needed += self._limits.blocks_at_peak(len(request.token_ids)) - len(own)
-            if not self.pool.can_allocate(needed, sharing=list(shared)):
-                return
-            yield Prefill(request, start, request.gap(start))
-
     def _continue_running(self, quotas: Quotas | None) -> list[Grant]:
         budget, block_size = self._limits.max_num_batched_tokens, self._limits.block_size
         grants: dict[Request, Grant] = {}
@@ -190,24 +159,21 @@ class Scheduler:
         admissions: list[Admission] = []
         passed_over: list[Request] = []
         granted_from = {grant.request: grant.start for grant in grants} if self.waiting else {}
-        num_chosen = math.inf if quotas is None else sum(r.row is None for r in quotas)
         while self.waiting.can_pop and budget and len(self._free_rows) > len(host.restores):
-            if not num_chosen or len(passed_over) >= _MOST_CONSIDERED > num_chosen:
+            if quotas is not None and len(passed_over) >= MOST_CONSIDERED:
                 break
             request = self.waiting.pop()
             if not (most := budget if quotas is None else min(budget, quotas.get(request, 0))):
                 passed_over.append(request)
                 continue
-            num_chosen -= 1
             if not self._adapters.has_room(request):
                 self._adapters.park(request, next(self._arrivals))
                 continue
-            sibling = _running_sibling(request)
+            sibling = request.running_sibling()
             if sibling and granted_from.get(sibling, sibling.num_computed) < request.max_reusable:
                 passed_over.append(request)  # Its prompt is being computed for it.
                 continue
-            prefix = sibling and self.blocks.prefix_of(sibling, request)
-            prefix = prefix or self.cache.longest_hit(request)
+            prefix = self.blocks.best_prefix(request, sibling)
             if not sibling and self.blocks.restore(request, prefix):
                 continue
             admission = self._admit(request, prefix, sibling, budget)
@@ -270,13 +236,6 @@ class Scheduler:
         self._free_rows.append(request.row)
         del self.running[request]
         request.row, request.num_computed, request.is_decoding = None, 0, False
-
-
-def _running_sibling(request: Request) -> Request | None:
-    """A sample of the same prompt whose KV this request can start from."""
-    if len(request.token_ids) > request.prompt_len:
-        return None
-    return next((sibling for sibling in request.siblings if sibling.row is not None), None)
 
 
 def _take_scorings(grants: list[Grant]) -> list[Scoring]:

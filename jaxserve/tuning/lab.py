@@ -34,6 +34,7 @@ _CLOSING_TRIALS = 2.5  # The time kept for the held-back part and the search for
 _PATIENCE = 5  # A replay may take this many times what was planned for it.
 _PROBES, _PROBE_TOKENS = 4, 256
 _RATE_SHARES = (0.8, 0.6, 0.4, 0.25, 0.1)
+_OPENING = "The three largest cities in France are"  # A reader can judge what follows this.
 _LOSSY = ("quantization", "kv_cache_dtype")
 
 
@@ -48,8 +49,9 @@ class Lab:
     ) -> None:
         self._model, self._entries, self._tokenizer = model, entries, tokenizer
         self._journal, self._folder = journal, folder
-        requests = trace_requests(entries[:_PROBES], tokenizer, text_seed=0)
+        requests = trace_requests(entries[: _PROBES - 1], tokenizer, text_seed=0)
         self._probes = [request.token_ids(tokenizer)[-_PROBE_TOKENS:] for request in requests]
+        self._probes.insert(0, tokenizer.encode(_OPENING))
         self.parts: tuple[list[Entry], list[Entry]] = [], []
         """To tune on, and held back. `check_model` cuts them."""
 
@@ -69,7 +71,7 @@ class Lab:
         speed = Speed(*self._reference["speed"])
         self.parts = cut_parts(self._entries, speed, self._reference["run_seconds"])
         tokens = self._reference["answers"][0]["tokens"]
-        return self._tokenizer.decode([int(token.rpartition(":")[2]) for token in tokens])
+        return _OPENING + self._tokenizer.decode([int(name.rpartition(":")[2]) for name in tokens])
 
     def has_time_for(self, settings: Settings) -> bool:
         needed = (1 + _CLOSING_TRIALS) * self._journal.last_duration
