@@ -19,7 +19,11 @@ from jaxserve import LLM, RequestOutput, SamplingParams
 
 PROMPTS, SAMPLES, MAX_TOKENS = 4, 8, 4
 # A small KV pool leaves the rest of the memory to the trainer.
-SIZES = {"max_model_len": 64, "max_num_seqs": PROMPTS * SAMPLES, "num_gpu_blocks_override": 128}
+SIZES: dict[str, Any] = {
+    "max_model_len": 64,
+    "max_num_seqs": PROMPTS * SAMPLES,
+    "num_gpu_blocks_override": 128,
+}
 
 
 def make_problem(rng: random.Random) -> tuple[str, str]:

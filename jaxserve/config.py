@@ -45,6 +45,7 @@ class EngineConfig:
         None, "Sampling defaults that win over those, as JSON."
     )
     hf_overrides: dict | None = _setting(None, "Entries that replace config.json's, as JSON.")
+    tensor_parallel_size: int = _setting(1, "Devices to split the weights and the KV pool over.")
     seed: int = _setting(0, "Seeds the requests that bring no seed, and dummy weights.", minimum=0)
     max_model_len: int | None = _setting(
         None, "Most tokens in a request, prompt and output. -1 is the most that fit.", minimum=-1

@@ -17,6 +17,7 @@ def pytest_configure(config):
     if "TEST_RUN_CACHE" not in os.environ:
         folder = os.environ["TEST_RUN_CACHE"] = tempfile.mkdtemp()
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_compilation_cache_dir", os.environ["TEST_RUN_CACHE"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
 

@@ -43,7 +43,7 @@ def milliseconds(llm: LLM, prompts: Any, tokens: int = 1, **options: Any) -> flo
 def compare_experts(folder: Path, rounds: int) -> None:
     (folder / "config.json").write_text(json.dumps(MIXTURE))
     for dtype in ("bfloat16", "float32"):
-        settings = {"load_format": "dummy", "dtype": dtype, "max_model_len": 4096}
+        settings: dict[str, Any] = {"load_format": "dummy", "dtype": dtype, "max_model_len": 4096}
         settings |= {"max_num_batched_tokens": 2048, "max_num_seqs": 1}
         with (
             LLM(folder, hf_overrides={"num_experts": 64}, **settings) as many,

@@ -21,7 +21,7 @@ from benchmarks.cpu import servers
 
 Record = dict[str, Any]
 
-TARGET_MS, BUDGETS, USERS = 100, (96, 128, 192, 256), 8
+TARGET_MS, BUDGETS, USERS = 100, (64, 80, 96, 128), 8
 
 
 def shared_prompt(rng: random.Random, index: int) -> Record:

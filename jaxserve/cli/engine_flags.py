@@ -17,7 +17,7 @@ from jaxserve.errors import StartupError
 from jaxserve.speculative_config import SpeculativeConfig
 
 _SETTINGS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
-_SHORT = {"--quantization": ("-q",)}
+_SHORT = {"--quantization": ("-q",), "--tensor-parallel-size": ("-tp",)}
 _SIZE = re.compile(r"(-?\d+(?:\.\d+)?)([kmgtKMGT]?)")
 _UNITS = {"": 1} | {
     suffix: base**power

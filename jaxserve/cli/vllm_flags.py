@@ -22,6 +22,7 @@ IDLE_SWITCHES = {
     "--enable-tokenizer-info-endpoint": _ALWAYS,
     "--enable-server-load-tracking": _ALWAYS,
     "--disable-frontend-multiprocessing": "the server is one process",
+    "--headless": "only --node-rank 0 serves",
     "--enable-log-requests": _NOT_LOGGED,
     "--disable-log-requests": _NOT_LOGGED,
     "--disable-uvicorn-access-log": _NOT_LOGGED,
@@ -34,7 +35,7 @@ IDLE_OPTIONS = {
     "--cudagraph-capture-sizes": _XLA,
     "--max-cudagraph-capture-size": _XLA,
     "--max-seq-len-to-capture": _XLA,
-    "--distributed-executor-backend": "the server is one process",
+    "--distributed-executor-backend": "one process drives all of a host's devices",
     "--api-server-count": "the server is one process",
     "--max-log-len": _NOT_LOGGED,
     "--uvicorn-log-level": _NOT_LOGGED,
@@ -44,12 +45,9 @@ IDLE_OPTIONS = {
 }
 # Any value but these would change what is served.
 ONLY_VALUES = {
-    "--tensor-parallel-size": ("1",),
-    "-tp": ("1",),
     "--pipeline-parallel-size": ("1",),
     "-pp": ("1",),
-    "--data-parallel-size": ("1",),
-    "-dp": ("1",),
+    "--data-parallel-backend": ("ray",),
     "--kv-offloading-backend": ("native",),
     "--lora-dtype": ("auto",),
     "--tokenizer-mode": ("auto", "hf"),

@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Self
 
+from jax.sharding import Mesh
+
 from jaxserve.config import EngineConfig
 from jaxserve.engine.async_streams import AsyncStreams
 from jaxserve.engine.client import EngineClient
@@ -21,9 +23,11 @@ from jaxserve.sampling_params import SamplingParams
 class AsyncLLM(EngineClient):
     """A model that many coroutines share. `settings` are those of docs/settings.md."""
 
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], *, mesh: Mesh | None = None, **settings: Any
+    ) -> None:
         config = EngineConfig(model=os.fspath(model), **settings)
-        super().__init__(config, favours_latency=True)
+        super().__init__(config, favours_latency=True, mesh=mesh)
         self._streams = AsyncStreams(self._loop, self._intake.tokenizer)
         self._jobs: dict[str, Job] = {}
 

@@ -2,20 +2,34 @@
 
 import weakref
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.loop import EngineLoop
 from jaxserve.engine.startup import start_engine
+from jaxserve.errors import StartupError
+from jaxserve.runner.mesh import CallersMesh
 from jaxserve.sampling_params import SamplingParams
 
 
 class EngineClient:
-    def __init__(self, config: EngineConfig, favours_latency: bool) -> None:
+    def __init__(
+        self, config: EngineConfig, favours_latency: bool, mesh: Mesh | None = None
+    ) -> None:
+        self._callers_mesh = given = None if mesh is None else CallersMesh(mesh)
+        if given:
+            if (size := config.tensor_parallel_size) not in (1, given.size):
+                raise StartupError(
+                    f"tensor_parallel_size is {size}, but the mesh gives {given.size}"
+                )
+            config = replace(config, tensor_parallel_size=given.size)
         with outside_callers_mesh():
-            started = start_engine(config, favours_latency=favours_latency)
+            own = given.mesh if given else None
+            started = start_engine(config, favours_latency=favours_latency, mesh=own)
         self._started = started
         self._engine = started.engine
         self._intake = started.intake

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from jax.sharding import Mesh
+
 from jaxserve.checks import brief
 from jaxserve.config import EngineConfig
 from jaxserve.engine.intake import Prompt, as_batch
@@ -30,9 +32,11 @@ class LLM(TrainerClient):
     Threads may share one, and their requests then share its steps.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], *, mesh: Mesh | None = None, **settings: Any
+    ) -> None:
         config = EngineConfig(model=os.fspath(model), **settings)
-        super().__init__(config, favours_latency=False)
+        super().__init__(config, favours_latency=False, mesh=mesh)
         self._request_ids = map(str, itertools.count())
 
     def generate(

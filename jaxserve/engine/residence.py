@@ -72,7 +72,7 @@ class Residence:
     def _bring_back(self, name: str) -> None:
         executor = self._executor
         executor.state[name] = jax.device_put(
-            self._on_host[name], executor.sharding, may_alias=False
+            self._on_host[name], executor.sharding_of(name), may_alias=False
         )
         prefer_huge_pages(executor.state[name])
         del self._on_host[name]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.adapter_library import AdapterLibrary
@@ -18,13 +19,16 @@ from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
 from jaxserve.models.generation_config import read_eos_token_ids, read_sampling_defaults
 from jaxserve.models.loading import load_decoder
 from jaxserve.models.saving import Source
+from jaxserve.models.sharding import check_size
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend, Needs, choose_backend
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.quantize import kv_dtype
 from jaxserve.runner import Runner
 from jaxserve.runner.executor import Executor
-from jaxserve.runner.memory import measure_device
+from jaxserve.runner.hosts import Hosts
+from jaxserve.runner.memory import measure_devices
+from jaxserve.runner.mesh import choose_mesh
 from jaxserve.runner.model import Model
 from jaxserve.runner.offload import Offloader
 from jaxserve.runner.sizing import Companion, Sizing
@@ -51,7 +55,8 @@ def describe_model(config: EngineConfig) -> tuple[Path, dict[str, Any], ModelSpe
     """Its folder, its `config.json` and its shape."""
     folder = locate(config.model, SMALL_FILES)
     config_json = read_json(folder / "config.json") | (config.hf_overrides or {})
-    spec = replace(families.read_spec(config_json), int8_weights=config.quantization == "int8")
+    check_size(spec := families.read_spec(config_json), size := config.tensor_parallel_size)
+    spec = replace(spec, int8_weights=config.quantization == "int8", num_shards=size)
     return folder, config_json, spec
 
 
@@ -67,7 +72,12 @@ def load_tokenizer(config: EngineConfig, model_folder: Path | None = None) -> To
 
 
 def start_engine(
-    config: EngineConfig, *, favours_latency: bool, taps: tuple[int, ...] = ()
+    config: EngineConfig,
+    *,
+    favours_latency: bool,
+    taps: tuple[int, ...] = (),
+    mesh: Mesh | None = None,
+    hosts: Hosts | None = None,
 ) -> Started:
     """`taps` are layers whose inputs each step keeps, where no drafter decides that."""
     folder, config_json, spec = describe_model(config)
@@ -75,7 +85,8 @@ def start_engine(
         config.generation_config, folder, config.override_generation_config or {}
     )
 
-    device = _first_device()
+    mesh = mesh or choose_mesh(spec.num_shards, hosts.count if hosts else 1)
+    device = mesh.local_devices[0]
 
     def backend_for(spec: ModelSpec) -> Backend:
         page = PageShape(config.block_size, spec.num_kv_heads, spec.head_dim)
@@ -85,7 +96,7 @@ def start_engine(
         )
         return choose_backend(device, config.dtype, config.attention_backend, needs)
 
-    backend, recipe = backend_for(spec), None
+    backend, recipe = backend_for(spec.share), None
     if speculation := config.speculative_config:
         target = Target(
             config=config,
@@ -95,7 +106,10 @@ def start_engine(
             backend_for=backend_for,
         )
         recipe = open_drafter(target)
-    companion, memory = recipe.companion if recipe else Companion(taps=taps), measure_device(device)
+    companion = recipe.companion if recipe else Companion(taps=taps)
+    memory = measure_devices(mesh.local_devices)
+    if hosts:
+        memory = hosts.agree(config, config_json, backend, memory)
     limits = Sizing(config, spec, backend.dtype, memory, favours_latency, companion).limits()
     if limits.max_model_len not in (config.max_model_len, spec.max_positions):
         lengths = spec.max_positions, limits.max_model_len
@@ -118,10 +132,8 @@ def start_engine(
 
     is_dummy = config.load_format == "dummy"
     checkpoint = None if is_dummy else Checkpoint(locate(config.model, WEIGHT_FILES), spec)
-    executor = Executor(device)
-    decoder = load_decoder(
-        spec, checkpoint, backend.dense, backend.dtype, executor.sharding, config.seed
-    )
+    executor, reader = Executor(mesh), checkpoint.read if checkpoint else None
+    decoder = load_decoder(spec, reader, backend.dense, backend.dtype, mesh, config.seed)
     executor.state["weights"], structure = jax.tree.flatten(decoder)
     model = Model(spec, backend, limits, structure, companion.taps, limits.window_groups)
     runner = Runner(
@@ -144,11 +156,3 @@ def start_engine(
     engine = Engine(config, limits, runner, tokenizer, speculator, offloader)
     source = Source.of(folder, config_json, checkpoint)
     return Started(engine, intake, limits, sampling_defaults, config, source)
-
-
-def _first_device() -> jax.Device:
-    try:
-        return jax.local_devices()[0]
-    except (RuntimeError, AssertionError) as error:
-        cause = str(error) or "check JAX_PLATFORMS, and that the cuda extra is installed"
-        raise StartupError(f"JAX found no device: {cause}") from error

@@ -30,7 +30,8 @@ class TrainerClient(EngineClient):
 
         def read(engine: Engine) -> Params:
             engine.runner.weights.prepare()  # So that not even the first update compiles.
-            return engine.residence.read_weights()
+            params, mesh = engine.residence.read_weights(), self._callers_mesh
+            return jax.tree.map(mesh.adopt, params) if mesh else params
 
         return _wait(self._loop.call(read))
 

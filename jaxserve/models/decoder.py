@@ -1,12 +1,13 @@
 """The transformer, over a flat batch of tokens. One decoder serves every family."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 from flax import nnx
 from jax import Array
 
+from jaxserve.models import collectives
 from jaxserve.models.layer import Attend, Layer, Norm, ParameterSource, Projection, Step
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.interface import DenseOps, LayerKV, LowRank
@@ -48,14 +49,16 @@ class Ends(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, spec: ModelSpec, ops: DenseOps, read: ParameterSource) -> None:
-        self.spec, self.ops = spec, ops
-        # The largest matrices go first, while there is most room to pack them.
-        self.ends = Ends(spec, ops, read)
-        self.layers = nnx.List(
+    def __init__(self, spec: ModelSpec, ops: DenseOps, ends: Ends, layers: Iterable[Layer]) -> None:
+        self.spec, self.ops, self.ends, self.layers = spec, ops, ends, nnx.List(layers)
+
+    @staticmethod
+    def of(spec: ModelSpec, ops: DenseOps, read: ParameterSource) -> "Decoder":
+        layers = (
             Layer(spec, ops, _within(f"layers.{index}.", read), index)
             for index in range(spec.num_layers)
         )
+        return Decoder(spec, ops, Ends(spec, ops, read), layers)
 
     def __call__(
         self,
@@ -70,7 +73,7 @@ class Decoder(nnx.Module):
         """`places` and `changes` go by layer. By default each has its own pool, and no adapter."""
         spec, pools = self.spec, list(kv)
         with jax.named_scope("embed"):
-            x = self.ops.embed(token_ids, self.ends.embedding.weight)
+            x = self.embed(token_ids)
             if spec.family.scales_embedding:
                 x *= spec.hidden_size**0.5
             full, windowed = (Step.at(spec, positions, live, attend, w) for w in (False, True))
@@ -83,9 +86,16 @@ class Decoder(nnx.Module):
             stream.append(x)
         return Decoded(x, pools, stream)
 
+    def embed(self, token_ids: Array) -> Array:
+        return collectives.embed(self.spec, self.ops, token_ids, self.ends.embedding.weight)
+
     @jax.named_scope("logits")
     def head(self, hidden: Array, live: Array) -> Array:
-        return self.ops.logits(self.ends.norm(hidden, live), self.ends.head.weight, live)
+        return self.logits(self.ends.norm(hidden, live), live)
+
+    def logits(self, normed: Array, live: Array) -> Array:
+        own = self.ops.logits(normed, self.ends.head.weight, live)
+        return collectives.join_logits(self.spec, own)
 
 
 def _within(prefix: str, read: ParameterSource) -> ParameterSource:

@@ -25,7 +25,15 @@ def token_logprobs(spec: ModelSpec, params: Any, token_ids: Any) -> Array:
     ):
         given = f"{token_ids.dtype} {token_ids.shape}"
         raise RequestError("token_ids", f"must be integers of shape [batch, length], not {given}")
-    return _logprobs(replace(spec, int8_weights=False), check_params(params, spec), token_ids)
+    flat = check_params(params, spec)
+    compute = partial(_logprobs, replace(spec, int8_weights=False, num_shards=1))
+    shardings = [jax.typeof(a).sharding for a in (token_ids, *jax.tree.leaves(flat))]
+    if mesh := next((s.mesh for s in shardings if s.mesh.explicit_axes), None):
+        # The decoder names no shardings, so XLA chooses them.
+        by_rows = jax.P(shardings[0].spec[0])
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(compute, out_sharding=by_rows)(flat, token_ids)
+    return compute(flat, token_ids)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -33,7 +41,7 @@ def _logprobs(spec: ModelSpec, flat: Flat, token_ids: Array) -> Array:
     inputs, targets = token_ids[:, :-1], token_ids[:, 1:]
     if not (size := inputs.size):
         return jnp.zeros(targets.shape, jnp.float32)
-    decoder = Decoder(spec, XlaDense(), lambda name: whole(flat[name]))
+    decoder = Decoder.of(spec, XlaDense(), lambda name: whole(flat[name]))
     length, live = inputs.shape[1], jnp.int32(size)
     positions, no_kv = jnp.arange(size) % length, [None] * spec.num_layers
     hidden = decoder(inputs.ravel(), positions, live, no_kv, _WithinRows(length)).hidden

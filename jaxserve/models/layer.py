@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxserve.models.collectives import add_shares
+from jaxserve.models.sharding import AXIS
 from jaxserve.models.spec import Experts, ModelSpec
 from jaxserve.ops.interface import DenseOps, LayerKV, LowRank, PackedWeight
 
@@ -59,18 +61,25 @@ class Step(NamedTuple):
         return Step(attend, *rope.cos_sin(positions, spec.head_dim), positions, live, {})
 
 
-@partial(jax.jit, static_argnums=(0, 2, 3))  # Compiled once a shape, not once a matrix.
-def _pack(ops: DenseOps, matrices: Sequence[Array], gated: bool, int8: bool) -> PackedWeight:
-    pack = partial(ops.pack, gated=gated, int8=int8)
+@partial(jax.jit, static_argnums=(0, 2, 3, 4))  # Compiled once a shape, not once a matrix.
+def _pack(
+    ops: DenseOps, matrices: Sequence[Array], gated: bool, int8: bool, across: str | None
+) -> PackedWeight:
+    pack = partial(ops.pack, gated=gated, int8=int8, across=across)
     return (jax.vmap(pack) if matrices[0].ndim == 3 else pack)(*matrices)
 
 
 class Projection(nnx.Module):
     def __init__(
-        self, ops: DenseOps, *matrices: Array, gated: bool = False, int8: bool = False
+        self,
+        ops: DenseOps,
+        *matrices: Array,
+        gated: bool = False,
+        int8: bool = False,
+        input_shards: int = 1,
     ) -> None:
-        self.is_stack = matrices[0].ndim == 3
-        self.packed = nnx.Param(_pack(ops, matrices, gated, int8))
+        self.is_stack, across = matrices[0].ndim == 3, AXIS if input_shards > 1 else None
+        self.packed = nnx.Param(_pack(ops, matrices, gated, int8, across))
 
     @property
     def weight(self) -> PackedWeight:
@@ -98,13 +107,14 @@ class Output(nnx.Module):
     """The product with which attention or an MLP adds to the residual stream."""
 
     def __init__(self, spec: ModelSpec, ops: DenseOps, matrix: Array, scale: Array | None) -> None:
-        self.ops = ops
-        self.projection = Projection(ops, matrix, int8=spec.int8_weights)
+        self.ops, self.shards = ops, spec.num_shards
+        self.projection = Projection(ops, matrix, int8=spec.int8_weights, input_shards=self.shards)
         self.norm = nnx.data(None if scale is None else Norm(spec, ops, scale))
 
     def __call__(self, x: Array, inputs: Array, live: Array, change: LowRank | None) -> Array:
-        start = jnp.zeros_like(x) if self.norm else x
-        total = self.ops.add_linear(start, inputs, self.projection.weight, live, change)
+        start, weight = jnp.zeros_like(x) if self.norm else x, self.projection.weight
+        add = partial(self.ops.add_linear, x=inputs, weight=weight, live=live, low_rank=change)
+        total = add_shares(self.shards, self.ops, weight, start, add)
         return x + self.norm(total, live).astype(x.dtype) if self.norm else total
 
     def named(self, matrix: str, norm: str) -> dict[str, Array]:
@@ -134,24 +144,28 @@ class Mlp(nnx.Module):
 
 
 class Mixture(nnx.Module):
-    def __init__(self, experts: Experts, int8: bool, ops: DenseOps, read: ParameterSource) -> None:
+    def __init__(
+        self, spec: ModelSpec, experts: Experts, ops: DenseOps, read: ParameterSource
+    ) -> None:
         self.ops, self.top_k, self.renormalize = ops, experts.top_k, experts.renormalize
+        self.shards, int8 = spec.num_shards, spec.int8_weights
         self.router = Projection(ops, read("router"))  # Never int8: rounding would change routes.
         pair = read("expert_gate"), read("expert_up")
         self.gate_up = Projection(ops, *pair, gated=True, int8=int8)
-        self.down = Projection(ops, read("expert_down"), int8=int8)
+        self.down = Projection(ops, read("expert_down"), int8=int8, input_shards=self.shards)
 
     def __call__(self, x: Array, inputs: Array, step: Step) -> Array:
-        return self.ops.add_experts(
-            x,
-            inputs,
-            self.ops.logits(inputs, self.router.weight, step.live),
-            self.gate_up.weight,
-            self.down.weight,
-            step.live,
+        add = partial(
+            self.ops.add_experts,
+            x=inputs,
+            router_logits=self.ops.logits(inputs, self.router.weight, step.live),
+            gate_up=self.gate_up.weight,
+            down=self.down.weight,
+            live=step.live,
             top_k=self.top_k,
             renormalize=self.renormalize,
         )
+        return add_shares(self.shards, self.ops, self.down.weight, x, add)
 
     def parameters(self) -> dict[str, Array]:
         return (
@@ -178,7 +192,7 @@ class Layer(nnx.Module):
         self.output = Output(spec, ops, read("output"), scale)
         self.mlp_norm = Norm(spec, ops, read("mlp_norm"))
         experts = spec.experts_of(index)
-        self.mlp = Mixture(experts, int8, ops, read) if experts else Mlp(spec, ops, read)
+        self.mlp = Mixture(spec, experts, ops, read) if experts else Mlp(spec, ops, read)
 
     @jax.jit  # Traced once for all the layers of a kind.
     def __call__(self, x: Array, kv: LayerKV, step: Step) -> tuple[Array, LayerKV]:

@@ -1,8 +1,9 @@
-"""Builds a decoder on a device, packing each matrix as it arrives."""
+"""Builds a model on its devices, packing its weights as they arrive."""
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -10,12 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Sharding
+from jax.sharding import Mesh, NamedSharding
 
-from jaxserve.models.checkpoint import Checkpoint, Reader
+from jaxserve.models import parts
+from jaxserve.models.checkpoint import Reader
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.huge_pages import prefer_huge_pages
 from jaxserve.models.layer import ParameterSource
+from jaxserve.models.sharding import partition, spread
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.interface import DenseOps
 from jaxserve.ops.noise import uniform_bits
@@ -23,43 +26,65 @@ from jaxserve.progress import progress_bar
 
 T = TypeVar("T")
 
+_pack = jax.jit(parts.pack, static_argnums=(0, 1, 2, 3))
+
 
 def load_decoder(
-    spec: ModelSpec,
-    checkpoint: Checkpoint | None,
-    ops: DenseOps,
-    dtype: np.dtype,
-    sharding: Sharding,
-    seed: int,
+    spec: ModelSpec, reader: Reader | None, ops: DenseOps, dtype: np.dtype, mesh: Mesh, seed: int
 ) -> Decoder:
-    create, reader = partial(Decoder, spec, ops), checkpoint.read if checkpoint else None
-    return load_module(create, spec.parameter_shapes(), reader, dtype, sharding, seed)
+    """A device gets only its share of each parameter. Without a reader, they are random."""
+    with _source(spec, spec.parameter_shapes(), reader, dtype, mesh, seed) as read:
+        ends, *layers = (
+            jax.block_until_ready(
+                _pack(spec, ops, mesh, part.kind, {n: read(part.prefix + n) for n in part.shapes})
+            )
+            for part in parts.parts_of(spec)
+        )
+    prefer_huge_pages(decoder := Decoder(spec, ops, ends, layers))
+    return decoder
 
 
-def load_module(
+def load_whole(
     create: Callable[[ParameterSource], T],
+    spec: ModelSpec,
     shapes: Shapes,
     reader: Reader | None,
     dtype: np.dtype,
-    sharding: Sharding,
+    mesh: Mesh,
     seed: int,
 ) -> T:
-    """Without a reader, the weights are random."""
+    """A drafter, of which every device gets all."""
+    with _source(spec, shapes, reader, dtype, mesh, seed) as read:
+        prefer_huge_pages(module := create(read))
+    return module
+
+
+def place(array: np.ndarray, sharding: NamedSharding) -> Array:
+    """Unlike `device_put`, it doesn't first compare the array with every other host's."""
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+@contextmanager
+def _source(
+    spec: ModelSpec, shapes: Shapes, reader: Reader | None, dtype: np.dtype, mesh: Mesh, seed: int
+) -> Iterator[ParameterSource]:
     with progress_bar("Loading weights", sum(map(math.prod, shapes.values()))) as advance:
 
-        def read(name: str) -> Array:
+        def read(path: str) -> Array:
+            name, shape = path.rpartition(".")[2], shapes[path]
+            sharding = NamedSharding(mesh, partition(spec, name, len(shape)))
             if reader:
-                array = jax.device_put(reader(name).astype(dtype, copy=False), sharding)
+                on_host = spread(spec, name, reader(path).astype(dtype, copy=False), np)
+                array = place(on_host, sharding)
             else:
-                key = np.array([[zlib.crc32(name.encode()), seed % 2**32]], np.uint32)
-                array = _random(jax.device_put(key, sharding), shapes[name], dtype)
-            advance(array.size)
+                key = np.array([[zlib.crc32(path.encode()), seed % 2**32]], np.uint32)
+                noise = _random(place(key, NamedSharding(mesh, jax.P())), shape, dtype)
+                array = jax.device_put(spread(spec, name, noise), sharding)
+            advance(math.prod(shape))
             # Waiting keeps the reading from running ahead of the packing, and piling up.
             return array.block_until_ready()
 
-        module = create(read)
-    prefer_huge_pages(module)
-    return module
+        yield read
 
 
 @partial(jax.jit, static_argnums=(1, 2))

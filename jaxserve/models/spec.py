@@ -38,6 +38,25 @@ class ModelSpec:
     window_rope: Rope
     experts: Experts | None
     int8_weights: bool = False
+    num_shards: int = 1
+    """How many devices it is split over."""
+
+    @property
+    def share(self) -> "ModelSpec":
+        """What one of those devices holds."""
+
+        def part(size: int) -> int:
+            return -(-size // self.num_shards)
+
+        return replace(
+            self,
+            vocab_size=part(self.vocab_size),
+            mlp_size=part(self.mlp_size),
+            num_heads=part(self.num_heads),
+            num_kv_heads=part(self.num_kv_heads),
+            experts=self.experts and replace(self.experts, mlp_size=part(self.experts.mlp_size)),
+            num_shards=1,
+        )
 
     def window_of(self, layer: int) -> int | None:
         return self.window if layer in self.windowed_layers else None
@@ -55,6 +74,7 @@ class ModelSpec:
             windowed_layers=frozenset(),
             experts=None,
             int8_weights=False,
+            num_shards=1,
         )
 
     def layer_shapes(self, layer: int = 0) -> Shapes:

@@ -96,10 +96,16 @@ class DenseOps(Protocol):
     @property
     def name(self) -> str: ...
 
-    def pack(self, *matrices: Array, gated: bool = False, int8: bool = False) -> PackedWeight:
+    @property
+    def float32_products(self) -> bool:
+        """Whether a product joins the residual stream unrounded."""
+
+    def pack(
+        self, *matrices: Array, gated: bool = False, int8: bool = False, across: str | None = None
+    ) -> PackedWeight:
         """Fuse matrices that share an input. A gated pair is (gate, up). Can be jitted and vmapped.
 
-        `int8` rounds each row by `quantize.to_int8`. Activations are never rounded to int8.
+        `int8` rounds each row by `quantize.to_int8`, which takes `across`. Activations never are.
         """
 
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]: ...

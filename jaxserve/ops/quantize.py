@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 FP8 = jnp.float8_e4m3fn
 _FP8_LARGEST = 448
@@ -13,10 +13,14 @@ def kv_dtype(setting: str) -> np.dtype | None:
     return None if setting == "auto" else np.dtype(FP8 if setting.startswith("fp8") else np.int8)
 
 
-def to_int8(x: Array) -> tuple[Array, Array]:
-    """Codes, and a float32 scale for each vector along the last axis. A NaN goes to the scale."""
+def to_int8(x: Array, across: str | None = None) -> tuple[Array, Array]:
+    """Codes, and a float32 scale for each vector along the last axis. A NaN goes to the scale.
+
+    If the vectors are split `across` an axis of the mesh, their shares all get the whole's scale.
+    """
     x = x.astype(jnp.float32)
-    scales = jnp.abs(x).max(axis=-1) / 127
+    peaks = jnp.abs(x).max(axis=-1)
+    scales = (jnp.maximum(peaks, lax.pmax(peaks, across)) if across else peaks) / 127
     codes = jnp.round(x / jnp.where(scales > 0, scales, 1)[..., None])
     return codes.astype(jnp.int8), scales
 

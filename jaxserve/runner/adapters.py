@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxserve.models.adapter import Adapter, Pair, Pairs
 from jaxserve.models.layer import FUSED
+from jaxserve.models.sharding import OUTPUTS, RULES, own_share
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.interface import LowRank
 from jaxserve.runner.executor import Command, Executor, Program
@@ -62,6 +63,7 @@ def changes_of(factors: Factors, slots: Array) -> list[dict[str, LowRank]]:
 
 def _pack(model: Model, stacks: dict[str, Any]) -> Factors:
     pack = model.backend.dense.pack_factors
+    stacks = {name: _own_share(model.spec, name, *pair) for name, pair in stacks.items()}
     packed = {
         product: jax.vmap(partial(pack, gated=product == "gate_up"))([stacks[n] for n in names])
         for product, names in FUSED.items()
@@ -71,6 +73,13 @@ def _pack(model: Model, stacks: dict[str, Any]) -> Factors:
         jax.tree.map(partial(jax.lax.index_in_dim, index=layer, keepdims=False), packed)
         for layer in range(model.spec.num_layers)
     ]
+
+
+def _own_share(spec: ModelSpec, name: str, shrink: Array, expand: Array) -> tuple[Array, Array]:
+    """The factor that has the matrix's split dimension is split too, and needs no exchange."""
+    if RULES[name] == OUTPUTS:
+        return shrink, own_share(spec, name, expand)
+    return own_share(spec, name, shrink), expand
 
 
 def _blank(model: Model, stacks: dict[str, Any]) -> Factors:

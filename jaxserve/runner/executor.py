@@ -1,6 +1,7 @@
-"""The one way to change what is on the device: an ordered stream of commands.
+"""The one way to change what is on the devices: an ordered stream of commands.
 
-A command is plain data, so the stream could be replayed on another host.
+A command is plain data, so other hosts can replay the stream. Every device runs every program,
+on its own share of the state that is split and on its own copy of the rest.
 """
 
 import os
@@ -8,20 +9,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled, Lowered
 
+from jaxserve.models.sharding import AXIS, on_each_device
 from jaxserve.progress import progress_bar
 
-# With conditionals and loops, which XLA leaves out by default, each program is one CUDA graph.
+_WHOLE, _SPLIT = jax.P(), jax.P(AXIS)
+_SPLIT_STATE = ("weights", "adapters", "kv")
+# With the last three, which XLA leaves out by default, each program is one CUDA graph.
 _GPU_OPTIONS = {
     "xla_gpu_enable_command_buffer": (
-        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE,COLLECTIVES"
     )
 }
 
@@ -38,6 +42,9 @@ class Program:
     """For each size that it is used at, a payload that changes nothing."""
     reads: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()
+    takes: Any = _WHOLE
+    gives: Any = _WHOLE
+    """How the payload and the result are split, as `shard_map`'s specs."""
 
 
 class Command(NamedTuple):
@@ -48,9 +55,13 @@ class Command(NamedTuple):
 
 
 class Executor:
-    def __init__(self, device: jax.Device) -> None:
-        self.is_cpu = device.platform == "cpu"
-        self.sharding = NamedSharding(Mesh(np.array([device]), ("model",)), jax.P())
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self.is_cpu = mesh, mesh.devices.flat[0].platform == "cpu"
+        self.sharding = NamedSharding(mesh, _WHOLE)
+        self.relay: Callable[[Command], None] | None = None
+        """Tells the other hosts of a command."""
+        self.routines: dict[str, Callable[[Any], None]] = {}
+        """Commands that each host carries out in Python, on one array of integers."""
         self.programs: dict[str, Program] = {}
         self.state: dict[str, Any] = {}
         self._compiled: dict[tuple[str, int], Compiled] = {}
@@ -60,9 +71,20 @@ class Executor:
     def num_compiled(self) -> int:
         return len(self._compiled)
 
+    def sharding_of(self, name: str) -> NamedSharding:
+        """A leaf that is split holds the devices' shares end to end, along its first axis."""
+        return NamedSharding(self.mesh, _SPLIT if name in _SPLIT_STATE else _WHOLE)
+
+    def allocator(self, create: Callable[[], dict[str, Any]]) -> Any:
+        """`create` makes one device's state."""
+        names = jax.eval_shape(on_each_device(create, self.mesh, (), _WHOLE))
+        shardings = {name: self.sharding_of(name) for name in names}
+        specs = {name: sharding.spec for name, sharding in shardings.items()}
+        return jax.jit(on_each_device(create, self.mesh, (), specs), out_shardings=shardings)
+
     def allocate(self, create: Callable[[], dict[str, Any]], lasts: bool = False) -> None:
         """Unless it `lasts`, the state is of no use while the engine is idle, but as a cache."""
-        allocate = jax.jit(create, out_shardings=self.sharding)
+        allocate = self.allocator(create)
         self.state |= (created := allocate())
         if not lasts:
             self._scratch[tuple(created)] = allocate
@@ -70,20 +92,26 @@ class Executor:
     def release(self, names: Iterable[str] | None = None) -> None:
         """Frees state, by default all that doesn't last. Its shapes stay, to compile against."""
 
-        def free(array: Any) -> jax.ShapeDtypeStruct:
+        def free(name: str, array: Any) -> jax.ShapeDtypeStruct:
             if isinstance(array, jax.Array):
                 array.block_until_ready().delete()
-            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding)
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding_of(name))
 
         for name in chain.from_iterable(self._scratch) if names is None else names:
-            self.state[name] = jax.tree.map(free, self.state[name])
+            self.state[name] = jax.tree.map(partial(free, name), self.state[name])
 
     def reallocate(self) -> None:
         for allocate in self._scratch.values():
             self.state |= allocate()
 
     def execute(self, command: Command) -> Any:
-        """Launches the command, and returns its result without waiting for it."""
+        """Launches the command on every host, and returns its result without waiting for it."""
+        if self.relay:
+            self.relay(command)
+        routine = self.routines.get(command.program)
+        return routine(command.payload) if routine else self.execute_here(command)
+
+    def execute_here(self, command: Command) -> Any:
         program, state = self.programs[command.program], self.state
         reads, updates = [state[n] for n in program.reads], [state[n] for n in program.updates]
         *updated, result = self.compiled(command)(command.payload, reads, updates)
@@ -102,11 +130,14 @@ class Executor:
             return program.function(command.size, payload, *reads, *updates)
 
         run.__name__ = f"{command.program}_{command.size}"
-        reads, updates = ([self.state[n] for n in ns] for ns in (program.reads, program.updates))
+        names = program.reads, program.updates
+        reads, updates = ([self.state[name] for name in group] for group in names)
+        read, updated = ([self.sharding_of(name).spec for name in group] for group in names)
+        gives = *updated, program.gives
         jitted = jax.jit(
-            run,
-            donate_argnames="updates",
-            out_shardings=self.sharding,
+            on_each_device(run, self.mesh, (program.takes, read, updated), gives),
+            donate_argnums=2,
+            out_shardings=jax.tree.map(partial(NamedSharding, self.mesh), gives),
             compiler_options=None if self.is_cpu else _GPU_OPTIONS,
         )
         return jitted.lower(command.payload, reads, updates)
@@ -115,7 +146,7 @@ class Executor:
         """Compile every program at every size, and run each once. Call it before any request."""
         self.compile_all()
         for command in self._idle_commands():
-            self.execute(command)
+            self.execute_here(command)
         jax.block_until_ready(self.state)
 
     def compile_all(self) -> None:
@@ -131,7 +162,7 @@ class Executor:
                 advance(1)
 
     def close(self) -> None:
-        for held in (self.state, self.programs, self._compiled, self._scratch):
+        for held in (self.state, self.programs, self.routines, self._compiled, self._scratch):
             held.clear()
 
     def _idle_commands(self) -> list[Command]:

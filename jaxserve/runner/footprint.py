@@ -1,4 +1,4 @@
-"""The bytes that each part of an engine takes, from shapes alone."""
+"""The bytes that each part of an engine takes on one device, from shapes alone."""
 
 import math
 
@@ -17,30 +17,31 @@ def weight_bytes(spec: ModelSpec, dtype: np.dtype) -> int:
             return math.prod(shape) + 4 * math.prod(shape[:-1])
         return math.prod(shape) * dtype.itemsize
 
-    return sum(size(*entry) for entry in spec.parameter_shapes().items())
+    return sum(size(*entry) for entry in spec.share.parameter_shapes().items())
 
 
 def layer_kv_bytes(spec: ModelSpec, kv_dtype: np.dtype) -> int:
     """Of one token in one layer."""
     values = spec.head_dim + -spec.head_dim % _HEAD_ALIGNMENT
-    return 2 * spec.num_kv_heads * (values * kv_dtype.itemsize + 4 * (kv_dtype == np.int8))
+    return 2 * spec.share.num_kv_heads * (values * kv_dtype.itemsize + 4 * (kv_dtype == np.int8))
 
 
 def adapter_bytes(config: EngineConfig, spec: ModelSpec, dtype: np.dtype, budget: int) -> int:
     """The slots, one more adapter on its way in, and a step's low-rank activations."""
     if not config.enable_lora:
         return 0
-    widths = [sum(shape) for shape in adapted_shapes(spec).values()]
-    one = spec.num_layers * sum(widths) * config.max_lora_rank * dtype.itemsize
-    activations = 4 * (3 * config.max_loras * config.max_lora_rank + 2 * max(widths))
-    return (config.max_loras + 2) * one + budget * activations
+    own, whole = ([sum(shape) for shape in adapted_shapes(s).values()] for s in (spec.share, spec))
+    width = config.max_loras * sum(own) + 2 * sum(whole)
+    activations = 4 * (3 * config.max_loras * config.max_lora_rank + 2 * max(own))
+    return spec.num_layers * width * config.max_lora_rank * dtype.itemsize + budget * activations
 
 
 def working_bytes(spec: ModelSpec, dtype: np.dtype, budget: int, num_picks: int) -> int:
     """An upper bound on what the programs and the requests' rows take, beside weights and KV."""
-    attention_width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-    per_token = 16 * spec.hidden_size + 4 * dtype.itemsize * (spec.mlp_size + attention_width)
-    if experts := spec.experts:  # With the tiles' padding, half as much again.
+    own = spec.share
+    attention_width = (own.num_heads + 2 * own.num_kv_heads) * own.head_dim
+    per_token = 16 * spec.hidden_size + 4 * dtype.itemsize * (own.mlp_size + attention_width)
+    if experts := own.experts:  # With the tiles' padding, half as much again.
         per_token += 6 * experts.top_k * (3 * experts.mlp_size + 2 * spec.hidden_size)
     per_pick = (11 + 24) * spec.vocab_size  # Token tables and masks, and copies of the logits.
     return budget * per_token + num_picks * per_pick

@@ -1,6 +1,7 @@
 """How much memory a device has, and how much of it is taken."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +34,13 @@ def measure_host() -> DeviceMemory:
     total = min(ram.total, int(cap)) if cap.isdigit() else ram.total
     free = min(ram.available, total - psutil.Process().memory_info().rss)
     return DeviceMemory("cpu", True, total, free)
+
+
+def measure_devices(devices: Sequence[jax.Device]) -> DeviceMemory:
+    """What each can count on. Simulated devices share the host's memory."""
+    least = min(map(measure_device, devices), key=lambda memory: memory.free)
+    sharers = len(devices) if least.is_cpu else 1
+    return least._replace(total=least.total // sharers, free=least.free // sharers)
 
 
 def measure_device(device: jax.Device) -> DeviceMemory:

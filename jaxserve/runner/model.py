@@ -31,7 +31,8 @@ class Model:
         return jax.tree.unflatten(self.structure, weights)
 
     def allocate_kv(self) -> list[LayerKV]:
-        spec, limits, backend = self.spec, self.limits, self.backend
+        """One device's."""
+        spec, limits, backend = self.spec.share, self.limits, self.backend
         page = PageShape(limits.block_size, spec.num_kv_heads, spec.head_dim)
         return [
             backend.attention.allocate(limits.num_blocks, page, backend.kv_dtype or backend.dtype)

@@ -12,9 +12,9 @@ from jaxserve.errors import StartupError
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.quantize import kv_dtype
 from jaxserve.runner.footprint import adapter_bytes, layer_kv_bytes, weight_bytes, working_bytes
+from jaxserve.runner.host_pool import STAGING_BYTES
 from jaxserve.runner.layer_groups import choose_window_groups, group_size
 from jaxserve.runner.memory import DeviceMemory, measure_host
-from jaxserve.runner.offload import STAGING_BYTES
 
 _GIB = 2**30
 _CPU_POOL_SHARE = 0.1
@@ -34,7 +34,7 @@ class Companion(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """Bytes beside the KV pool."""
+    """Bytes beside the KV pool, on each device."""
 
     weights: int
     drafter: int
@@ -89,7 +89,7 @@ class Sizing:
         limits = replace(
             limits,
             num_blocks=_num_blocks(config, self.memory, needed, self.block_bytes, limits),
-            num_host_blocks=_num_host_blocks(config, self.block_bytes),
+            num_host_blocks=_num_host_blocks(config, self.block_bytes * self.spec.num_shards),
         )
         limits = replace(limits, max_model_len=_longest_that_fits(config, limits))
         budget = limits.max_num_batched_tokens

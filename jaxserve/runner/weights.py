@@ -1,33 +1,22 @@
-"""The model's packed weights on the device: read out, or overwritten in place, a part at a time.
-
-A part is a layer, or the embedding with the head. Parts of one kind share their small programs.
-"""
+"""The model's packed weights on the devices: read out, or overwritten in place, part by part."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
+from jax.sharding import NamedSharding
 
-from jaxserve.models.decoder import Ends
 from jaxserve.models.huge_pages import prefer_huge_pages
-from jaxserve.models.layer import Layer
 from jaxserve.models.layout import whole
 from jaxserve.models.parameters import Flat, Params
+from jaxserve.models.parts import Part, pack, parts_of, unpack
+from jaxserve.models.sharding import canonical_partition, spread
 from jaxserve.runner.executor import Executor
 from jaxserve.runner.model import Model
-
-
-class _Part(NamedTuple):
-    prefix: str
-    kind: int | None
-    """The first layer that is like it, or None for the ends."""
-    places: list[int]
-    """Of its leaves, among the decoder's."""
-    structure: Any
 
 
 class Weights:
@@ -37,26 +26,26 @@ class Weights:
 
     def read(self, then: Callable[[Flat], Flat] = dict) -> Params:
         """Copies, which `then` gets a part at a time."""
-        leaves, parts = self._executor.state["weights"], []
-        for part in self._parts:
-            own = [leaves[place] for place in part.places]
-            parts.append(then(self._program(self._unpack, part, own)(own)))
-        return parts[0] | {"layers": parts[1:]}
+        leaves, read = self._executor.state["weights"], []
+        for part, places, structure in self._parts:
+            own = [leaves[place] for place in places]
+            function = partial(self._unpack, part, structure)
+            read.append(then(self._program(function, part, self._shardings(part), own)(own)))
+        return read[0] | {"layers": read[1:]}
 
     def write(self, flat: Flat) -> None:
         """Takes what `check_params` gives. Its arrays are neither donated nor kept."""
-        leaves, sharding = self._executor.state["weights"], self._executor.sharding
+        leaves, split = self._executor.state["weights"], self._executor.sharding_of("weights")
         were_released = isinstance(leaves[0], ShapeDtypeStruct)
-        for part in self._parts:
+        for part, places, _ in self._parts:
+            old = [leaves[place] for place in places]
             if were_released:
-                old = [jnp.zeros_like(leaves[place], device=sharding) for place in part.places]
-            else:
-                old = [leaves[place] for place in part.places]
-            given = {name: flat[part.prefix + name] for name in self._shapes(part)}
-            given = jax.tree.map(self._on_device, given)
-            for place, new in zip(
-                part.places, self._program(self._pack, part, old, given)(old, given), strict=True
-            ):
+                old = [jnp.zeros_like(leaf, device=split) for leaf in old]
+            given = {
+                name: self._reshard(flat[part.prefix + name], sharding)
+                for name, sharding in self._shardings(part).items()
+            }
+            for place, new in zip(places, self._packer(part, old, given)(old, given), strict=True):
                 leaves[place] = new
         jax.block_until_ready(leaves)
         if were_released:
@@ -64,50 +53,63 @@ class Weights:
 
     def prepare(self) -> None:
         """Compile what a tree of the engine's type, or of float32 masters, will need."""
-        leaves, sharding = self._executor.state["weights"], self._executor.sharding
-        for part in self._parts:
+        leaves = self._executor.state["weights"]
+        for part, places, _ in self._parts:
             for dtype in (self._model.backend.dtype, np.float32):
-                shapes = self._shapes(part).items()
-                given = {n: ShapeDtypeStruct(s, dtype, sharding=sharding) for n, s in shapes}
-                self._program(self._pack, part, [leaves[place] for place in part.places], given)
+                given = {
+                    name: ShapeDtypeStruct(part.shapes[name], dtype, sharding=sharding)
+                    for name, sharding in self._shardings(part).items()
+                }
+                self._packer(part, [leaves[place] for place in places], given)
 
-    def _on_device(self, leaf: Any) -> Array:
-        sharding = self._executor.sharding
-        is_there = isinstance(leaf, Array) and leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
-        return leaf if is_there else jax.device_put(leaf, sharding)
+    def _reshard(self, given: Any, sharding: NamedSharding) -> Any:
+        def move(leaf: Any) -> Array:
+            # Experts under Hugging Face's names are shaped otherwise, until `whole` has them.
+            target = sharding if leaf is given else self._executor.sharding
+            is_there = isinstance(leaf, Array) and leaf.sharding == target
+            return leaf if is_there else jax.device_put(leaf, target)
+
+        return jax.tree.map(move, given)
 
     @cached_property
-    def _parts(self) -> list[_Part]:
-        spec, firsts = self._model.spec, dict[Any, int]()
+    def _parts(self) -> list[tuple[Part, list[int], Any]]:
+        """Each, with the places of its leaves among the decoder's, and their structure."""
         numbered = self._model.decoder(list(range(self._model.structure.num_leaves)))  # type: ignore[arg-type]
-        parts = [_Part("", None, *jax.tree.flatten(numbered.ends))]
-        for index, layer in enumerate(numbered.layers):
-            kind = firsts.setdefault((spec.window_of(index), spec.experts_of(index)), index)
-            parts.append(_Part(f"layers.{index}.", kind, *jax.tree.flatten(layer)))
-        return parts
+        pairs = zip(parts_of(self._model.spec), [numbered.ends, *numbered.layers], strict=True)
+        return [(part, *jax.tree.flatten(module)) for part, module in pairs]
 
-    def _shapes(self, part: _Part) -> dict[str, tuple[int, ...]]:
-        spec = self._model.spec
-        return spec.end_shapes() if part.kind is None else spec.layer_shapes(part.kind)
+    def _shardings(self, part: Part) -> dict[str, NamedSharding]:
+        spec, mesh = self._model.spec, self._executor.mesh
+        return {
+            name: NamedSharding(mesh, canonical_partition(spec, name, shape))
+            for name, shape in part.shapes.items()
+        }
 
-    def _program(self, function: Callable, part: _Part, leaves: list, *given: Flat) -> Callable:
-        key = function.__name__, part.kind, *(leaf.dtype for leaf in jax.tree.leaves(given))
-        key += (jax.tree.structure(given),)
-        if key not in self._programs:
+    def _packer(self, part: Part, old: list, given: Flat) -> Callable:
+        split = self._executor.sharding_of("weights")
+        return self._program(partial(self._pack, part), part, split, old, given)
+
+    def _program(
+        self, function: Callable, part: Part, gives: Any, leaves: list, *given: Flat
+    ) -> Callable:
+        types = (leaf.dtype for leaf in jax.tree.leaves(given))
+        if (key := (part.kind, jax.tree.structure(given), *types)) not in self._programs:
             jitted = jax.jit(
-                partial(function, part),
+                function,
                 donate_argnums=(0,) if given else (),
                 keep_unused=True,  # The old leaves lend only their memory.
-                out_shardings=self._executor.sharding,
+                out_shardings=gives,
             )
             self._programs[key] = jitted.lower(leaves, *given).compile()
         return self._programs[key]
 
-    def _pack(self, part: _Part, old: list[Array], given: Flat) -> list[Array]:
+    def _pack(self, part: Part, old: list[Array], given: Flat) -> list[Array]:
         spec, backend = self._model.spec, self._model.backend
-        create = Ends if part.kind is None else partial(Layer, index=part.kind)
-        module = create(spec, backend.dense, lambda name: whole(given[name]).astype(backend.dtype))
-        return jax.tree.leaves(module)
+        arrays = {
+            n: spread(spec, n, whole(leaf).astype(backend.dtype)) for n, leaf in given.items()
+        }
+        return jax.tree.leaves(pack(spec, backend.dense, self._executor.mesh, part.kind, arrays))
 
-    def _unpack(self, part: _Part, leaves: list[Array]) -> Flat:
-        return jax.tree.unflatten(part.structure, leaves).parameters()
+    def _unpack(self, part: Part, structure: Any, leaves: list[Array]) -> Flat:
+        module = jax.tree.unflatten(structure, leaves)
+        return unpack(self._model.spec, self._executor.mesh, part.shapes, module)

@@ -17,8 +17,9 @@ from jax import Array
 from jaxserve.errors import StartupError
 from jaxserve.models import families
 from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.decoder import Decoder
 from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
-from jaxserve.models.loading import load_decoder
+from jaxserve.models.loading import load_whole
 from jaxserve.ops.interface import LayerKV, RaggedBatch
 from jaxserve.runner import Runner
 from jaxserve.runner.batch import BatchLayout
@@ -46,13 +47,12 @@ def open_draft_model(target: Target) -> Recipe:
     _check_spellings(folder, target.folder)
     backend = target.backend_for(spec)
     is_dummy = target.config.load_format == "dummy"
-    checkpoint = None if is_dummy else Checkpoint(locate(name, WEIGHT_FILES), spec)
+    reader = None if is_dummy else Checkpoint(locate(name, WEIGHT_FILES), spec).read
 
     def build(runner: Runner) -> Drafter:
         executor, seed = runner.executor, target.config.seed
-        decoder = load_decoder(
-            spec, checkpoint, backend.dense, backend.dtype, executor.sharding, seed
-        )
+        create, shapes = partial(Decoder.of, spec, backend.dense), spec.parameter_shapes()
+        decoder = load_whole(create, spec, shapes, reader, backend.dtype, executor.mesh, seed)
         executor.state["draft_weights"], structure = jax.tree.flatten(decoder)
         return DraftModel(runner, Model(spec, backend, runner.model.limits, structure))
 
@@ -72,7 +72,7 @@ def _check_spellings(*folders: Path) -> None:
 class DraftModel(Drafter):
     def __init__(self, runner: Runner, model: Model) -> None:
         self._runner, self._model = runner, model
-        self._share = model.spec.num_parameters / runner.model.spec.num_parameters
+        self._share = model.spec.num_parameters / runner.model.spec.share.num_parameters
         self._num_computed: dict[int | None, int] = {}  # By row.
         self._drafting: set[Request] = set()
         """Those whose last step had drafts, and so lack at most the tokens in their row."""

@@ -11,7 +11,7 @@ import numpy as np
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import describe_model
 from jaxserve.errors import StartupError
-from jaxserve.models.spec import ModelSpec
+from jaxserve.models.sharding import sizes_that_work
 from jaxserve.ops.backend import Backend
 from jaxserve.runner.memory import DeviceMemory
 from jaxserve.runner.sizing import Companion, Sizing
@@ -58,10 +58,11 @@ class Planner:
             if not change or replace(self._config, **change) != self._config
         ]
         given, *changed = options
-        split = [self._option({}, lengths, cards) for cards in _CARDS if self._can_split(cards)]
-        usable = [option for option in options if option["fits"]]
+        split = [self._option({"tensor_parallel_size": n}, lengths) for n in self._more_cards()]
+        usable = [option for option in options + split if option["fits"]]
         enough = [o for o in usable if o["requests_that_fit"]["p95"] >= (concurrency or 1)]
-        chosen = next(iter(enough or usable[::-1]), None)
+        roomiest = sorted(usable, key=lambda option: -option["kv_cache_tokens"])
+        chosen = next(iter(enough or roomiest), None)
         return {
             "model": self._config.model,
             "device": {"name": self._memory.kind, "bytes": self._memory.total},
@@ -69,16 +70,17 @@ class Planner:
             "input_length": _spread([entry.input_length for entry in entries]),
             "output_length": _spread([entry.most_output for entry in entries]),
             "total_length": lengths,
-            **{key: value for key, value in given.items() if key not in ("change", "cards")},
+            **{key: value for key, value in given.items() if key != "change"},
             "concurrency": concurrency,
             "meets_concurrency": bool(enough),
             "alternatives": changed + split,
             "settings": chosen and self._settings(chosen, lengths["max"], concurrency),
         }
 
-    def _option(self, change: Settings, lengths: dict[str, int], cards: int = 1) -> Plan:
+    def _option(self, change: Settings, lengths: dict[str, int]) -> Plan:
         config = replace(self._config, **change)
-        spec = replace(_share(self.spec, cards), int8_weights=config.quantization == "int8")
+        cards = config.tensor_parallel_size
+        spec = replace(self.spec, int8_weights=config.quantization == "int8", num_shards=cards)
         sizing = Sizing(config, spec, self._dtype, self._memory, True, self._companion)
         option: Plan = {
             "change": change,
@@ -104,10 +106,9 @@ class Planner:
         problem = f"the longest request has {longest:,} tokens, and at most {most:,} fit"
         return option | {"fits": longest <= most, "problem": problem if longest > most else None}
 
-    def _can_split(self, cards: int) -> bool:
-        kv_heads = self.spec.num_kv_heads
-        divides = self.spec.num_heads % cards == 0 and not (kv_heads % cards and cards % kv_heads)
-        return divides and not self._memory.is_cpu
+    def _more_cards(self) -> list[int]:
+        sizes = [] if self._memory.is_cpu else sizes_that_work(self.spec)
+        return [cards for cards in _CARDS if cards in sizes and cards > self.spec.num_shards]
 
     def _settings(self, option: Plan, longest: int, concurrency: int | None) -> Settings:
         settings = changed_settings(self._config) | option["change"]
@@ -117,16 +118,6 @@ class Planner:
         if (concurrency or 0) > option["max_num_seqs"]:
             settings["max_num_seqs"] = concurrency
         return settings
-
-
-def _share(spec: ModelSpec, cards: int) -> ModelSpec:
-    """One card's part, if every matrix is split. KV heads are repeated when there are too few."""
-    experts = spec.experts and replace(spec.experts, mlp_size=-(-spec.experts.mlp_size // cards))
-    sizes: Settings = {
-        name: -(-getattr(spec, name) // cards)
-        for name in ("vocab_size", "mlp_size", "num_heads", "num_kv_heads")
-    }
-    return replace(spec, experts=experts, **sizes)
 
 
 def _spread(lengths: list[int]) -> dict[str, int]:

@@ -20,6 +20,7 @@ _PARTS = {
 def print_plan(plan: Plan) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=100)
     device = f"{plan['device']['name']} ({_gib(plan['device']['bytes'])} GiB)"
+    device = f"{plan['cards']} of {device}" if plan["cards"] > 1 else device
     verdict = "It fits" if plan["fits"] else f"It doesn't fit: {plan['problem']}"
     print(f"{plan['model']} in {plan['dtype']} on {device}. {verdict}.\n")
     memory = _table("Memory", "GiB")
@@ -42,14 +43,11 @@ def print_plan(plan: Plan) -> None:
 
 def _advice(plan: Plan) -> list[str]:
     lines = [f"At most {plan['max_num_seqs']:,} run at once, unless --max-num-seqs says otherwise."]
-    if any(option["cards"] > 1 for option in plan["alternatives"]):
-        lines.append(
-            "Split rows are calculated: jaxserve serves on one card. "
-            "A server on each of N cards holds N times as many."
-        )
+    if any(option["cards"] > 1 for option in (plan, *plan["alternatives"])):
+        lines.append("Bytes are for each card. N replicas hold N times as many requests.")
     if plan["concurrency"] and not plan["meets_concurrency"]:
         lines.append(
-            f"No setting holds {plan['concurrency']:,} requests of the p95 length on one card."
+            f"No setting holds {plan['concurrency']:,} requests of the p95 length in one replica."
         )
     if (rate := plan["prefix_hit_rate"]) is not None:
         lines.append(f"The trace allows a prefix hit rate of {rate:.0%}.")
@@ -62,8 +60,6 @@ def _advice(plan: Plan) -> list[str]:
 
 
 def _label(option: Plan) -> str:
-    if option.get("cards", 1) > 1:
-        return f"Split over {option['cards']} cards"
     return "\n".join(as_flags({k: v}) for k, v in option.get("change", {}).items()) or "As given"
 
 

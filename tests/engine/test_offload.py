@@ -37,7 +37,7 @@ def test_an_evicted_prefix_is_restored_with_no_compiling(tiny_folder, settings):
 def test_a_small_host_tier_keeps_the_start_of_a_prefix_within_its_size(tiny_folder):
     with engine(tiny_folder, 5.5) as llm:
         first, _, again = run(llm, 0), run(llm, 1), run(llm, 0)
-        held = sum(leaf.nbytes for leaf in jax.tree.leaves(llm._engine._offloader._slots))
+        held = sum(s._kept.nbytes for s in jax.tree.leaves(llm._engine._offloader._pool._stores))
     assert (again.num_cached_tokens, held / 2**30) == (5 * 16, 5 * BLOCK_GIB)
     assert again.outputs == first.outputs
 

@@ -11,7 +11,7 @@ from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.families import read_spec
 from jaxserve.models.loading import load_decoder
 from jaxserve.ops.xla import XlaDense
-from jaxserve.runner.executor import Executor
+from jaxserve.runner.mesh import choose_mesh
 from tests.reference import TINY_CASES
 from tests.tiny_model import CONFIG, write_tiny_model
 
@@ -25,8 +25,8 @@ class DenseAttention(NamedTuple):
 
 
 def load(checkpoint, seed=0):
-    sharding = Executor(jax.devices()[0]).sharding
-    return load_decoder(SPEC, checkpoint, XlaDense(), np.dtype(np.float32), sharding, seed)
+    reader = checkpoint and checkpoint.read
+    return load_decoder(SPEC, reader, XlaDense(), np.dtype(np.float32), choose_mesh(1), seed)
 
 
 @nnx.jit

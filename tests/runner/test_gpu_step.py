@@ -22,8 +22,9 @@ from jaxserve.ops.quantize import FP8
 from jaxserve.runner import Runner
 from jaxserve.runner.executor import Command, Executor
 from jaxserve.runner.footprint import adapter_bytes, working_bytes
+from jaxserve.runner.host_pool import HostPool
+from jaxserve.runner.mesh import mesh_of
 from jaxserve.runner.model import Model
-from jaxserve.runner.offload import Offloader
 from tests.deviceless import H100, _target_config, require_cuda_compiler
 
 pytestmark = pytest.mark.pallas
@@ -43,10 +44,8 @@ class AbstractExecutor(Executor):
     """Its state has shapes and no memory."""
 
     def allocate(self, create, lasts=False):
-        self.state |= jax.tree.map(
-            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding),
-            jax.eval_shape(create),
-        )
+        self.state |= (shapes := jax.eval_shape(self.allocator(create)))
+        self.release(shapes)
 
 
 class Step(NamedTuple):
@@ -57,23 +56,28 @@ class Step(NamedTuple):
     """The kind of each thing that the host launches. A `kCommandBuffer` is a CUDA graph."""
 
 
-def h100_runner(layers, config=LLAMA_8B, kv_dtype=None, int8=False, **limits):
+def h100_runner(layers, config=LLAMA_8B, kv_dtype=None, int8=False, cards=1, **limits):
     require_cuda_compiler()
     target = _target_config(H100)
-    topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=target)
-    executor = AbstractExecutor(topology.devices[0])
+    topology = topologies.get_topology_desc(
+        platform="cuda", topology=f"1x1x{cards}", target_config=target
+    )
+    executor = AbstractExecutor(mesh_of(topology.devices))
     spec = families.read_spec(config | {"num_hidden_layers": layers})
     spec, limits = (
-        dataclasses.replace(spec, int8_weights=int8),
+        dataclasses.replace(spec, int8_weights=int8, num_shards=cards),
         dataclasses.replace(LIMITS, **limits),
     )
-    backend, shapes = gpu_backend(PallasAttention(KERNEL), PallasChoice()), spec.parameter_shapes()
+    backend, shapes = (
+        gpu_backend(PallasAttention(KERNEL), PallasChoice()),
+        spec.share.parameter_shapes(),
+    )
     backend = dataclasses.replace(backend, dense=PallasDense(), kv_dtype=kv_dtype)
 
     def read(name):
         return jnp.zeros(shapes[name], backend.dtype)
 
-    executor.allocate(lambda: {"weights": Decoder(spec, backend.dense, read)})
+    executor.allocate(lambda: {"weights": Decoder.of(spec, backend.dense, read)})
     executor.state["weights"], structure = jax.tree.flatten(executor.state["weights"])
     model = Model(spec, backend, limits, structure, window_groups=limits.window_groups)
     return Runner(executor, model, max_logprobs=20)
@@ -186,8 +190,8 @@ def test_a_step_with_every_feature_is_one_graph_within_its_memory(compile_step, 
 
 @pytest.mark.parametrize("program", ["save_blocks", "restore_blocks", "load_adapter"])
 def test_moving_blocks_or_an_adapter_copies_no_pool(compile_step, monkeypatch, program):
-    monkeypatch.setattr(Offloader, "_to_device", lambda self, blocks: blocks)
+    monkeypatch.setattr(jax, "make_array_from_callback", lambda shape, _, read: read([slice(0)]))
     runner = h100_runner(layers=2, **EIGHT_ADAPTERS)
-    Offloader(runner.executor, ("kv",), num_slots=1)
+    HostPool(runner.executor, ("kv",), num_slots=1)
     step = compile_step(runner, program, max(runner.executor.programs[program].idle_payloads))
     assert pool_copies(step) == 0 and step.memory.temp_size_in_bytes < POOL_VALUES // 10

@@ -20,15 +20,18 @@ _ACTIVATIONS = {"silu": 0, "gelu": 1}  # As in kernels/block.h.
 class CpuDense:
     kernels: Kernels
     name: str = "cpu"
+    float32_products = True
 
-    def pack(self, *matrices: Array, gated: bool = False, int8: bool = False) -> PackedWeight:
+    def pack(
+        self, *matrices: Array, gated: bool = False, int8: bool = False, across: str | None = None
+    ) -> PackedWeight:
         inputs = matrices[0].shape[1]
         for matrix in matrices:
             if matrix.dtype != jnp.bfloat16:
                 raise ValueError(f"the CPU kernels need bfloat16 weights, not {matrix.dtype}")
             check_shape("a fused matrix", matrix, len(matrices[0] if gated else matrix), inputs)
         fused = layout.fuse_outputs([layout.bits(matrix) for matrix in matrices], gated)
-        fused, scales = to_int8(fused.view(jnp.bfloat16)) if int8 else (fused, None)
+        fused, scales = to_int8(fused.view(jnp.bfloat16), across) if int8 else (fused, None)
         data, outputs = layout.pair_inputs(fused), tuple(map(len, matrices))
         return PackedWeight(data, outputs, inputs, gated, matrices[0].dtype, scales)
 

@@ -27,9 +27,11 @@ class XlaDense:
     """The CPU converts bfloat16 weights on every step without this; a GPU moves more with it."""
     name: str = "xla"
 
-    def pack(self, *matrices: Array, gated: bool = False, int8: bool = False) -> PackedWeight:
+    def pack(
+        self, *matrices: Array, gated: bool = False, int8: bool = False, across: str | None = None
+    ) -> PackedWeight:
         outputs, fused = tuple(len(matrix) for matrix in matrices), jnp.concatenate(matrices)
-        data, scales = to_int8(fused) if int8 else (fused, None)
+        data, scales = to_int8(fused, across) if int8 else (fused, None)
         return PackedWeight(data, outputs, fused.shape[1], gated, fused.dtype, scales)
 
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]:

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxserve.models.layer import Step
-from jaxserve.models.loading import load_module
+from jaxserve.models.loading import load_whole, place
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.interface import LayerKV, RaggedBatch
 from jaxserve.runner import Runner
@@ -48,17 +48,20 @@ class HeadDrafter(Drafter, ABC):
         return Recipe(build=build, companion=companion)
 
     def __init__(self, layout: HeadLayout, backend: Backend, seed: int, runner: Runner) -> None:
-        executor, limits, target = runner.executor, runner.model.limits, runner.model.spec
+        executor, limits, target = runner.executor, runner.model.limits, runner.model.spec.share
         create, read = (
             partial(layout.create, backend.dense),
             layout.files.read if layout.files else None,
         )
-        module = load_module(create, layout.shapes, read, backend.dtype, executor.sharding, seed)
+        module = load_whole(
+            create, layout.spec, layout.shapes, read, backend.dtype, executor.mesh, seed
+        )
         leaves, structure = jax.tree.flatten(module)
         self._runner, self._model = runner, Model(layout.spec, backend, limits, structure)
         self._share = layout.parameters_per_pass(target) / target.num_parameters
 
-        executor.state["draft_weights"] = leaves, jax.device_put(layout.columns, executor.sharding)
+        columns = None if layout.columns is None else place(layout.columns, executor.sharding)
+        executor.state["draft_weights"] = leaves, columns
         states = limits.max_num_seqs, layout.spec.hidden_size
         executor.allocate(
             lambda: {

@@ -34,12 +34,13 @@ class Vocabulary(nnx.Module):
         )
 
     def embed(self, token_ids: Array, target: Decoder) -> Array:
-        table = self.embedding or target.ends.embedding
-        return self.ops.embed(token_ids, table.weight)
+        own = self.embedding
+        return self.ops.embed(token_ids, own.weight) if own else target.embed(token_ids)
 
     def logits(self, normed: Array, target: Decoder, columns: Array | None, live: Array) -> Array:
         """Over the target's vocabulary, so that a token's noise is the same for both."""
-        logits = self.ops.logits(normed, (self.output or target.ends.head).weight, live)
+        own = self.output
+        logits = self.ops.logits(normed, own.weight, live) if own else target.logits(normed, live)
         if columns is None:
             return logits
         return jnp.where((columns >= 0)[None], logits[:, columns], -jnp.inf)
