@@ -9,7 +9,7 @@ import typer
 from jaxserve.bench.workload import BenchError
 from jaxserve.cli import bench_serve
 from jaxserve.cli.bench import bench
-from jaxserve.cli.config_file import with_config_file
+from jaxserve.cli.config_file import flags_in, with_config_file
 from jaxserve.cli.convert import convert
 from jaxserve.cli.dotted_flags import join_dotted_flags
 from jaxserve.cli.flag_groups import repeat_list_flags
@@ -58,9 +58,15 @@ def main() -> None:
 def _for_typer(arguments: list[str]) -> list[str]:
     if arguments[:1] != ["serve"]:
         return repeat_list_flags(join_dotted_flags(arguments), (*bench_serve.LIST_FLAGS, "--slo"))
+    return serve_arguments(arguments)
+
+
+def serve_arguments(arguments: list[str], as_yaml: str = "") -> list[str]:
+    """What typer reads, from vLLM's spellings, a `--config` file, and more flags `as_yaml`."""
     flags = typer.main.get_command(app).commands["serve"].params  # type: ignore[attr-defined]
     takes_value = [flag.opts[0] for flag in flags if not getattr(flag, "is_flag", False)]
     plain_switches = [flag.opts[0] for flag in flags if not flag.secondary_opts]
+    arguments = arguments + flags_in(as_yaml, "args", takes_value, plain_switches)
     arguments = with_config_file(arguments, takes_value, plain_switches)
     return repeat_list_flags(join_dotted_flags(without_vllm_flags(arguments)), LIST_FLAGS)
 

@@ -26,8 +26,20 @@ def with_config_file(
         given[flag_name(argument).replace("--no-", "--")] = value if has_value else following
     if not given.get("--config"):
         return list(arguments)
-    added, path = [], Path(given["--config"]).expanduser()
-    for flag, node in _entries(path):
+    path = Path(given["--config"]).expanduser()
+    return [*arguments, *flags_in(read_text(path), path, takes_value, plain_switches, given)]
+
+
+def flags_in(
+    source: str,
+    path: Path | str,
+    takes_value: Collection[str],
+    plain_switches: Collection[str],
+    given: Collection[str] = (),
+) -> list[str]:
+    """`path` names the YAML in errors."""
+    added = []
+    for flag, node in _entries(source, path):
         if flag in given:
             continue
         if node.tag == _NULL or node.value == []:
@@ -40,11 +52,10 @@ def with_config_file(
             added.append(flag)
         elif flag not in plain_switches:
             added.append(f"--no-{flag[2:]}")
-    return [*arguments, *added]
+    return added
 
 
-def _entries(path: Path) -> Iterator[tuple[str, yaml.Node]]:
-    source = read_text(path)
+def _entries(source: str, path: Path | str) -> Iterator[tuple[str, yaml.Node]]:
     try:
         root = yaml.compose(source, yaml.SafeLoader)
         yaml.safe_load(source)

@@ -42,3 +42,14 @@ def set_up_jax(config: EngineConfig) -> None:
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # Its other name. JAX refuses to have both.
         share = allocator_share(config.gpu_memory_utilization)
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{share:.4g}")
+
+
+def set_up_jax_for_hosts() -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
+    # Hosts tune a GPU program together, and would wait for one that had it in its cache.
+    jax.config.update("jax_enable_compilation_cache", False)
+
+
+def set_up_replica(config: EngineConfig) -> None:
+    set_up_logging()
+    set_up_jax(config)

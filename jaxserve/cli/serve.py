@@ -11,12 +11,15 @@ import typer
 from jaxserve.cli.dataset_flags import count
 from jaxserve.cli.engine_flags import with_engine_flags
 from jaxserve.cli.flag_groups import switch, text, with_flag_groups
+from jaxserve.cli.process import set_up_jax_for_hosts
+from jaxserve.cli.scale_flags import ScaleFlags
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
 from jaxserve.server.options import ServerOptions as Defaults
 from jaxserve.text.chat_template import read_chat_template
 
 LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-origins", "--lora-modules")
+_HOSTS_STEP_TIMEOUT = 20  # It also bounds how long a dead host goes unnoticed.
 _ADAPTER_ROUTES = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
@@ -45,13 +48,18 @@ class ServerFlags:
     max_num_queued_tokens: Annotated[int, count("Their prompt tokens.", least=0)] = (
         Defaults.max_queued_tokens
     )
-    step_timeout: Annotated[float, _seconds("A longer step is a hang.", 1)] = Defaults.step_timeout
+    step_timeout: Annotated[
+        float | None, _seconds("A longer step is a hang. Default: 300, or 20 on several hosts.", 1)
+    ] = None
     shutdown_timeout: Annotated[float, _seconds("For open requests.", 0)] = Defaults.drain_timeout
     disable_log_stats: Annotated[bool, switch("--disable-log-stats", "No periodic line.")] = False
     record_trace: Annotated[Path | None, text("Lengths, times and hashes; no text.", "FILE")] = None
     profile_dir: Annotated[Path | None, text("Enables /start_profile, to here.", "DIR")] = None
 
-    def options(self) -> Defaults:
+    def options(self, engine: EngineConfig, scale: ScaleFlags) -> Defaults:
+        if self.lora_modules and not engine.enable_lora:
+            raise StartupError("--lora-modules needs --enable-lora")
+        usual_timeout = Defaults.step_timeout if scale.nnodes == 1 else _HOSTS_STEP_TIMEOUT
         keys = self.api_key or filter(None, [os.environ.get("VLLM_API_KEY")])
         if not all(api_keys := tuple(map(str.strip, keys))):
             raise StartupError("an API key can't be empty")
@@ -72,7 +80,7 @@ class ServerFlags:
             parses_reasoning=self.reasoning_parser is not None,
             max_queued_samples=self.max_num_queued_reqs,
             max_queued_tokens=self.max_num_queued_tokens,
-            step_timeout=self.step_timeout,
+            step_timeout=self.step_timeout or usual_timeout,
             drain_timeout=self.shutdown_timeout,
             logs_stats=not self.disable_log_stats,
             trace_file=self.record_trace,
@@ -83,13 +91,21 @@ class ServerFlags:
 
 @with_engine_flags
 @with_flag_groups
-def serve(engine: EngineConfig, *, flags: ServerFlags) -> None:
+def serve(engine: EngineConfig, *, flags: ServerFlags, scale: ScaleFlags) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    from jaxserve.server.serve import serve  # The other commands work without FastAPI.
+    # The other commands work without FastAPI.
+    from jaxserve.cli.replicas import serve_on_ray
+    from jaxserve.server.serve import serve
+    from jaxserve.server.several_hosts import serve_on_hosts
 
-    if flags.lora_modules and not engine.enable_lora:
-        raise StartupError("--lora-modules needs --enable-lora")
-    serve(engine, flags.options())
+    options = flags.options(engine, scale)
+    if hosts := scale.hosts(engine):
+        set_up_jax_for_hosts()
+        serve_on_hosts(engine, options, hosts)
+    elif scale.uses_ray:
+        serve_on_ray(engine, options, scale)
+    else:
+        serve(engine, options)
 
 
 def _lora_modules(given: list[str]) -> tuple[tuple[str, str], ...]:

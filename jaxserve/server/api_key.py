@@ -20,7 +20,8 @@ class RequireKey:
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _OPEN_PATHS or self._has_key(Headers(scope=scope)):
+        is_open = scope["type"] == "lifespan" or scope["path"] in _OPEN_PATHS
+        if is_open or self._has_key(Headers(scope=scope)):
             return await self._app(scope, receive, send)
         refusal = json_response({"error": "Unauthorized"}, 401)
         refusal.headers["WWW-Authenticate"] = "Bearer"

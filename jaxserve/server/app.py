@@ -14,6 +14,7 @@ from jaxserve.server.completions import CompletionExchange
 from jaxserve.server.encoding import json_response
 from jaxserve.server.errors import handle_errors
 from jaxserve.server.generation import generate
+from jaxserve.server.options import ServerOptions
 from jaxserve.server.profiler import profiler_routes
 from jaxserve.server.schemas import ChatRequest, CompletionRequest
 from jaxserve.server.served_model import ServedModel
@@ -21,8 +22,7 @@ from jaxserve.server.tokenizing import tokenizer_routes
 from jaxserve.version import VERSION
 
 
-def create_app(model: ServedModel) -> FastAPI:
-    app, options = FastAPI(title="jaxserve", version=VERSION), model.options
+def guard(app: FastAPI, options: ServerOptions) -> FastAPI:
     handle_errors(app)
     app.add_middleware(BodyLimits)
     if options.api_keys:
@@ -31,6 +31,11 @@ def create_app(model: ServedModel) -> FastAPI:
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )
+    return app
+
+
+def create_app(model: ServedModel) -> FastAPI:
+    app = guard(FastAPI(title="jaxserve", version=VERSION), options := model.options)
 
     @app.post("/v1/completions")
     async def complete(request: CompletionRequest, http: Request) -> Response:

@@ -68,9 +68,14 @@ class Metrics(Collector):
     """`observe` runs between steps, so it only adds to plain numbers. A scrape does the rest."""
 
     def __init__(
-        self, model_name: str, config: EngineConfig, limits: Limits, capacity: Capacity
+        self,
+        model_name: str,
+        config: EngineConfig,
+        limits: Limits,
+        capacity: Capacity,
+        replica: int,
     ) -> None:
-        self._labels = (model_name, "0")
+        self._labels = (model_name, str(replica))
         self.latest = Stats()
         self._capacity = capacity
         self._cache_config = {

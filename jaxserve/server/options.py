@@ -29,3 +29,5 @@ class ServerOptions:
     trace_file: Path | None = None
     profile_dir: Path | None = None
     has_dev_routes: bool = False
+    replica: int = 0
+    """The `engine` label of its metrics."""

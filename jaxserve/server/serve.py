@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import logging
 import os
 import signal
@@ -13,7 +14,7 @@ import uvicorn
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.intake import Intake
-from jaxserve.engine.startup import start_engine
+from jaxserve.engine.startup import Started, start_engine
 from jaxserve.errors import EngineStoppedError, StartupError
 from jaxserve.profiling import make_profile_folder
 from jaxserve.server.app import create_app
@@ -31,30 +32,40 @@ FAILING_SECONDS = 3
 _STATS_SECONDS = 5
 _TICKS_PER_SECOND = 10  # uvicorn's.
 # Longer than clients keep an idle connection, so that none is closed as a request is sent on it.
-_KEEP_ALIVE_SECONDS = 75
+KEEP_ALIVE_SECONDS = 75
 
 
 def serve(config: EngineConfig, options: ServerOptions) -> None:
     """Returns after SIGINT or SIGTERM. It handles those, so it needs the main thread."""
     port = Port(options.host, options.port)
+    check_options(options)
+    run_server(open_model(options, start_engine(config, favours_latency=True)), port)
+
+
+def check_options(options: ServerOptions) -> None:
     _check_certificate(options)
     if options.trace_file:
         check_trace_file(options.trace_file)
     if options.profile_dir:
         make_profile_folder(options.profile_dir)
-    started = start_engine(config, favours_latency=True)
+
+
+def open_model(options: ServerOptions, started: Started) -> ServedModel:
     for _, path in options.lora_modules:  # A bad one is refused before the long wait.
         started.intake.adapters.read(path)
     started.engine.runner.warm_up()
-    model = ServedModel(options, started)
-    server = Server(model)
-    # uvicorn raises a signal again once it has shut down, for whatever handler came before.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)
     index_vocabulary(started.intake)
     # Start-up leaves so many objects that a full collection would stall every stream.
     gc.collect()
     gc.freeze()
+    return ServedModel(options, started)
+
+
+def run_server(model: ServedModel, port: Port) -> None:
+    server, options = Server(model), model.options
+    # uvicorn raises a signal again once it has shut down, for whatever handler came before.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
     port.listen()
     logger.info(
         "Serving %s on %s", model.name, port.url("https" if options.ssl_certfile else "http")
@@ -84,6 +95,25 @@ def index_vocabulary(intake: Intake) -> None:
         intake.require_tokenizer("prompt").longest_token  # noqa: B018  It is cached.
 
 
+class Upkeep:
+    """The watchdog and the periodic line."""
+
+    def __init__(self, model: ServedModel) -> None:
+        self._watchdog = Watchdog(model.loop, model.options.step_timeout)
+        self._stats_log = StatsLog(model.metrics) if model.options.logs_stats else None
+
+    def tick(self, counter: int) -> None:
+        self._watchdog.tick(1 / _TICKS_PER_SECOND)
+        if self._stats_log and counter % (_STATS_SECONDS * _TICKS_PER_SECOND) == 0:
+            self._stats_log.write()
+
+    async def run(self) -> None:
+        """For where uvicorn isn't there to tick."""
+        for counter in itertools.count():
+            self.tick(counter)
+            await asyncio.sleep(1 / _TICKS_PER_SECOND)
+
+
 class Server(uvicorn.Server):
     """A request that can't be finished gets an error body, not a broken connection."""
 
@@ -97,20 +127,17 @@ class Server(uvicorn.Server):
             access_log=False,
             ssl_certfile=options.ssl_certfile,
             ssl_keyfile=options.ssl_keyfile,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=round(options.drain_timeout) + 7,
         )
         super().__init__(config)
         self.failure: EngineStoppedError | None = None
         self._model, self._engine_loop = model, model.loop
-        self._watchdog = Watchdog(model.loop, options.step_timeout)
-        self._stats_log = StatsLog(model.metrics)
+        self._upkeep = Upkeep(model)
         self._ticks_failed = 0
 
     async def on_tick(self, counter: int) -> bool:
-        self._watchdog.tick(1 / _TICKS_PER_SECOND)
-        if self._options.logs_stats and counter % (_STATS_SECONDS * _TICKS_PER_SECOND) == 0:
-            self._stats_log.write()
+        self._upkeep.tick(counter)
         self._ticks_failed += self._engine_loop.stopped.done()
         has_said_so = self._ticks_failed > FAILING_SECONDS * _TICKS_PER_SECOND
         return await super().on_tick(counter) or has_said_so

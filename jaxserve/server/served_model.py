@@ -39,7 +39,7 @@ class ServedModel:
             self.limits.max_num_seqs + options.max_queued_samples,
             self.limits.num_blocks * self.limits.block_size + options.max_queued_tokens,
         )
-        self.metrics = Metrics(self.name, config, self.limits, self.capacity)
+        self.metrics = Metrics(self.name, config, self.limits, self.capacity, options.replica)
         self.loop, self._owns_loop = loop or EngineLoop(started.engine), loop is None
         trace = options.trace_file
         self._recorder = TraceRecorder(trace, self.limits.block_size) if trace else None

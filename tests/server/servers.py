@@ -134,10 +134,11 @@ def server_thread(folder, options=None, **settings):
 
 
 @contextmanager
-def open_request(api, **body):
+def open_request(api, key="none", **body):
     """Yields the connection of a chat request, and hangs up at the end."""
     content = json.dumps({"messages": HI, "ignore_eos": True} | body)
     head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+    head += f"\r\nAuthorization: Bearer {key}"
     with socket.create_connection(("127.0.0.1", httpx.URL(api.url).port)) as connection:
         connection.sendall(f"{head}\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
         yield connection

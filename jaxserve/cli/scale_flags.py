@@ -1,0 +1,47 @@
+"""The flags of `jaxserve serve` that reach beyond one process."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+
+from jaxserve.cli.dataset_flags import count
+from jaxserve.cli.flag_groups import text
+from jaxserve.config import EngineConfig
+from jaxserve.errors import StartupError
+from jaxserve.runner.hosts import Hosts
+
+_REPLICAS = typer.Option(
+    "--data-parallel-size", "-dp", help="Engines behind the endpoint.", metavar="N", min=1
+)
+_PORT = typer.Option(help="Where the hosts meet.", metavar="N", min=1, max=65535)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleFlags:
+    nnodes: Annotated[int, count("Hosts that one engine's devices are on.")] = 1
+    node_rank: Annotated[int, count("This host's number. 0 serves.", least=0)] = 0
+    master_addr: Annotated[str, text("Rank 0's address.", "HOST")] = "127.0.0.1"
+    master_port: Annotated[int, _PORT] = 29501
+    data_parallel_size: Annotated[int, _REPLICAS] = 1
+    ray_address: Annotated[str | None, text("Default: a local Ray.", "HOST:PORT")] = None
+
+    @property
+    def uses_ray(self) -> bool:
+        return self.data_parallel_size > 1 or self.ray_address is not None
+
+    def hosts(self, engine: EngineConfig) -> Hosts | None:
+        if self.node_rank >= self.nnodes:
+            raise StartupError(f"--node-rank must be below --nnodes, which is {self.nnodes}")
+        if self.nnodes == 1:
+            return None
+        if self.uses_ray:
+            raise StartupError("a replica can't span hosts: drop --nnodes, or the flags for Ray")
+        if (size := engine.tensor_parallel_size) % self.nnodes:
+            raise StartupError(
+                f"--tensor-parallel-size counts the devices of all hosts, so it must be a "
+                f"multiple of --nnodes ({self.nnodes}), not {size}"
+            )
+        return Hosts(
+            count=self.nnodes, rank=self.node_rank, address=self.master_addr, port=self.master_port
+        )

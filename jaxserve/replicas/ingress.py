@@ -1,0 +1,82 @@
+"""The one endpoint. It guards, asks every replica what concerns all, and forwards the rest."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from jaxserve.replicas.forwarding import Forwarded
+from jaxserve.replicas.parcel import Parcel, sketch
+from jaxserve.server.app import guard
+from jaxserve.server.encoding import json_response
+from jaxserve.server.options import ServerOptions
+
+_PATIENCE = 5  # Seconds for which a replica may keep /health and /metrics waiting.
+
+
+class Ingress:
+    def __init__(self, engines: DeploymentHandle, options: ServerOptions) -> None:
+        self._engines, self._options = engines, options
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        app = guard(FastAPI(openapi_url=None), self._options)
+
+        @app.get("/health")
+        @app.api_route("/ping", methods=["GET", "POST"])
+        async def check_health() -> Response:
+            return Response(status_code=200 if await self._ask_all("check_health") else 503)
+
+        @app.get("/metrics")
+        async def read_metrics() -> Response:
+            pages = await self._ask_all("read", Parcel("GET", "/metrics", []))
+            return Response(_joined(pages), media_type=CONTENT_TYPE_LATEST)
+
+        @app.get("/load")
+        async def read_load() -> Response:
+            loads = map(json.loads, await self._ask_all("read", Parcel("GET", "/load", [])))
+            return json_response({"server_load": sum(load["server_load"] for load in loads)})
+
+        if self._options.has_dev_routes:
+
+            @app.post("/reset_prefix_cache")
+            async def reset_prefix_cache() -> Response:
+                replies = await self._ask_all("read", Parcel("POST", "/reset_prefix_cache", []))
+                return json_response({"success": all(json.loads(r)["success"] for r in replies)})
+
+        @app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD"])
+        async def forward(http: Request) -> Response:
+            body = await http.body()
+            parcel = Parcel(
+                http.method, "/" + http.path_params["path"], http.headers.raw, body, sketch(body)
+            )
+            return Forwarded(self._engines, parcel)
+
+        return app
+
+    async def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        """The answers of those that are up."""
+        with suppress(TimeoutError, RayError, RayServeException):
+            asked = self._engines.broadcast(method, *arguments)
+            waiting = asked.results_async(timeout_s=_PATIENCE, return_exceptions=True)
+            answers = await asyncio.wait_for(waiting, _PATIENCE + 1)
+            return [answer for answer in answers if not isinstance(answer, BaseException)]
+        return []
+
+
+def _joined(pages: Iterable[bytes]) -> bytes:
+    """Prometheus wants the samples of a family together."""
+    families: dict[str, Metric] = {}
+    for page in pages:
+        for family in text_string_to_metric_families(page.decode()):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+    return generate_latest(SimpleNamespace(collect=families.values))

@@ -1,0 +1,63 @@
+"""One engine on several hosts: rank 0 schedules and serves, and the others follow it."""
+
+import logging
+import os
+import signal
+from typing import NoReturn
+
+import jax
+
+from jaxserve.config import EngineConfig
+from jaxserve.engine.startup import describe_model, start_engine
+from jaxserve.errors import EngineStoppedError
+from jaxserve.runner.hosts import Hosts
+from jaxserve.runner.relay import Relay, replay
+from jaxserve.server.options import ServerOptions
+from jaxserve.server.port import Port
+from jaxserve.server.serve import FAILING_SECONDS, check_options, open_model, run_server
+
+logger = logging.getLogger(__name__)
+
+
+def serve_on_hosts(config: EngineConfig, options: ServerOptions, hosts: Hosts) -> None:
+    describe_model(config)  # What one host can refuse alone, it does before the others wait.
+    (_follow if hosts.rank else _lead)(config, options, hosts)
+
+
+def _lead(config: EngineConfig, options: ServerOptions, hosts: Hosts) -> None:
+    port = Port(options.host, options.port)
+    check_options(options)
+    Port(hosts.address, hosts.port).socket.close()  # gRPC would share a port that is taken.
+    _join(hosts, options)
+    started = start_engine(config, favours_latency=True, hosts=hosts)
+    started.engine.runner.executor.relay = relay = Relay(hosts)
+    try:
+        run_server(open_model(options, started), port)
+    except EngineStoppedError as error:
+        _abandon(f"{error}. Another host may have died")
+    relay.close()
+
+
+def _follow(config: EngineConfig, options: ServerOptions, hosts: Hosts) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # It waits in C++, where no handler would run.
+        signal.signal(number, signal.SIG_DFL)
+    _join(hosts, options)
+    engine = start_engine(config, favours_latency=True, hosts=hosts).engine
+    engine.runner.warm_up()
+    logger.info("Rank %d is following rank 0", hosts.rank)
+    try:
+        replay(engine.runner.executor, hosts.rank)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        _abandon(f"rank {hosts.rank} lost the other hosts: {error}")
+    engine.close()
+
+
+def _join(hosts: Hosts, options: ServerOptions) -> None:
+    """A dead host may leave a step hanging. Open requests hear of it before JAX ends us all."""
+    hosts.join(patience=options.step_timeout + FAILING_SECONDS + 2)
+
+
+def _abandon(cause: str) -> NoReturn:
+    """Python's own exit would wait for every host."""
+    logger.error("Stopping, since %s", " ".join(cause.split()))
+    os._exit(1)
