@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jaxserve.checks import brief, is_integer
+from jaxserve.checks import brief
 from jaxserve.errors import InputFileError, RequestError
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.traces.rows import Row, read_rows
@@ -14,6 +14,8 @@ from jaxserve.traces.values import count, seconds_from_start
 
 USUAL_OUTPUT_LENGTH = 256
 _MOONCAKE_BLOCK = 512
+# A word for a missing value would be one block that unrelated prompts share.
+_ID = re.compile(r"(?P<number>-?\d{1,999})(\.0)?|(?!(nan|na|null|none|true|false)$)-?\w+", re.I)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,8 +90,8 @@ def _entry(row: Row, seconds: float) -> Entry:
 def _hash_ids(row: Row) -> tuple[int | str, ...]:
     given = row.values.get("hash_ids", [])
     ids = re.findall(r"""[^\s,;|'"()\[\]]+""", given) if isinstance(given, str) else given
-    if isinstance(ids, list) and all(is_integer(i) or re.fullmatch(r"-?\w+", str(i)) for i in ids):
-        return tuple(int(i) if str(i).lstrip("-").isdecimal() else str(i) for i in ids)
+    if isinstance(ids, list) and all(found := [_ID.fullmatch(str(i)) for i in ids]):
+        return tuple(int(m["number"]) if m["number"] else m[0] for m in found if m)
     raise InputFileError(
         f"{row.place}: hash_ids must be a list of whole numbers, not {brief(given)}"
     )

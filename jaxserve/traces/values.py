@@ -15,6 +15,8 @@ from jaxserve.traces.rows import TIME_FIELDS, Row
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _DAY_AND_MONTH = re.compile(r"\s*(\d\d?)([/.-])(\d\d?)\2\d{2,4}\b")
 _SECONDS_SINCE_1970 = 1e9, 4e9
+_SPREADSHEET_DAYS = 36526, 73051  # The years 2000 to 2099.
+_MOST_DAYS = 366
 
 
 def number(row: Row, field: str) -> float | None:
@@ -76,6 +78,13 @@ def _numbers(rows: Sequence[Row], field: str) -> list[float]:
         raise InputFileError(
             f"{rows[0].place}: timestamp is in milliseconds, but this looks like seconds "
             "since 1970; name it timestamp_s or timestamp_ms"
+        )
+    first, last = min(values), max(values)
+    is_days = _SPREADSHEET_DAYS[0] <= first < last < min(first + _MOST_DAYS, _SPREADSHEET_DAYS[1])
+    if field == "timestamp" and is_days:
+        raise InputFileError(
+            f"{rows[0].place}: timestamp is in milliseconds, but {values[0]} looks like a "
+            "spreadsheet's days; format the column as dates, or name it timestamp_ms"
         )
     return [value * TIME_FIELDS[field] / 1000 for value in values]
 

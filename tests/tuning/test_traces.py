@@ -125,3 +125,26 @@ def test_recording_overwrites_no_other_file(jaxserve, tmp_path):
     (path := tmp_path / "notes").write_text("mine")
     status, _, errors = jaxserve("serve", "./no/model", "--port", 0, "--record-trace", path)
     assert (status, path.read_text()) == (1, "mine") and "other than a trace" in errors
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("46035.416667,9,1,1\n46035.416725,9,1,2", "line 2: timestamp .* a spreadsheet's days"),
+        ("0,9,1,1\n5,9,1,NULL", "line 3: hash_ids must be"),
+        ('0,9,1,"[1, NaN]"', "line 2: hash_ids must be"),
+    ],
+)
+def test_what_an_export_leaves_of_dates_and_gaps_is_not_taken_for_data(tmp_path, rows, cause):
+    (path := tmp_path / "t.csv").write_text(
+        f"timestamp,input_length,output_length,hash_ids\n{rows}"
+    )
+    with pytest.raises(InputFileError, match=cause):
+        read_trace(path)
+
+
+def test_ids_may_be_written_with_a_point(tmp_path):
+    lengths = {"input_length": 600, "output_length": 1}
+    records = [{"timestamp": 46035.5, "hash_ids": [0.0, 1.0]}, {"timestamp": 48035.5}]
+    (path := tmp_path / "t").write_text("\n".join(json.dumps(lengths | r) for r in records))
+    assert [(e.seconds, e.hash_ids) for e in read_trace(path)] == [(0, (0, 1)), (2, ())]
