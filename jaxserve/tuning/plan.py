@@ -52,14 +52,14 @@ class Planner:
 
     def plan(self, entries: Sequence[Entry], concurrency: int | None) -> Plan:
         lengths = _spread([entry.length for entry in entries])
-        options = [
-            self._option(change, lengths)
-            for change in ({}, *_CHANGES)
-            if not change or replace(self._config, **change) != self._config
+        changes = [c for c in _CHANGES if replace(self._config, **c) != self._config]
+        splits: list[Settings] = [{"tensor_parallel_size": n} for n in self._more_cards()]
+        given, *others = options = [
+            self._option(split | change, lengths)
+            for split in ({}, *splits)
+            for change in ({}, *changes)
         ]
-        given, *changed = options
-        split = [self._option({"tensor_parallel_size": n}, lengths) for n in self._more_cards()]
-        usable = [option for option in options + split if option["fits"]]
+        usable = [option for option in options if option["fits"]]
         enough = [o for o in usable if o["requests_that_fit"]["p95"] >= (concurrency or 1)]
         roomiest = sorted(usable, key=lambda option: -option["kv_cache_tokens"])
         chosen = next(iter(enough or roomiest), None)
@@ -73,7 +73,7 @@ class Planner:
             **{key: value for key, value in given.items() if key != "change"},
             "concurrency": concurrency,
             "meets_concurrency": bool(enough),
-            "alternatives": changed + split,
+            "alternatives": [o for o in others if o["change"] in changes + splits or o is chosen],
             "settings": chosen and self._settings(chosen, lengths["max"], concurrency),
         }
 

@@ -101,6 +101,20 @@ def test_what_does_not_fit_is_told_with_what_would(plan, jaxserve, llama):
     assert status == 1 and "h100" in errors
 
 
+def test_quantising_and_more_cards_are_combined(plan, tmp_path):
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    shape |= {"num_attention_heads": 64}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | shape))
+    arguments = tmp_path, "--device", "h100", "--input-len", 4000, "--output-len", 608
+    assert plan(*arguments)["flags"].startswith(
+        "--tensor-parallel-size 2 --quantization int8 --max"
+    )
+    planned = plan(*arguments, "-tp", 4, "--concurrency", 300)
+    change = {"tensor_parallel_size": 8, "kv_cache_dtype": "int8_per_token_head"}
+    assert planned["meets_concurrency"] and planned["settings"] == change | {"max_model_len": 4608}
+    assert planned["alternatives"][-1]["change"] == change
+
+
 @pytest.mark.parametrize(
     ("varying", "kind"),
     [
