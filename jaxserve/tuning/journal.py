@@ -9,7 +9,7 @@ from typing import Any
 from jaxserve.errors import InputFileError
 from jaxserve.models.files import read_json
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _FILE = "journal.json"
 
 
@@ -48,6 +48,8 @@ class Journal:
     def remember(self, key: str, measure: Callable[[], Any]) -> Any:
         if key not in self:
             start, result = time.monotonic(), measure()
+            if time.monotonic() >= self.deadline:  # Cut short, so a run with more time tries again.
+                return result
             self._results[key] = {"result": result, "seconds": time.monotonic() - start}
             self._save()
         return self._results[key]["result"]

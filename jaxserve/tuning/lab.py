@@ -20,6 +20,7 @@ from jaxserve.bench.workload import BenchError, BenchRequest
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.traces.trace import Entry
 from jaxserve.tuning import quality
+from jaxserve.tuning.hit_rate import common_prefixes
 from jaxserve.tuning.journal import Journal
 from jaxserve.tuning.parts import Speed, cut_parts
 from jaxserve.tuning.settings import Settings
@@ -88,13 +89,14 @@ class Lab:
 
         def measure() -> dict[str, Any]:
             trial, part = Trial(), self.parts[held_back]
+            warm = self._warm_prefixes(settings, part)
             try:
                 with self._server(key, settings) as server:
                     trial.pool_tokens, trial.token_budget = server.pool_tokens, server.token_budget
                     for _ in range(2):  # The second time, from the prefix cache.
                         quality.check_answers(self._answers(server), self._reference["answers"])
                     for _ in range(_REPEATS - held_back):
-                        _add_run(trial, self._replay(server, part))
+                        _add_run(trial, self._replay(server, part, warm))
                         if is_lost and is_lost(trial):
                             break
             except TrialError as error:
@@ -104,26 +106,31 @@ class Lab:
         key = _key("held-back" if held_back else "tuning", settings)
         return Trial(**self._journal.remember(key, measure))
 
-    def highest_rate(self, settings: Settings, slos: Sequence[Slo], reached: float) -> float | str:
+    def highest_rate(
+        self, settings: Settings, slos: Sequence[Slo], reached: float, held_back: bool
+    ) -> float | str:
         """The first of some falling request rates that meets the targets, or why there is none."""
 
         def measure() -> float | str:
-            part, lowest = self.parts[0], reached
+            part, lowest = self.parts[held_back], reached
+            warm = self._warm_prefixes(settings, part)
             try:
                 with self._server(key, settings) as server:
-                    alone = _latencies(self._replay(server, part[:_PROBES], users=1))
+                    alone = _latencies(self._replay(server, part[:_PROBES], warm, users=1))
                     if (ratio := worst_ratio(slos, [alone])) > 1:
                         return f"Even one request at a time takes {ratio:.1f} times a target."
                     for rate in (reached * share for share in _RATE_SHARES):
                         few = part[: max(int(2 * rate * self._reference["run_seconds"]), _PROBES)]
-                        if worst_ratio(slos, [_latencies(self._replay(server, few, rate))]) <= 1:
+                        run = self._replay(server, few, warm, rate)
+                        if worst_ratio(slos, [_latencies(run)]) <= 1:
                             return rate
                         lowest = rate
             except TrialError as error:
                 return f"It was still missed at {lowest:.2g} requests a second, and then {error}."
             return f"It is met one request at a time, but not at {lowest:.2g} requests a second."
 
-        return self._journal.remember(key := _key("rate", settings), measure)
+        key = _key("later-rate" if held_back else "rate", settings)
+        return self._journal.remember(key, measure)
 
     def _measure_plain(self, settings: Settings) -> dict[str, Any]:
         start = time.monotonic()
@@ -148,10 +155,22 @@ class Lab:
     def _answers(self, server: TrialServer) -> list[quality.Answer]:
         return self._within(quality.answers(server.target, self._probes))
 
+    def _warm_prefixes(self, settings: Settings, part: list[Entry]) -> list[BenchRequest]:
+        """A server in use has these cached. Their first miss would be a short replay's tail."""
+        if not settings.get("enable_prefix_caching", True):
+            return []
+        found = common_prefixes(part, self._entries, settings.get("block_size", 16))
+        requests = trace_requests([entry for entry, _ in found], self._tokenizer, text_seed=0)
+        return [
+            BenchRequest(request.token_ids(self._tokenizer)[:length], length, 1, ignores_eos=True)
+            for request, (_, length) in zip(requests, found, strict=True)
+        ]
+
     def _replay(
         self,
         server: TrialServer,
         part: list[Entry],
+        warm: list[BenchRequest],
         rate: float | None = None,
         users: int | None = None,
     ) -> Run:
@@ -159,6 +178,9 @@ class Lab:
         speed = Speed(*self._reference["speed"])
         planned = max(self._reference["run_seconds"], sum(map(speed.alone, part[:_PROBES])))
         requests = trace_requests(part, self._tokenizer, text_seed=0)
+        server = server._replace(target=replace(server.target, cache_salt=uuid.uuid4().hex))
+        if warm:
+            self._send(server, warm, [0] * len(warm), users=1)
         return self._send(server, requests, arrivals, users, arrivals[-1] + _PATIENCE * planned)
 
     def _send(
@@ -169,8 +191,9 @@ class Lab:
         users: int | None,
         seconds: float = float("inf"),
     ) -> Run:
-        cold = replace(server.target, cache_salt=uuid.uuid4().hex)
-        load = run_load(cold, requests, arrivals, max_concurrency=users, shows_progress=False)
+        load = run_load(
+            server.target, requests, arrivals, max_concurrency=users, shows_progress=False
+        )
         run = self._within(load, seconds)
         if errors := [reply.error for reply in run.replies if reply.error]:
             raise TrialError(f"{len(errors)} of {len(requests)} requests failed, with {errors[0]}")

@@ -164,12 +164,14 @@ class Search:
             return "The target is met, on the held-back part of the trace too."
         if best.meets(self._slos) and final.failure:
             return f"The target was met, but not confirmed on the held-back part: {final.failure}"
-        if not (reached := best.requests_per_second or final.requests_per_second):
+        is_later = best.meets(self._slos)  # Then it is the held-back part that missed.
+        missed = final if is_later else best
+        if not (reached := missed.requests_per_second or final.requests_per_second):
             return (
                 f"The target can't be met: no trial served the load. The baseline: {best.failure}"
             )
         logger.info("Looking for a request rate that meets the target")
-        rate = self._lab.highest_rate(settings, self._slos, reached)
+        rate = self._lab.highest_rate(settings, self._slos, reached, is_later)
         ending = rate if isinstance(rate, str) else f"It could be at {rate:.2g} requests a second."
         return f"The target can't be met at the trace's rate. {ending}"
 

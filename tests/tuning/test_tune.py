@@ -17,14 +17,17 @@ from jaxserve.tuning.parts import Speed, cut_parts
 from jaxserve.tuning.trial_server import TrialError, TrialServer
 
 MARKUP = "<script>alert(1)</script>"
+LATER_LENGTH = 31
 
 
 class World:
     """A request takes 100 ms for its first token and 10 for each later one, times these factors."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, tokenizer):
+        self.tokenizer = tokenizer
         self.factors, self.faults, self.started = {}, {}, []
         self.pool_tokens, self.most_rate, self.later_factors = 10**6, 10**6, {}
+        self.cold_factor, self.cached, self.later_most_rate = 1, set(), 10**6
         monkeypatch.setattr(lab, "trial_server", self.server)
         monkeypatch.setattr(lab, "run_load", self.load)
         monkeypatch.setattr(quality, "answers", self.answers)
@@ -52,30 +55,32 @@ class World:
         factor, factors = 1, self.factors | (self.later_factors if self.is_held_back else {})
         for feature, own in factors.items():
             factor *= own if self.has(feature) else 1
-        if not max_concurrency and len(arrivals) - 1 > self.most_rate * arrivals[-1]:
+        is_later = any(request.prompt_len == LATER_LENGTH for request in requests)
+        most_rate = self.later_most_rate if is_later else self.most_rate
+        if not max_concurrency and len(arrivals) - 1 > most_rate * arrivals[-1]:
             factor *= 10
-        replies = [
-            Reply(
-                start=at,
-                prompt_len=request.prompt_len,
-                output_len=request.output_len,
-                chunk_times=[at + factor * (0.1 + n / 100) for n in range(request.output_len)],
-            )
-            for request, at in zip(requests, arrivals, strict=True)
-        ]
+        replies = []
+        for request, at in zip(requests, arrivals, strict=True):
+            opening = target.cache_salt, *request.token_ids(self.tokenizer)[:16]
+            is_hit = self.has("enable_prefix_caching") and opening in self.cached
+            self.cached.add(opening)
+            own = factor * (1 if is_hit else self.cold_factor)
+            times = [at + own * (0.1 + n / 100) for n in range(request.output_len)]
+            lengths = {"prompt_len": request.prompt_len, "output_len": request.output_len}
+            replies.append(Reply(start=at, chunk_times=times, **lengths))
         return Run(replies, arrivals[-1] + 0.1, {"num_preemptions": 0})
 
 
 @pytest.fixture
-def world(monkeypatch):
-    return World(monkeypatch)
+def world(monkeypatch, tiny_folder):
+    return World(monkeypatch, Tokenizer(tiny_folder))
 
 
 @pytest.fixture
 def tune(jaxserve, tiny_folder, tmp_path):
-    def run(*flags, slo="ttft:p95:150", **fields):
+    def run(*flags, slo="ttft:p95:150", each=lambda n: {}, **fields):
         records = [
-            {"timestamp": 100 * n, "input_length": 30, "output_length": 3} | fields
+            {"timestamp": 100 * n, "input_length": 30, "output_length": 3} | fields | each(n)
             for n in range(24)
         ]
         (trace := tmp_path / "<i>.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -146,6 +151,32 @@ def test_a_target_that_is_out_of_reach_is_told_with_a_rate(world, tune, slo, end
     assert "can't be met" in printed and ending in printed
 
 
+@pytest.mark.parametrize(
+    ("each", "is_met"),
+    [
+        (lambda n: {"hash_ids": [0, n + 1], "block_size": 20}, True),
+        (lambda n: {"prompt": f"{'the same words ' * 20}{n}"}, True),
+        (lambda n: {"hash_ids": [n // 3, n + 100], "block_size": 20}, False),
+    ],
+)
+def test_only_a_prefix_that_many_share_is_cached_before_a_replay(world, tune, each, is_met):
+    world.cold_factor = 3
+    settings, printed, _ = tune(each=each)
+    assert settings["enable-prefix-caching"] and ("The target is met" in printed) == is_met
+
+
+def test_the_rate_is_found_on_the_part_that_missed(world, tune):
+    world.later_most_rate = 5
+    _, printed, _ = tune(each=lambda n: {"input_length": LATER_LENGTH} if n >= 16 else {})
+    assert "It could be at 4 requests a second" in printed
+
+
+def test_what_the_deadline_cut_short_is_measured_again(tmp_path):
+    assert Journal(tmp_path, "", 0).remember("trial", lambda: "cut short") == "cut short"
+    assert Journal(tmp_path, "", 600).remember("trial", lambda: "whole") == "whole"
+    assert Journal(tmp_path, "", 600).remember("trial", lambda: "again") == "whole"
+
+
 def test_an_interrupted_run_resumes(world, tune):
     world.factors = {"enable_prefix_caching": 0.5}
     world.faults = {"max_num_batched_tokens=2048": SystemExit(130)}
@@ -168,14 +199,17 @@ def test_parts_keep_busy_gaps_and_shorten_idle_ones():
 
 
 def test_real_servers_are_measured_and_a_crash_is_a_result(tiny_folder, tmp_path):
-    shape = {"input_length": 70, "output_length": 4, "hash_ids": (1, 2), "block_size": 32}
-    entries = [Entry(place="", seconds=n / 4, **shape) for n in range(8)]
+    shape = {"input_length": 70, "output_length": 4, "block_size": 32}
+    entries = [
+        Entry(place="", seconds=n / 20, hash_ids=(1, 2 + n // 7), **shape) for n in range(21)
+    ]
     journal, sizes = Journal(tmp_path, "", 500), {"max_num_seqs": 1, "max_num_batched_tokens": 8}
     bench = lab.Lab(str(tiny_folder), entries, Tokenizer(tiny_folder), journal, tmp_path)
     assert bench.check_model(sizes)
     trial = bench.trial(sizes)
     assert (trial.failure, len(trial.runs), trial.token_budget) == (None, 3, 8)
-    assert trial.hit_rate == 3 * 64 / (4 * 70) and len(trial.runs[0]["itl"]) > 0
+    # The block that all share is cached from the start. The others miss once in every replay.
+    assert trial.hit_rate == (2 * 32 + 12 * 64) / (14 * 70) and len(trial.runs[0]["itl"]) > 0
     crashed = bench.trial({"max_model_len": 9999})
     assert "status 1: Error: max_model_len is 9999" in crashed.failure
     assert asdict(bench.trial(sizes)) == asdict(trial) and len(list(tmp_path.rglob("*.log"))) == 3
