@@ -33,7 +33,8 @@ def plan(
     """Say whether a model fits a device, and for how many users, from its config alone."""
     if trace and (input_len or output_len):
         raise StartupError("give --trace, or --input-len and --output-len, not both")
-    planner = Planner(config, device_memory(device, config.gpu_memory_utilization))
+    memory = device_memory(device, config.gpu_memory_utilization, config.tensor_parallel_size)
+    planner = Planner(config, memory)
     one = Entry(place="", seconds=0, input_length=input_len or 1024, output_length=output_len)
     entries, spoilers = read_trace(trace) if trace else [one], list[Spoiler]()
     if any(entry.has_text for entry in entries):

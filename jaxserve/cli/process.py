@@ -19,6 +19,7 @@ def set_up_logging() -> None:
     for name, level in (("jaxserve", logging.INFO), ("uvicorn", logging.WARNING)):
         logging.getLogger(name).addHandler(handler)
         logging.getLogger(name).setLevel(level)
+        logging.getLogger(name).propagate = False  # Ray Serve gives the root a handler.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is absent.
 
 

@@ -42,6 +42,7 @@ def build_application(
         ray_actor_options={"num_cpus": 0, "num_gpus": gpus_for(config)},
         request_router_config=router,
         max_ongoing_requests=_NO_LIMIT,
+        max_constructor_retry_count=1,  # Only until the first has started.
         health_check_period_s=_HEALTH_SECONDS,
         graceful_shutdown_timeout_s=options.drain_timeout,
     )

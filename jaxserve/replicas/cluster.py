@@ -42,6 +42,9 @@ def local_ray() -> Iterator[None]:
 
 @contextmanager
 def ray_at(address: str) -> Iterator[None]:
+    os.environ.update(
+        _ON_LOOPBACK
+    )  # Or Ray looks for a route to the internet, to replace localhost.
     import ray
 
     if address.strip() in ("", "local"):  # Ray would start one, with its own defaults.

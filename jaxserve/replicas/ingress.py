@@ -15,6 +15,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from jaxserve.replicas.forwarding import Forwarded
+from jaxserve.replicas.loopback import keep_to_loopback
 from jaxserve.replicas.parcel import Parcel, sketch
 from jaxserve.server.app import guard
 from jaxserve.server.encoding import json_response
@@ -25,6 +26,7 @@ _PATIENCE = 5  # Seconds for which a replica may keep /health and /metrics waiti
 
 class Ingress:
     def __init__(self, engines: DeploymentHandle, options: ServerOptions) -> None:
+        keep_to_loopback()
         self._engines, self._options = engines, options
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -50,8 +50,9 @@ def _deploy(application: serve.Application) -> None:
     try:
         serve.run(application, name=_NAME, logging_config=_LOGGING)
     except (RuntimeError, serve.exceptions.RayServeException) as error:
-        # Ray's message ends with the replica's traceback.
-        causes = re.findall(r"^jaxserve\.errors\.\w+: (.+)", str(error), re.MULTILINE)
+        status = serve.status().applications.get(_NAME)
+        tracebacks = "\n".join(d.message for d in status.deployments.values()) if status else ""
+        causes = re.findall(r"^jaxserve\.errors\.\w+: (.+)", tracebacks, re.MULTILINE)
         raise StartupError(
             causes[-1] if causes else f"the replicas didn't start: {error}"
         ) from error

@@ -9,6 +9,7 @@ from starlette.types import Message
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import start_engine
+from jaxserve.replicas.loopback import keep_to_loopback
 from jaxserve.replicas.parcel import Parcel
 from jaxserve.server.app import create_app
 from jaxserve.server.options import ServerOptions
@@ -20,6 +21,7 @@ SetUp = Callable[[EngineConfig], None]
 
 class Replica:
     def __init__(self, config: EngineConfig, options: ServerOptions, set_up: SetUp) -> None:
+        keep_to_loopback()
         set_up(config)
         options = replace(options, replica=serve.get_replica_context().rank.rank)
         self._model = open_model(options, start_engine(config, favours_latency=True))

@@ -2,10 +2,9 @@
 
 import re
 
-import jax
-
 from jaxserve.errors import StartupError
-from jaxserve.runner.memory import DeviceMemory, allocator_share, measure_device
+from jaxserve.runner.memory import DeviceMemory, allocator_share, measure_devices
+from jaxserve.runner.mesh import choose_mesh
 
 _MIB = {  # As nvidia-smi reports them.
     "b200": 183359,
@@ -32,10 +31,10 @@ _DRIVER_MIB = 600
 _WITHOUT_BFLOAT16 = ("V100", "T4")
 
 
-def device_memory(name: str, utilization: float) -> DeviceMemory:
+def device_memory(name: str, utilization: float, count: int = 1) -> DeviceMemory:
     """What `jaxserve serve` would find, with the card to itself."""
     if name.lower() == "local":
-        return measure_device(jax.local_devices()[0])
+        return measure_devices(choose_mesh(count).local_devices)
     for card, size in _MIB.items():
         if _letters(card) == _letters(name):
             total = (size - _DRIVER_MIB) * 2**20

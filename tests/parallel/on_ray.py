@@ -22,7 +22,7 @@ from tests.server.servers import ROOT, Api, open_request, server_process, wait_u
 
 require_loopback_alone()
 
-SETTINGS = {"max_num_batched_tokens": 4, "max_num_seqs": 4, "dtype": "float32"}
+SETTINGS = {"max_num_batched_tokens": 8, "max_num_seqs": 4}
 BLOCKS = 80
 FLAGS = [f"--{name}={value}" for name, value in SETTINGS.items()]
 LONG = {"max_tokens": 400, "ignore_eos": True, "n": 16, "temperature": 1}
@@ -182,6 +182,12 @@ def test_a_cluster_takes_the_command_and_a_config_file_that_scales(tiny_folder, 
 
         address = ray.get_runtime_context().gcs_address
         flags = *FLAGS, "--ray-address", address, "--port", 8000
+        too_small = *flags, "--max-model-len=512", "--num-gpu-blocks-override=1"
+        with (
+            pytest.raises(AssertionError, match="\nError: max_model_len is 512, but the KV pool"),
+            server_process(tmp_path / "log", tiny_folder, *too_small),
+        ):
+            pass
         with server_process(tmp_path / "log", tiny_folder, *flags) as (process, api):
             assert api.complete("Hi", max_tokens=2).usage.completion_tokens == 2
             process.send_signal(signal.SIGINT)

@@ -17,14 +17,13 @@ from tests.server.servers import ROOT, server_process, wait_until
 from tests.tiny_adapters import write_adapter
 
 SIZES = {"max_num_batched_tokens": 4, "max_num_seqs": 2, "num_gpu_blocks_override": 32}
-SETTINGS = SIZES | {"dtype": "float32"}
 BOUND = 60  # Seconds. It tells a hang from an exit, and is no measure of speed.
 
 
 def rank_flags(folder, size=2, **settings):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    flags = [f"--{name}={value}" for name, value in (SETTINGS | settings).items()]
+    flags = [f"--{name}={value}" for name, value in (SIZES | settings).items()]
     return [str(folder), *flags, f"-tp={size}", "--nnodes=2", f"--master-port={port}"]
 
 
@@ -54,11 +53,11 @@ def two_hosts(tmp_path, flags, **environment):
 def test_two_hosts_give_one_devices_output_and_stop_together(tiny_folder, tmp_path):
     adapter, prompts = write_adapter(tmp_path / "a", "every"), [prompt(280, n) for n in (0, 1, 0)]
     params, request = greedy(max_tokens=8), LoRARequest("a", 1, adapter)
-    with LLM(tiny_folder, enable_lora=True, **SETTINGS) as llm:
+    with LLM(tiny_folder, enable_lora=True, dtype="float32", **SIZES) as llm:
         expected = [completion(llm, one, params).text for one in prompts]
         tuned = llm.generate("Hi", params, lora_request=request)[0].outputs[0].text
     flags = rank_flags(tiny_folder, 4, kv_offloading_size=0.01, lora_modules=f"a={adapter}")
-    flags += "--enable-lora", "--headless"
+    flags += "--enable-lora", "--headless", "--dtype=float32"
     with two_hosts(tmp_path, flags, JAX_NUM_CPU_DEVICES="2") as (leader, follower, api):
         replies = [api.complete(one["prompt_token_ids"], max_tokens=8) for one in prompts]
         assert [reply.choices[0].text for reply in replies] == expected
@@ -87,11 +86,12 @@ def test_when_a_host_dies_open_requests_get_errors_and_rank_0_exits(tiny_folder,
         assert leader.wait(BOUND) != 0
 
 
-def test_when_rank_0_dies_while_idle_the_other_exits(tiny_folder, tmp_path):
+@pytest.mark.parametrize("dead", [0, 1])
+def test_when_a_host_dies_while_idle_the_other_exits(tiny_folder, tmp_path, dead):
     flags = rank_flags(tiny_folder, step_timeout=3, max_num_batched_tokens=2)
-    with two_hosts(tmp_path, flags) as (leader, follower, _):
-        leader.kill()
-        assert follower.wait(BOUND) != 0
+    with two_hosts(tmp_path, flags) as ranks:
+        ranks[dead].kill()
+        assert ranks[1 - dead].wait(BOUND) != 0
 
 
 def test_hosts_that_differ_say_how(tiny_folder, tmp_path):

@@ -99,6 +99,7 @@ def test_what_does_not_fit_is_told_with_what_would(plan, jaxserve, llama):
     assert "longest request has 200,256" in planned["problem"] and planned["flags"] is None
     status, _, errors = jaxserve("plan", llama, "--device", "h999")
     assert status == 1 and "h100" in errors
+    assert "needs 8 devices" in jaxserve("plan", llama, "-tp", 8)[2]
 
 
 def test_quantising_and_more_cards_are_combined(plan, tmp_path):
