@@ -18,6 +18,7 @@ _ON_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUST
 def local_ray() -> Iterator[None]:
     """It listens on loopback, contacts nothing else, and takes no other user's jobs."""
     os.environ.update(_ON_LOOPBACK)
+    os.environ.setdefault("RAY_worker_niceness", "0")
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
     import ray
