@@ -1,6 +1,6 @@
 """GRPO with the engine and the trainer in one process. It needs the `train` extra.
 
-The task is to name the larger of two digits, and to say it first.
+The task is to name the larger of two digits, before any other number.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def make_problem(rng: random.Random) -> tuple[str, str]:
 
 
 def reward(text: str, answer: str) -> float:
-    found = re.match(r"\s*(\d+)", text)
+    found = re.search(r"(\d+)", text)
     return float(found is not None and found[1] == answer)
 
 
@@ -51,8 +51,8 @@ def make_batch(outputs: list[RequestOutput], rewards: np.ndarray) -> tuple[np.nd
 
 def train(llm: LLM, steps: int, seed: int) -> list[float]:
     params = jax.tree.map(lambda array: array.astype(jnp.float32), llm.params)
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-5))
-    state = optimizer.init(params)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(2e-5))
+    state = jax.jit(optimizer.init)(params)
 
     @partial(jax.jit, donate_argnums=(0, 1))
     def update(params: Any, state: Any, ids: jax.Array, weights: jax.Array) -> tuple[Any, Any]:

@@ -60,11 +60,11 @@ def print_gaps() -> None:
 
 def run_grpo(steps: int) -> tuple[list[float], bytes]:
     """Its rewards, and a digest of its last weights."""
-    compiled, memory, start = list[int](), list[float](), time.perf_counter()
+    compiled, memory, start = list[str](), list[float](), time.perf_counter()
 
-    def note_compile(event: str, *_: Any, **__: Any) -> None:
+    def note_compile(event: str, *_: Any, **details: Any) -> None:
         if event.endswith("jaxpr_to_mlir_module_duration") and memory:
-            compiled.append(len(memory))
+            compiled.append(details["fun_name"])
 
     def update_and_measure(params: Any) -> None:
         update(params)
@@ -80,7 +80,7 @@ def run_grpo(steps: int) -> tuple[list[float], bytes]:
         digest = hashlib.sha256(b"".join(a.tobytes() for a in jax.tree.leaves(llm.params))).digest()
     print(
         f"Reward {np.mean(rewards[:5]):.2f} to {np.mean(rewards[-5:]):.2f} in "
-        f"{time.perf_counter() - start:.0f} s, with {len(compiled)} compiles after update 1. "
+        f"{time.perf_counter() - start:.0f} s, compiling {compiled} after update 1. "
         f"Memory {np.median(memory[5:15]):.0f} MiB, then {np.median(memory[-10:]):.0f}"
     )
     return rewards, digest
