@@ -21,6 +21,9 @@ logger = logging.getLogger(__name__)
 
 def serve_on_hosts(config: EngineConfig, options: ServerOptions, hosts: Hosts) -> None:
     describe_model(config)  # What one host can refuse alone, it does before the others wait.
+    # Hosts wait for each other in C++, where no handler would run. The server puts in its own.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
     (_follow if hosts.rank else _lead)(config, options, hosts)
 
 
@@ -39,8 +42,6 @@ def _lead(config: EngineConfig, options: ServerOptions, hosts: Hosts) -> None:
 
 
 def _follow(config: EngineConfig, options: ServerOptions, hosts: Hosts) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # It waits in C++, where no handler would run.
-        signal.signal(number, signal.SIG_DFL)
     _join(hosts, options)
     engine = start_engine(config, favours_latency=True, hosts=hosts).engine
     engine.runner.warm_up()

@@ -94,6 +94,20 @@ def test_when_a_host_dies_while_idle_the_other_exits(tiny_folder, tmp_path, dead
         assert ranks[1 - dead].wait(BOUND) != 0
 
 
+def test_rank_0_can_be_stopped_while_it_waits_for_the_others(tiny_folder, tmp_path):
+    flags, log = rank_flags(tiny_folder), tmp_path / "0.log"
+    meeting = "127.0.0.1", int(flags[-1].partition("=")[2])
+
+    def is_waiting():
+        with socket.socket() as probe:
+            return probe.connect_ex(meeting) == 0
+
+    with rank(0, log, [*flags, "--port=0"]) as leader:
+        wait_until(is_waiting)
+        leader.terminate()
+        assert leader.wait(BOUND) == -signal.SIGTERM
+
+
 def test_hosts_that_differ_say_how(tiny_folder, tmp_path):
     flags, logs = rank_flags(tiny_folder), [tmp_path / "0.log", tmp_path / "1.log"]
     with (
