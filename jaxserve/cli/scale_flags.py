@@ -1,5 +1,6 @@
 """The flags of `jaxserve serve` that reach beyond one process."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -15,6 +16,7 @@ _REPLICAS = typer.Option(
     "--data-parallel-size", "-dp", help="Engines behind the endpoint.", metavar="N", min=1
 )
 _PORT = typer.Option(help="Where the hosts meet.", metavar="N", min=1, max=65535)
+_HOST = re.compile(r"[\w.-]+|([0-9a-fA-F]*:){2,}[0-9a-fA-F.]*(%[\w.-]+)?")  # The second is IPv6.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,11 @@ class ScaleFlags:
     def hosts(self, engine: EngineConfig) -> Hosts | None:
         if self.node_rank >= self.nnodes:
             raise StartupError(f"--node-rank must be below --nnodes, which is {self.nnodes}")
+        if not _HOST.fullmatch(self.master_addr):  # A follower would try it for minutes.
+            raise StartupError(
+                f"--master-addr takes a name or an IP address with no port or brackets, "
+                f"not {self.master_addr!r}"
+            )
         if self.nnodes == 1:
             return None
         if self.uses_ray:

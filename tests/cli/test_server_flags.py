@@ -55,6 +55,7 @@ def test_a_config_file_gives_flags_as_they_were_written(served, tmp_path, encodi
         ("pipeline-parallel-size: 2", "only 1"),
         ("node-rank: 1", "below --nnodes"),
         ("nnodes: 2", "a multiple of --nnodes"),
+        *((f"master-addr: '{a}'", "with no port") for a in ("", "127.0.0.1:29501", "[::1]", "a/b")),
         ("nnodes: 2\ndata-parallel-size: 2", "can't span hosts"),
         ("data-parallel-size: 2\nrecord-trace: trace", "works on one engine"),
         *((f"api-key: {empty}", "can't be empty") for empty in ("''", "", "[]")),
