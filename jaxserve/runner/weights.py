@@ -63,11 +63,12 @@ class Weights:
                 self._packer(part, [leaves[place] for place in places], given)
 
     def _reshard(self, given: Any, sharding: NamedSharding) -> Any:
+        if isinstance(given, list):  # One array for each expert, until `whole` stacks them.
+            sharding = sharding.update(spec=jax.P(*sharding.spec[1:]))
+
         def move(leaf: Any) -> Array:
-            # Experts under Hugging Face's names are shaped otherwise, until `whole` has them.
-            target = sharding if leaf is given else self._executor.sharding
-            is_there = isinstance(leaf, Array) and leaf.sharding == target
-            return leaf if is_there else jax.device_put(leaf, target)
+            is_there = isinstance(leaf, Array) and leaf.sharding == sharding
+            return leaf if is_there else jax.device_put(leaf, sharding)
 
         return jax.tree.map(move, given)
 

@@ -180,6 +180,17 @@ def test_a_trainer_works_on_its_own_mesh(tmp_path, shape, axes, size):
         assert_same(outcome(llm, lora_request=request), expected[1], 1e-3)
 
 
+def with_fused_experts(tensors, params):
+    """As the modules of transformers 5 hold them."""
+    fused = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for index, layer in enumerate(jax.device_get(params)["layers"]):
+        if "router" in layer:
+            prefix = f"model.layers.{index}.mlp.experts"
+            fused[f"{prefix}.gate_up_proj"] = np.hstack([layer["expert_gate"], layer["expert_up"]])
+            fused[f"{prefix}.down_proj"] = layer["expert_down"]
+    return fused
+
+
 def test_experts_come_back_from_the_host_a_checkpoint_and_other_devices(tmp_path):
     folder = write_tiny_model(tmp_path / "model", **QWEN3_MOE | UNEVEN)
     with LLM(folder, tensor_parallel_size=2, **EXACT) as llm:
@@ -194,5 +205,13 @@ def test_experts_come_back_from_the_host_a_checkpoint_and_other_devices(tmp_path
         tensors = as_tensors(jax.device_get(params), llm._engine.runner.model.spec)
         llm.update_weights(jax.device_put(tensors, elsewhere))
         assert outcome(llm) == before
+        llm.update_weights(with_fused_experts(tensors, params))
+        assert outcome(llm) == before
+        # In no form does a device get more than its share of the experts, or gather the rest.
+        for program in llm._engine.runner.weights._programs.values():
+            for name, shardings in dict(*program.input_shardings[0][1:]).items():
+                if name.startswith("expert_"):
+                    assert not any(s.is_fully_replicated for s in jax.tree.leaves(shardings))
+                    assert "all-gather" not in program.as_text()
     with LLM(tmp_path / "saved", **EXACT) as llm:
         assert_same(outcome(llm), before)
