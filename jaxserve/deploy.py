@@ -36,8 +36,11 @@ def application(args: Mapping[str, Any]) -> serve.Application:
         check_replicable(options := flags.options(engine, scale))
         built.append(build_application(engine, options, set_up_replica, scale.data_parallel_size))
 
-    (command := typer.Typer(add_completion=False)).command()(build)
-    command(serve_arguments([], yaml.safe_dump(dict(args))), standalone_mode=False)
+    (command := typer.Typer(add_completion=False)).command(add_help_option=False)(build)
+    try:
+        command(serve_arguments([], yaml.safe_dump(dict(args))), standalone_mode=False)
+    except typer.BadParameter as error:  # As it is, it doesn't say which flag.
+        raise StartupError(error.format_message()) from error
     return built[0]
 
 
@@ -49,5 +52,5 @@ def _check(args: Mapping[str, Any]) -> None:
                 f"{name} has no place in args: Serve's http_options say where to listen"
             )
         keys = value if isinstance(value, list) else [value]
-        if flag == "--api-key" and not all(isinstance(key, str) for key in keys):
+        if flag == "--api-key" and not all(isinstance(key, str | None) for key in keys):
             raise StartupError("put quotes around api-key: YAML reads 0123 as the number 83")

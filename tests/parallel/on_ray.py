@@ -160,6 +160,26 @@ class TestALocalRay:
         wait_until(lambda: by_engine(api, "num_requests_running").keys() == {"0", "1"})
 
 
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ({}, "give a MODEL"),
+        ({"model": "m", "nope": 1}, "No such option: --nope"),
+        ({"model": "m", "max-num-queued-reqs": "x"}, "--max-num-queued-reqs"),
+        ({"model": "m", "help": True}, "No such option: --help"),
+        ({"model": "m", "port": 1}, "http_options"),
+        ({"model": "m", "api-key": 83}, "put quotes"),
+        ({"model": "m", "api-key": None}, "can't be empty"),
+    ],
+)
+def test_a_mistake_in_a_config_files_args_is_named(args, cause, monkeypatch):
+    from jaxserve.deploy import application
+
+    monkeypatch.setattr("jaxserve.cli.engine_flags.set_up_jax", lambda config: None)
+    with pytest.raises(Exception, match=cause):
+        application(args)
+
+
 def answers(url):
     with suppress(openai.APIError):
         return Api(url)
