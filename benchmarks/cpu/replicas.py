@@ -5,6 +5,7 @@
 The model must be in the cache, since that namespace has no network.
 """
 
+import logging
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +48,7 @@ def hit_rate(seed: int) -> float:
 
 def main(model: str = SMALL_MODEL, seeds: int = 3) -> None:
     require_loopback_alone()
+    logging.getLogger("httpx").setLevel(logging.WARNING)
     os.environ["HF_HUB_OFFLINE"] = "1"
     with local_ray():
         from ray import serve
@@ -69,7 +71,7 @@ def main(model: str = SMALL_MODEL, seeds: int = 3) -> None:
             rates = [hit_rate(seed) for seed in range(seeds)]
             whole = whole or rates
             ratios = sorted(rate / one for rate, one in zip(rates, whole, strict=True))
-            spread = f"{ratios[seeds // 2]:.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f})"
+            spread = f"{ratios[seeds // 2]:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             print(f"| {name} | {sum(rates) / seeds:.1%} | {spread} |", flush=True)
             serve.delete("default")
 

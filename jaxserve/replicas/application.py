@@ -23,7 +23,9 @@ _HEALTH_SECONDS = 2
 
 
 def gpus_for(config: EngineConfig) -> int:
-    uses_gpus = ray.cluster_resources().get("GPU") and os.environ.get("JAX_PLATFORMS") != "cpu"
+    """`serve build` calls it with no cluster to ask."""
+    may_have_gpus = not ray.is_initialized() or ray.cluster_resources().get("GPU")
+    uses_gpus = may_have_gpus and os.environ.get("JAX_PLATFORMS") != "cpu"
     return config.tensor_parallel_size if uses_gpus else 0
 
 

@@ -180,6 +180,18 @@ def test_a_mistake_in_a_config_files_args_is_named(args, cause, monkeypatch):
         application(args)
 
 
+def test_the_application_builds_with_no_cluster(monkeypatch):
+    import ray
+
+    from jaxserve.deploy import application
+
+    monkeypatch.setattr("jaxserve.cli.engine_flags.set_up_jax", lambda config: None)
+    monkeypatch.delenv("JAX_PLATFORMS")
+    engines, _ = application({"model": "m", "tensor-parallel-size": 2})._bound_deployment.init_args
+    assert engines._bound_deployment.ray_actor_options["num_gpus"] == 2
+    assert not ray.is_initialized()
+
+
 def answers(url):
     with suppress(openai.APIError):
         return Api(url)
