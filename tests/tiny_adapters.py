@@ -1,13 +1,14 @@
 """Seeded LoRA adapters for the tiny model, as PEFT saves them."""
 
 import json
+from pathlib import Path
 
 from safetensors.numpy import save_file
 
 from tests.tiny_model import CONFIG, random_tensor, tiny_tensors
 
 EVERY = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-ADAPTERS = {
+ADAPTERS: dict[str, dict] = {
     "every": {"r": 16, "lora_alpha": 8, "target_modules": EVERY},
     "rank_stabilised": {"r": 3, "lora_alpha": 2, "use_rslora": True}
     | {"target_modules": ["q_proj", "v_proj"]},
@@ -16,7 +17,7 @@ ADAPTERS = {
 }
 
 
-def adapter_tensors(name, model=CONFIG):
+def adapter_tensors(name: str, model: dict = CONFIG) -> dict:
     options, tensors = ADAPTERS[name], {}
     for key, matrix in tiny_tensors(model).items():
         module = key.removesuffix(".weight")
@@ -28,7 +29,9 @@ def adapter_tensors(name, model=CONFIG):
     return tensors
 
 
-def write_adapter(folder, name, model=CONFIG, tensors=None, **options):
+def write_adapter(
+    folder: Path, name: str, model: dict = CONFIG, tensors: dict | None = None, **options: object
+) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | ADAPTERS[name] | options
     (folder / "adapter_config.json").write_text(json.dumps(config))

@@ -1,7 +1,7 @@
 """What makes the tiny model one of each family, as transformers 4 writes it."""
 
 
-def _family(model_type, architecture, **options):
+def _family(model_type: str, architecture: str, **options: object) -> dict:
     return {
         "model_type": model_type,
         "architectures": [architecture],
