@@ -33,6 +33,8 @@ BAD_VALUES = {
     "logprobs": [-2, True],
     "prompt_logprobs": [-2, 1.0],
     "output_kind": ["DELTA", 1],
+    "hidden_states": ["false", None],
+    "detokenize": ["false", None],
 }
 
 

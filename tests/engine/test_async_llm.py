@@ -8,6 +8,7 @@ from jaxserve.scheduler import StepPlan
 from tests.engine.helpers import greedy, on_engine, prompt
 
 ENDLESS = greedy(max_tokens=None, ignore_eos=True)
+NOTHING = StepPlan([], [], [], {}, {}, [])
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def held_at_two_tokens(llm, monkeypatch):
 
     def stall(offers):
         is_held = any(len(r.token_ids) >= r.prompt_len + 2 for r in scheduler.running)
-        return StepPlan([], [], []) if is_held else schedule(offers)
+        return NOTHING if is_held else schedule(offers)
 
     monkeypatch.setattr(scheduler, "schedule", stall)
 
@@ -75,10 +76,10 @@ def test_leaving_a_stream_frees_its_blocks(llm, held_at_two_tokens):
 def test_closing_fails_open_streams(tiny_folder, monkeypatch):
     async def run():
         async with AsyncLLM(tiny_folder) as llm:
-            monkeypatch.setattr(llm._engine.scheduler, "schedule", lambda _: StepPlan([], [], []))
+            monkeypatch.setattr(llm._engine.scheduler, "schedule", lambda _: NOTHING)
             reading = asyncio.create_task(collect(llm.generate("a", ENDLESS)))
             await asyncio.sleep(0)
         await reading
 
-    with pytest.raises(EngineStoppedError):
+    with pytest.raises(EngineStoppedError, match="the engine is closed"):
         asyncio.run(run())

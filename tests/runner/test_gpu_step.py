@@ -134,8 +134,17 @@ def test_kv_is_updated_in_place(name, request):
 def test_kv_is_copied_unless_donated(compile_step):
     runner = h100_runner(layers=1)
     programs = runner.executor.programs
+    forward = programs["forward"].function
+
+    def returning_kv(*arguments):
+        kv, rows, trace, _ = forward(*arguments)
+        return rows, trace, kv
+
     programs["forward"] = dataclasses.replace(
-        programs["forward"], reads=("weights", "adapters", "kv"), updates=("rows", "trace")
+        programs["forward"],
+        function=returning_kv,
+        reads=("weights", "adapters", "kv"),
+        updates=("rows", "trace"),
     )
     step = compile_step(runner, "forward", 8)
     assert step.memory.alias_size_in_bytes < size_of(runner.executor.state["kv"])
