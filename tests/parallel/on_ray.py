@@ -49,6 +49,21 @@ def is_idle(api):
     return not any(by_engine(api, "num_requests_running").values())
 
 
+def a_prompt_held_by_each_replica(api):
+    def counts():
+        return by_engine(api, "prompt_tokens_total").items()
+
+    held = {}
+    for seed in range(2000, 2200):
+        ids, before = prompt(64, seed)["prompt_token_ids"], counts()
+        api.complete(ids, max_tokens=1)
+        [(engine, _)] = wait_until(lambda before=before: counts() - before)
+        held[engine] = ids
+        if len(held) == 2:
+            return list(held.values())
+    pytest.fail("one replica got every new prefix")
+
+
 class TestALocalRay:
     @pytest.fixture(scope="class")
     @classmethod
@@ -132,29 +147,27 @@ class TestALocalRay:
     def test_a_killed_replica_fails_its_own_requests_and_comes_back(self, served):
         process, api = served
 
-        def ask(number):
-            ids, stream = prompt(32, 2000 + number)["prompt_token_ids"], number % 4 < 2
+        def ask(ids, stream):
             try:
-                reply = api.complete(ids, stream=stream, **LONG | {"n": 4})
+                reply = api.complete(ids, stream=stream, **LONG)
                 choices = [c for part in (reply if stream else [reply]) for c in part.choices]
                 return stream, str([c.finish_reason for c in choices if c.finish_reason])
             except openai.APIError as error:
                 return stream, error.body["message"]
 
-        with ThreadPoolExecutor(12) as pool:
-            asked = []
-            for number in range(12):
-                asked.append(pool.submit(ask, number))
-                wait_until(
-                    lambda: (
-                        api.http.get("/load").json()["server_load"]
-                        >= sum(not a.done() for a in asked)
-                    )
-                )
+        def each_has_two_requests():
+            running, waiting = (by_engine(api, f"num_requests_{s}") for s in ("running", "waiting"))
+            return all(running[engine] + waiting[engine] > LONG["n"] for engine in running)
+
+        prompts = a_prompt_held_by_each_replica(api)
+        with ThreadPoolExecutor(4) as pool:
+            asked = [pool.submit(ask, ids, stream) for ids in prompts for stream in (False, True)]
+            wait_until(each_has_two_requests, 60)
             engines_of(process)[0].kill()
             endings = {future.result() for future in asked}
         lost = "the replica that had this request stopped: send it again"
-        assert endings == {(s, end) for s in (False, True) for end in (lost, str(["length"] * 4))}
+        whole = str(["length"] * LONG["n"])
+        assert endings == {(stream, end) for stream in (False, True) for end in (lost, whole)}
         assert api.http.get("/health").status_code == 200
         assert all(api.complete(f"Hi {n}", max_tokens=1).choices for n in range(4))
         wait_until(lambda: by_engine(api, "num_requests_running").keys() == {"0", "1"})
