@@ -49,6 +49,9 @@ def set_up_jax_for_hosts() -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
     # Hosts tune a GPU program together, and would wait for one that had it in its cache.
     jax.config.update("jax_enable_compilation_cache", False)
+    # On jax 0.12 a collective hangs unless its program has one fingerprint on every host. That
+    # covers the Python stack that traced it, which differs by rank and by where jaxserve is.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 def set_up_replica(config: EngineConfig) -> None:
