@@ -1,6 +1,7 @@
 """Which share of each parameter a device holds. A device's shares make up a narrower model."""
 
 from collections.abc import Callable
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxserve.errors import StartupError
 from jaxserve.models.spec import ModelSpec
@@ -88,7 +89,24 @@ def on_each_device(function: Callable, mesh: Mesh, takes: tuple, gives: Any) -> 
     """Kernels don't say how their results vary over the mesh, so JAX can't check that."""
     if mesh.size == 1:
         return function
-    return jax.shard_map(function, mesh=mesh, in_specs=takes, out_specs=gives, check_vma=False)
+
+    # Passing `shard_map` an empty array crashes jax 0.11.2, so each device makes its own.
+    def refill(whole: Any, spec: PartitionSpec, share: Array | None) -> Array:
+        if share is None:
+            return jnp.zeros(NamedSharding(mesh, spec).shard_shape(whole.shape), whole.dtype)
+        return share
+
+    @wraps(function)
+    def mapped(*arguments: Any) -> Any:
+        specs = jax.tree.broadcast(takes, arguments)
+
+        @partial(jax.shard_map, mesh=mesh, in_specs=takes, out_specs=gives, check_vma=False)
+        def on_one(*shares: Any) -> Any:
+            return function(*jax.tree.map(refill, arguments, specs, shares))
+
+        return on_one(*jax.tree.map(lambda array: array if np.size(array) else None, arguments))
+
+    return mapped
 
 
 def _copies(spec: ModelSpec, name: str) -> int:

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from jaxserve import LLM, LoRARequest, SamplingParams
 from jaxserve.models import loading
 from jaxserve.models.parameters import as_tensors
+from jaxserve.models.sharding import AXIS, on_each_device
 from tests import test_feature_pairs as pairs
 from tests.engine.helpers import counting_compiles, generate, greedy, prompt
 from tests.speculation import checkpoints as kinds
@@ -90,6 +91,15 @@ def test_speculation_offload_and_preemption_change_nothing(target, tmp_path, siz
             assert pairs.run(llm, together=True) == pairs.run(llm, together=True) == alone
             assert llm._engine.scheduler.blocks.host.hit_tokens > 0
         assert {accepted > 0 for _, accepted in llm.outcomes} == {False, True}
+
+
+def test_empty_arrays_keep_their_shapes_on_the_way_through_the_devices():
+    specs = jax.P(AXIS), {"whole": jax.P(), "split": jax.P(AXIS)}
+    empty = dict.fromkeys(specs[1], np.zeros((4, 0), np.int32))
+    mesh = Mesh(np.array(jax.devices()[:2]), (AXIS,))
+    found = jax.jit(on_each_device(lambda *own: own, mesh, specs, specs))(np.arange(4), empty)
+    assert found[0].tolist() == [0, 1, 2, 3]
+    assert [(array.shape, array.dtype) for array in found[1].values()] == [((4, 0), np.int32)] * 2
 
 
 def test_no_device_ever_holds_more_than_its_share(tiny_folder, monkeypatch):
