@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -27,3 +28,16 @@ def tiny_folder(tmp_path_factory):
     from tests.tiny_model import write_tiny_model
 
     return write_tiny_model(tmp_path_factory.mktemp("tiny"), tokenizer=True)
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    """Fetched file by file, which also works through a mirror whose listing is out of step."""
+    from huggingface_hub import hf_hub_download
+
+    from tests.reference import SMOLLM
+
+    names = "config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map"
+    for name in names:
+        hf_hub_download(SMOLLM, f"{name}.json")
+    return Path(hf_hub_download(SMOLLM, "model.safetensors")).parent

@@ -37,8 +37,8 @@ def locate(name: str, patterns: tuple[str, ...]) -> Path:
         ) from error
     except LocalEntryNotFoundError as error:
         raise StartupError(
-            f"{name!r} is not a folder or a downloaded model, and the Hub did not supply it: "
-            "check the spelling and the connection"
+            f"{name!r} is not a folder, and the Hub did not supply it: check the spelling and the "
+            "connection. If it was downloaded before, HF_HUB_OFFLINE=1 uses that copy"
         ) from error
     except OSError as error:
         raise StartupError(f"can't download {name!r}: {error}") from error

@@ -6,9 +6,7 @@ import pytest
 from jaxserve.bench.dataset_files import read_custom, read_sharegpt
 from jaxserve.bench.synthetic import Synthesizer
 from jaxserve.bench.workload import BenchRequest, arrival_times
-from jaxserve.models.files import SMALL_FILES, locate
 from jaxserve.text.tokenizer import Tokenizer
-from tests.reference import SMOLLM
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +15,8 @@ def tokenizer(tiny_folder):
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])
-def test_made_up_prompts_have_exact_lengths(tokenizer, adds_bos):
-    tokenizer = tokenizer if adds_bos else Tokenizer(locate(SMOLLM, SMALL_FILES))
+def test_made_up_prompts_have_exact_lengths(tokenizer, smollm_folder, adds_bos):
+    tokenizer = tokenizer if adds_bos else Tokenizer(smollm_folder)
     requests = Synthesizer(tokenizer, 0, 0).random(50, 100, 20, range_ratio=0.5, prefix_len=7)
     encoded = [tokenizer.encode(request.prompt) for request in requests]
     assert list(map(len, encoded)) == [request.prompt_len for request in requests]

@@ -7,7 +7,7 @@ import pytest
 
 from jaxserve import LLM, SamplingParams
 from tests.ops.backends import PALLAS_BACKENDS, cpu_kernels, require_pallas
-from tests.reference import SMOLLM, SMOLLM_CASES, TINY_CASES
+from tests.reference import SMOLLM_CASES, TINY_CASES
 from tests.tiny_model import write_tiny_model
 
 # How far any logprob may be from the reference's. The worst measured are 6e-5 and 0.22.
@@ -80,12 +80,12 @@ class Subject:
 
 
 @pytest.fixture(scope="module", params=["bfloat16", "float32"])
-def subject(request):
+def subject(request, smollm_folder):
     """Its pool holds the prompts `shared_first` and `long` together, and not a block more."""
     if request.param == "bfloat16":
         cpu_kernels()  # Without a compiler, plain XLA would serve in their place.
     sizes = {"max_num_batched_tokens": 16, "num_gpu_blocks_override": 19, "max_model_len": 256}
-    with LLM(SMOLLM, dtype=request.param, max_num_seqs=4, **sizes) as llm:
+    with LLM(smollm_folder, dtype=request.param, max_num_seqs=4, **sizes) as llm:
         yield Subject(llm, request.param)
 
 
@@ -120,8 +120,8 @@ def test_after_preemption(subject, names):
 
 
 @pytest.mark.parametrize("subject", ["bfloat16"], indirect=True)
-def test_all_prompts_whole_in_one_step(subject):
-    with LLM(SMOLLM, max_model_len=256, num_gpu_blocks_override=64) as llm:
+def test_all_prompts_whole_in_one_step(subject, smollm_folder):
+    with LLM(smollm_folder, max_model_len=256, num_gpu_blocks_override=64) as llm:
         outputs = generate(llm, list(SMOLLM_CASES.values()), scores_prompt=True)
     for name, output in zip(SMOLLM_CASES, outputs, strict=True):
         subject.check(name, output)

@@ -33,7 +33,7 @@ def test_an_empty_name_is_not_the_working_folder():
             GatedRepoError("", response=SimpleNamespace(status_code=403, headers={}, request=None)),
             "403.*hf auth login",
         ),
-        (LocalEntryNotFoundError(""), "spelling and the connection"),
+        (LocalEntryNotFoundError(""), "spelling and the connection.*HF_HUB_OFFLINE"),
         (OSError(28, "No space left on device"), "No space left"),
     ],
 )

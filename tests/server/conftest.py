@@ -13,12 +13,13 @@ def log(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def api(log):
-    """SmolLM2 in its default dtype, in a process of its own."""
+def api(log, smollm_folder):
+    """SmolLM2 by its Hub name, in its default dtype, in a process of its own."""
     flags = "--max-model-len 256 --max-num-batched-tokens 64 --max-num-seqs 8"
     flags += " --kv-cache-memory-bytes 200M --enable-prompt-tokens-details"
     flags += " --tool-call-parser hermes"
-    with server_process(log, SMOLLM, *flags.split(), JAX_LOG_COMPILES="1") as (_, api):
+    environment = {"JAX_LOG_COMPILES": "1", "HF_HUB_OFFLINE": "1"}
+    with server_process(log, SMOLLM, *flags.split(), **environment) as (_, api):
         yield api
 
 

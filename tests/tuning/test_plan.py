@@ -8,7 +8,6 @@ import pytest
 from benchmarks.gpu.model import LLAMA_8B
 from jaxserve import LLM
 from tests.ops.backends import cpu_kernels
-from tests.reference import SMOLLM
 from tests.speculation import checkpoints
 from tests.tiny_families import GEMMA3, QWEN3_MOE
 from tests.tiny_model import write_tiny_model
@@ -124,7 +123,9 @@ def test_quantising_and_more_cards_are_combined(plan, tmp_path):
         (lambda rng: "the same", None),
     ],
 )
-def test_it_finds_what_spoils_a_prefix_and_what_mending_gains(plan, tmp_path, varying, kind):
+def test_it_finds_what_spoils_a_prefix_and_what_mending_gains(
+    plan, smollm_folder, tmp_path, varying, kind
+):
     rng = random.Random(0)
     rules = " ".join(
         rng.choices(["always", "never", "answer", "briefly", "and", "in", "French"], k=600)
@@ -134,7 +135,7 @@ def test_it_finds_what_spoils_a_prefix_and_what_mending_gains(plan, tmp_path, va
     def planned(form):
         prompts = [form.format(field, rules, n) for n, field in enumerate(fields)]
         records = [{"prompt": prompt} for prompt in (*prompts, "Another prompt altogether")]
-        return plan(SMOLLM, "--trace", write_lines(tmp_path / "trace", records))
+        return plan(smollm_folder, "--trace", write_lines(tmp_path / "trace", records))
 
     spoilt = planned("You are helpful. Now: {}\n{}\nQuestion {}")
     if kind is None:
