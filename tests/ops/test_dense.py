@@ -1,6 +1,7 @@
 """The one suite that every backend's dense layers pass."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -159,16 +160,22 @@ def test_each_token_takes_its_own_low_rank_change(ops, normal, rows, inputs, out
         for _ in base
     ]
 
+    # Apart, as in the engine. Fused with their use, these abort jax 0.12.1's compiler on AVX2.
+    factors = {
+        (count, gated): jax.jit(jax.vmap(partial(ops.pack_factors, gated=gated)))(pairs[:count])
+        for count, gated in ((1, False), (2, False), (2, True))
+    }
+
     @jax.jit
-    def run(x, base, pairs, live):
+    def run(x, base, factors, live):
         def operands(count, gated=False):
-            factors = jax.vmap(lambda pairs: ops.pack_factors(pairs, gated))(pairs[:count])
-            return x, ops.pack(*base[:count], gated=gated, int8=int8), live, LowRank(factors, slots)
+            weight = ops.pack(*base[:count], gated=gated, int8=int8)
+            return x, weight, live, LowRank(factors[count, gated], slots)
 
         added = ops.add_linear(jnp.ones((len(x), outputs)), *operands(1))
         return *ops.linear(*operands(2)), ops.gated_linear(*operands(2, gated=True)), added
 
-    results, own = run(padded(x), base, pairs, np.int32(rows)), slots[:rows]
+    results, own = run(padded(x), base, factors, np.int32(rows)), slots[:rows]
     first, second = (
         product(x, matrix)
         + np.einsum("t,ti,tri,tor->to", own >= 0, *(y.astype(float) for y in (x, a[own], b[own])))
