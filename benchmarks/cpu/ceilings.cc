@@ -14,21 +14,23 @@ constexpr int kBytes = 32;
 constexpr int kBytes = 16;
 #endif
 
-typedef uint64_t Words __attribute__((vector_size(64), aligned(8)));
+// A vector wider than a register would go through the stack, and measure that instead.
+typedef uint64_t Words __attribute__((vector_size(kBytes), aligned(8)));
+typedef Words CacheLine[64 / kBytes];
 typedef float Floats __attribute__((vector_size(kBytes)));
 
 // Reads `bytes` as several streams side by side. The best number differs between CPUs.
-extern "C" uint64_t read_memory(const Words* data, size_t bytes, size_t streams) {
-  const size_t length = bytes / sizeof(Words) / streams;
+extern "C" uint64_t read_memory(const CacheLine* data, size_t bytes, size_t streams) {
+  const size_t length = bytes / sizeof(CacheLine) / streams;
   Words seen = {};
   for (size_t i = 0; i < length; ++i) {
     for (size_t stream = 0; stream < streams; ++stream) {
       __builtin_prefetch(data + stream * length + i + 64);
-      seen ^= data[stream * length + i];
+      for (int part = 0; part < 64 / kBytes; ++part) seen ^= data[stream * length + i][part];
     }
   }
   uint64_t result = 0;
-  for (int lane = 0; lane < 8; ++lane) result ^= seen[lane];
+  for (int lane = 0; lane < kBytes / 8; ++lane) result ^= seen[lane];
   return result;
 }
 
