@@ -15,7 +15,7 @@ import typer
 
 from benchmarks.cpu import servers
 
-_FLAGS = "--num-gpu-blocks-override 48 --max-model-len 256 --max-num-seqs 32 --disable-log-stats"
+_FLAGS = "--num-gpu-blocks-override 20 --max-model-len 256 --max-num-seqs 32 --disable-log-stats"
 _TOPICS = ["rivers", "the moon and its many craters", "tea", "a long walk in the rain " * 3]
 _TOOL = {"type": "function", "function": {"name": "now"}}
 _OPTIONS: list[dict[str, Any]] = [
