@@ -1,26 +1,58 @@
 import os
-import shutil
-import tempfile
 from pathlib import Path
 
 import pytest
 
+CACHE = Path(__file__).parents[1] / ".test_cache"
+
+# In the environment, so that the processes which tests start have them too.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("PJRT_NPROC", "4")  # With fewer threads, Mosaic's interpreter deadlocks.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and starve the rest.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # As the command sets it.
+os.environ.setdefault("JAXSERVE_CACHE_DIR", str(CACHE))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="Run the slow tests too.")
 
 
 def pytest_configure(config):
-    """Many engines compile the same programs, so a run's workers share a cache of their own."""
     import jax
 
-    if "TEST_RUN_CACHE" not in os.environ:
-        folder = os.environ["TEST_RUN_CACHE"] = tempfile.mkdtemp()
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    from jaxserve.caching.folder import cache_dir
+
     jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update("jax_compilation_cache_dir", os.environ["TEST_RUN_CACHE"])
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+    jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla"))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--all") or any("::" in argument for argument in config.args):
+        return
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    config.hook.pytest_deselected(items=slow)
+    items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Tiny models take far longer to compile than to run, and LLVM's passes are half of that."""
+    import jax
+
+    is_quick = not item.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(is_quick))
+
+
+@pytest.fixture
+def nothing_stored():
+    """For a test that patches traced code, which no stored program's key would notice."""
+    import jax
+
+    jax.config.update("jax_enable_compilation_cache", False)
+    yield
+    jax.config.update("jax_enable_compilation_cache", True)
 
 
 @pytest.fixture(scope="session")
@@ -32,12 +64,8 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm_folder():
-    """Fetched file by file, which also works through a mirror whose listing is out of step."""
-    from huggingface_hub import hf_hub_download
-
+    """Downloaded by name, as the README's first command does."""
+    from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate
     from tests.reference import SMOLLM
 
-    names = "config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map"
-    for name in names:
-        hf_hub_download(SMOLLM, f"{name}.json")
-    return Path(hf_hub_download(SMOLLM, "model.safetensors")).parent
+    return locate(SMOLLM, SMALL_FILES + WEIGHT_FILES)

@@ -7,8 +7,8 @@ import sys
 
 import jax
 
+from jaxserve.caching.folder import cache_dir
 from jaxserve.config import EngineConfig
-from jaxserve.paths import cache_dir
 from jaxserve.runner.memory import allocator_share
 
 

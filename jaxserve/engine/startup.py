@@ -1,7 +1,7 @@
 """From settings to a loaded engine. Whatever can be refused is, before any weights are read."""
 
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,6 +38,25 @@ from jaxserve.speculation.speculator import Speculator
 from jaxserve.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+# No program depends on these, but through the limits or the drafter. Every other setting is part of
+# a stored program's key.
+_HOST_SETTINGS = {
+    "model",
+    "tokenizer",
+    "skip_tokenizer_init",
+    "load_format",
+    "generation_config",
+    "override_generation_config",
+    "seed",
+    "target_itl_ms",
+    "long_prefill_token_threshold",
+    "scheduling_policy",
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "async_scheduling",
+    "speculative_config",
+}
 
 
 class Started(NamedTuple):
@@ -132,7 +151,10 @@ def start_engine(
 
     is_dummy = config.load_format == "dummy"
     checkpoint = None if is_dummy else Checkpoint(locate(config.model, WEIGHT_FILES), spec)
-    executor, reader = Executor(mesh), checkpoint.read if checkpoint else None
+    drafter = (companion, recipe.facts if recipe else None)
+    facts = _device_settings(config), config_json, spec, limits, backend, drafter
+    executor = Executor(mesh, None if backend.is_interpreted else facts)
+    reader = checkpoint.read if checkpoint else None
     decoder = load_decoder(spec, reader, backend.dense, backend.dtype, mesh, config.seed)
     executor.state["weights"], structure = jax.tree.flatten(decoder)
     model = Model(spec, backend, limits, structure, companion.taps, limits.window_groups)
@@ -156,3 +178,7 @@ def start_engine(
     engine = Engine(config, limits, runner, tokenizer, speculator, offloader)
     source = Source.of(folder, config_json, checkpoint)
     return Started(engine, intake, limits, sampling_defaults, config, source)
+
+
+def _device_settings(config: EngineConfig) -> dict[str, Any]:
+    return {name: value for name, value in asdict(config).items() if name not in _HOST_SETTINGS}

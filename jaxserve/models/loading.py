@@ -4,8 +4,8 @@ import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import TypeVar
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,13 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
+from jaxserve.caching.programs import ProgramCache
 from jaxserve.models import parts
 from jaxserve.models.checkpoint import Reader
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.huge_pages import prefer_huge_pages
 from jaxserve.models.layer import ParameterSource
+from jaxserve.models.parameters import Flat
 from jaxserve.models.sharding import partition, spread
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.interface import DenseOps
@@ -26,17 +28,21 @@ from jaxserve.progress import progress_bar
 
 T = TypeVar("T")
 
-_pack = jax.jit(parts.pack, static_argnums=(0, 1, 2, 3))
-
 
 def load_decoder(
     spec: ModelSpec, reader: Reader | None, ops: DenseOps, dtype: np.dtype, mesh: Mesh, seed: int
 ) -> Decoder:
     """A device gets only its share of each parameter. Without a reader, they are random."""
+    programs = ProgramCache(mesh, (spec, ops))
+
+    @cache
+    def packer(kind: int | None) -> Callable[[Flat], Any]:
+        return programs.jit(f"pack_{kind}", partial(parts.pack, spec, ops, mesh, kind))
+
     with _source(spec, spec.parameter_shapes(), reader, dtype, mesh, seed) as read:
         ends, *layers = (
             jax.block_until_ready(
-                _pack(spec, ops, mesh, part.kind, {n: read(part.prefix + n) for n in part.shapes})
+                packer(part.kind)({name: read(part.prefix + name) for name in part.shapes})
             )
             for part in parts.parts_of(spec)
         )
@@ -53,9 +59,11 @@ def load_whole(
     mesh: Mesh,
     seed: int,
 ) -> T:
-    """A drafter, of which every device gets all."""
+    """A drafter, of which every device gets all. The `repr` of `create` keys its program."""
+    pack = ProgramCache(mesh, create).jit("pack_whole", lambda arrays: create(arrays.__getitem__))
     with _source(spec, shapes, reader, dtype, mesh, seed) as read:
-        prefer_huge_pages(module := create(read))
+        module = pack({name: read(name) for name in shapes})
+    prefer_huge_pages(module)
     return module
 
 
@@ -68,6 +76,10 @@ def place(array: np.ndarray, sharding: NamedSharding) -> Array:
 def _source(
     spec: ModelSpec, shapes: Shapes, reader: Reader | None, dtype: np.dtype, mesh: Mesh, seed: int
 ) -> Iterator[ParameterSource]:
+    @cache
+    def randomizer(shape: tuple[int, ...]) -> Callable[[Array], Array]:
+        return ProgramCache(mesh, (shape, dtype)).jit("random", partial(_random, shape, dtype))
+
     with progress_bar("Loading weights", sum(map(math.prod, shapes.values()))) as advance:
 
         def read(path: str) -> Array:
@@ -78,7 +90,7 @@ def _source(
                 array = place(on_host, sharding)
             else:
                 key = np.array([[zlib.crc32(path.encode()), seed % 2**32]], np.uint32)
-                noise = _random(place(key, NamedSharding(mesh, jax.P())), shape, dtype)
+                noise = randomizer(shape)(place(key, NamedSharding(mesh, jax.P())))
                 array = jax.device_put(spread(spec, name, noise), sharding)
             advance(math.prod(shape))
             # Waiting keeps the reading from running ahead of the packing, and piling up.
@@ -87,8 +99,7 @@ def _source(
         yield read
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _random(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def _random(shape: tuple[int, ...], dtype: np.dtype, key: Array) -> Array:
     """Scaled to keep activations near 1. `jax.random` takes minutes over a large model on a CPU."""
     noise = uniform_bits(key, math.prod(shape)).reshape(shape).astype(jnp.float32) / 2.0**31 - 1
     return (1 + noise / 10 if len(shape) == 1 else noise * math.sqrt(3 / shape[-1])).astype(dtype)

@@ -37,6 +37,11 @@ class Backend:
     kv_dtype: np.dtype | None = None
     """If KV is quantised."""
 
+    @property
+    def is_interpreted(self) -> bool:
+        """Its programs may then call back into Python, and can't be stored."""
+        return getattr(self.attention, "interpret", False)
+
 
 class Needs(NamedTuple):
     """What a model asks of the kernels."""

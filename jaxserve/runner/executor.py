@@ -4,6 +4,7 @@ A command is plain data, so other hosts can replay the stream. Every device runs
 on its own share of the state that is split and on its own copy of the rest.
 """
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -17,8 +18,11 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled, Lowered
 
+from jaxserve.caching.programs import ProgramCache
 from jaxserve.models.sharding import AXIS, on_each_device
 from jaxserve.progress import progress_bar
+
+logger = logging.getLogger(__name__)
 
 _WHOLE, _SPLIT = jax.P(), jax.P(AXIS)
 _SPLIT_STATE = ("weights", "adapters", "kv")
@@ -55,7 +59,8 @@ class Command(NamedTuple):
 
 
 class Executor:
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, facts: object = None) -> None:
+        """With `facts`, which is all that its programs depend on, it keeps them on disk."""
         self.mesh, self.is_cpu = mesh, mesh.devices.flat[0].platform == "cpu"
         self.sharding = NamedSharding(mesh, _WHOLE)
         self.relay: Callable[[Command], None] | None = None
@@ -64,6 +69,8 @@ class Executor:
         """Commands that each host carries out in Python, on one array of integers."""
         self.programs: dict[str, Program] = {}
         self.state: dict[str, Any] = {}
+        self._cache = ProgramCache(mesh, facts)
+        self._is_warm = False
         self._compiled: dict[tuple[str, int], Compiled] = {}
         self._scratch: dict[tuple[str, ...], Callable[[], dict[str, Any]]] = {}
 
@@ -82,9 +89,14 @@ class Executor:
         specs = {name: sharding.spec for name, sharding in shardings.items()}
         return jax.jit(on_each_device(create, self.mesh, (), specs), out_shardings=shardings)
 
-    def allocate(self, create: Callable[[], dict[str, Any]], lasts: bool = False) -> None:
+    def allocate(
+        self, name: str, create: Callable[[], dict[str, Any]], lasts: bool = False
+    ) -> None:
         """Unless it `lasts`, the state is of no use while the engine is idle, but as a cache."""
-        allocate = self.allocator(create)
+        prepared = self._cache.prepare(
+            f"allocate_{name}", (), lambda: self.allocator(create).lower()
+        )
+        allocate = prepared()
         self.state |= (created := allocate())
         if not lasts:
             self._scratch[tuple(created)] = allocate
@@ -120,7 +132,9 @@ class Executor:
 
     def compiled(self, command: Command) -> Compiled:
         if command[:2] not in self._compiled:
-            self._compiled[command[:2]] = self.lower(command).compile()
+            if self._is_warm:
+                logger.warning("A step is waiting for the program %s_%d", *command[:2])
+            self._compiled[command[:2]] = self._prepare(command)()
         return self._compiled[command[:2]]
 
     def lower(self, command: Command) -> Lowered:
@@ -148,6 +162,7 @@ class Executor:
         for command in self._idle_commands():
             self.execute_here(command)
         jax.block_until_ready(self.state)
+        self._is_warm = True
 
     def compile_all(self) -> None:
         if not (commands := [c for c in self._idle_commands() if c[:2] not in self._compiled]):
@@ -156,7 +171,7 @@ class Executor:
         with progress_bar("Compiling", len(commands)) as advance, ExitStack() as on_exit:
             on_exit.callback(pool.shutdown, cancel_futures=True)  # Ctrl-C needn't wait for them.
             # Lowering holds the interpreter's lock, and compiling doesn't.
-            compiling = {pool.submit(self.lower(command).compile): command for command in commands}
+            compiling = {pool.submit(self._prepare(command)): command for command in commands}
             for done in as_completed(compiling):
                 self._compiled[compiling[done][:2]] = done.result()
                 advance(1)
@@ -164,6 +179,12 @@ class Executor:
     def close(self) -> None:
         for held in (self.state, self.programs, self.routines, self._compiled, self._scratch):
             held.clear()
+
+    def _prepare(self, command: Command) -> Callable[[], Compiled]:
+        program = self.programs[command.program]
+        state = [self.state[name] for name in (*program.reads, *program.updates)]
+        name = f"{command.program}_{command.size}"
+        return self._cache.prepare(name, (command.payload, state), partial(self.lower, command))
 
     def _idle_commands(self) -> list[Command]:
         return [

@@ -51,7 +51,7 @@ class Runner:
         self.weights = Weights(executor, model)
         self.weight_version = 0
         self._previous: LaunchedStep | None = None
-        executor.allocate(self._blank_state)
+        executor.allocate("state", self._blank_state)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         execute, start_time = self.executor.execute, time.monotonic()

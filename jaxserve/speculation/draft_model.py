@@ -57,7 +57,7 @@ def open_draft_model(target: Target) -> Recipe:
         return DraftModel(runner, Model(spec, backend, runner.model.limits, structure))
 
     companion = Companion(num_parameters=spec.num_parameters, spec=spec)
-    return Recipe(build=build, companion=companion)
+    return Recipe(build=build, companion=companion, facts=backend)
 
 
 def _check_spellings(*folders: Path) -> None:
@@ -78,7 +78,7 @@ class DraftModel(Drafter):
         """Those whose last step had drafts, and so lack at most the tokens in their row."""
         self._filled_blocks: set[int] = set()
 
-        runner.executor.allocate(lambda: {"draft_kv": model.allocate_kv()})
+        runner.executor.allocate("draft_kv", lambda: {"draft_kv": model.allocate_kv()})
         runner.executor.programs |= {
             "draft_catch_up": Program(
                 partial(catch_up, model),

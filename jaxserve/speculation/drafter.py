@@ -67,3 +67,5 @@ class Recipe:
 
     build: Callable[[Runner], Drafter]
     companion: Companion
+    facts: object = None
+    """What its programs depend on, beside the settings and the target. See `ProgramCache`."""

@@ -129,7 +129,7 @@ def _ring_of_codes(plan: Plan) -> Ring:
 
 
 def _key_slots(plan: Plan, count: int, dtype: DTypeLike) -> Ref:
-    swizzle = plgpu.SwizzleTransform(64 * jnp.dtype(dtype).itemsize)
+    swizzle = plgpu.SwizzleTransform(64 * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
     transforms = plgpu.TilingTransform((8, 64)), swizzle  # type: ignore[abstract]
     shape = count, plan.tiling.keys, plan.problem.head_dim
     return plgpu.SMEM(shape, dtype, transforms=transforms)

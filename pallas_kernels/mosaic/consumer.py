@@ -1,5 +1,3 @@
-# Types are checked against jax 0.10.2, whose `plgpu.load` has another signature.
-# mypy: disable-error-code="call-arg"
 """A warpgroup that attends 64 query rows to the keys that the producer brings.
 
 Two consumers take turns on the tensor cores, so that the softmax of each hides behind the matrix

@@ -1,5 +1,3 @@
-# Types are checked against jax 0.10.2, whose `plgpu.load` has another signature.
-# mypy: disable-error-code="call-arg"
 """The kernel that joins the pieces of split requests, each weighted by its softmax's normalizer."""
 
 from functools import partial

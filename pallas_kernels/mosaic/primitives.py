@@ -1,5 +1,3 @@
-# Types are checked against jax 0.10.2, whose Mosaic API is older.
-# mypy: disable-error-code="attr-defined"
 """Small operations of Mosaic GPU, with the differences between JAX releases kept in one place."""
 
 from collections.abc import Callable

@@ -1,9 +1,11 @@
 from contextlib import contextmanager
+from unittest import mock
 
 import jax
 import numpy as np
 
 from jaxserve import SamplingParams
+from jaxserve.caching.programs import ProgramCache
 
 
 def prompt(length, seed=0):
@@ -33,17 +35,22 @@ def on_engine(llm, function):
 
 @contextmanager
 def counting_compiles():
-    """Yields a list that gains the name of each program lowered, on any thread."""
+    """Yields a list that gains the name of each program lowered or loaded, on any thread."""
     names = []
 
     def listen(event, seconds, **details):
         if event.endswith("jaxpr_to_mlir_module_duration"):
             names.append(details.get("fun_name"))
 
+    def noting(cache, name, *rest, prepare=ProgramCache.prepare):
+        names.append(name)
+        return prepare(cache, name, *rest)
+
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         jax.jit(lambda: 0)()
         assert names.pop(), "JAX no longer tells of compiling in this way"
-        yield names
+        with mock.patch.object(ProgramCache, "prepare", noting):
+            yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)

@@ -152,7 +152,7 @@ def test_the_seed_setting_decides_unseeded_requests(tiny_folder):
 
 def test_without_a_compiler_one_line_says_so_and_xla_serves(tiny_folder, tmp_path):
     script = f"from jaxserve import LLM; print(LLM({str(tiny_folder)!r})._engine.runner.model)"
-    environment = {"CXX": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path)}
+    environment = {"CXX": "no-such-compiler", "JAXSERVE_CACHE_DIR": str(tmp_path)}
     result = run_python(script, environment)
     assert result.stderr.count("Serving on plain XLA") == 1
     assert "XlaAttention" in result.stdout

@@ -10,6 +10,8 @@ from tests.ops.backends import PALLAS_BACKENDS, cpu_kernels, require_pallas
 from tests.reference import SMOLLM_CASES, TINY_CASES
 from tests.tiny_model import write_tiny_model
 
+pytestmark = pytest.mark.optimised
+
 # How far any logprob may be from the reference's. The worst measured are 6e-5 and 0.22.
 BOUNDS = {"float32": 1e-3, "bfloat16": 0.35}
 TINY_BOUND = 0.15

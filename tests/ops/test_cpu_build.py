@@ -62,7 +62,7 @@ def test_another_source_jaxlib_or_cpu_is_built_anew(cache, use_compiler, tmp_pat
         lambda: (tmp_path / "simd.h").write_text("one"),
         lambda: (tmp_path / "simd.h").write_text("two"),
         lambda: monkeypatch.setattr("jaxlib.__version__", "0.0.0"),
-        lambda: monkeypatch.setattr(build, "_cpu_features", lambda: "another"),
+        lambda: monkeypatch.setattr(build, "cpu_features", lambda: "another"),
     ]
     for change in changes:
         change()

@@ -1,6 +1,5 @@
 """`test_replicas.py` runs these in a network namespace."""
 
-import os
 import random
 import signal
 import subprocess
@@ -17,7 +16,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.loopback import attempts_to_leave, require_loopback_alone
 from jaxserve import LLM
-from jaxserve.paths import cache_dir
 from jaxserve.replicas.cluster import local_ray
 from tests.engine.helpers import generate, greedy, prompt
 from tests.server.servers import ROOT, Api, open_request, server_process, wait_until
@@ -223,7 +221,6 @@ def test_a_cluster_takes_the_command_and_a_config_file_that_scales(tiny_folder, 
         "metrics_interval_s": 1,
     }
     (file := tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
-    os.environ["JAXSERVE_CACHE_DIR"] = str(cache_dir())  # Other jobs' workers have a spare HOME.
     with local_ray():
         import ray
         from ray import serve

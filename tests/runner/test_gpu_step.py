@@ -26,8 +26,9 @@ from jaxserve.runner.host_pool import HostPool
 from jaxserve.runner.mesh import mesh_of
 from jaxserve.runner.model import Model
 from tests.deviceless import H100, _target_config, require_cuda_compiler
+from tests.needs import slow
 
-pytestmark = pytest.mark.pallas
+pytestmark = [pytest.mark.pallas, pytest.mark.optimised]
 
 KERNEL = "mosaic" if pallas_kernels.mosaic_available() else "triton"
 LIMITS = Limits(
@@ -43,7 +44,7 @@ POOL_VALUES = LIMITS.num_blocks * LIMITS.block_size * 8 * 128  # One layer's key
 class AbstractExecutor(Executor):
     """Its state has shapes and no memory."""
 
-    def allocate(self, create, lasts=False):
+    def allocate(self, name, create, lasts=False):
         self.state |= (shapes := jax.eval_shape(self.allocator(create)))
         self.release(shapes)
 
@@ -77,7 +78,7 @@ def h100_runner(layers, config=LLAMA_8B, kv_dtype=None, int8=False, cards=1, **l
     def read(name):
         return jnp.zeros(shapes[name], backend.dtype)
 
-    executor.allocate(lambda: {"weights": Decoder.of(spec, backend.dense, read)})
+    executor.allocate("weights", lambda: {"weights": Decoder.of(spec, backend.dense, read)})
     executor.state["weights"], structure = jax.tree.flatten(executor.state["weights"])
     model = Model(spec, backend, limits, structure, window_groups=limits.window_groups)
     return Runner(executor, model, max_logprobs=20)
@@ -182,7 +183,7 @@ FEATURES = {
 }
 
 
-@pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.parametrize("name", ["hybrid", slow("experts")])
 def test_a_step_with_every_feature_is_one_graph_within_its_memory(compile_step, name):
     *model, size = FEATURES[name]
     windows = {"window_groups": 1, "window": 1024} if name == "hybrid" else {}

@@ -14,12 +14,16 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def api(log, smollm_folder):
-    """SmolLM2 by its Hub name, in its default dtype, in a process of its own."""
+    """SmolLM2 by its Hub name, in its default dtype, in a process of its own.
+
+    Its log shows each program that is lowered, and starts with one that proves this.
+    """
     flags = "--max-model-len 256 --max-num-batched-tokens 64 --max-num-seqs 8"
     flags += " --kv-cache-memory-bytes 200M --enable-prompt-tokens-details"
     flags += " --tool-call-parser hermes"
-    environment = {"JAX_LOG_COMPILES": "1", "HF_HUB_OFFLINE": "1"}
-    with server_process(log, SMOLLM, *flags.split(), **environment) as (_, api):
+    environment = {"JAX_LOG_COMPILES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    script = "import jax; jax.jit(lambda: 0)(); from jaxserve.cli import main; main()"
+    with server_process(log, SMOLLM, *flags.split(), script=script, **environment) as (_, api):
         yield api
 
 

@@ -84,7 +84,7 @@ def test_nothing_compiles_once_ready(api, log):
         list(pool.map(send, range(24)))
     send(24)
     starting, serving = log.read_text().split(f" on {api.url}\n")
-    assert "Compiling jit(" in starting
+    assert "Compiling jit(" in starting  # Or the log could not show it later.
     assert all("tokens/s, running" in line for line in serving.splitlines())
 
 

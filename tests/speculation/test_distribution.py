@@ -43,7 +43,7 @@ def test_samples_follow_the_target(target, tmp_path):
     assert chi_squared(target, tmp_path) < CRITICAL
 
 
-def test_a_bias_toward_the_drafts_would_show(target, tmp_path, monkeypatch):
+def test_a_bias_toward_the_drafts_would_show(target, tmp_path, monkeypatch, nothing_stored):
     verify = CpuChoice.verify
 
     def lenient(self, logits, temperature, cutoff, keys, drafts, live):

@@ -1,18 +1,22 @@
 """Compiles the kernels for this CPU and this jaxlib, once."""
 
+import fcntl
 import hashlib
 import os
 import platform
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jax
 import jaxlib
 
-from jaxserve.paths import cache_dir
+from jaxserve.caching.fingerprint import cpu_features
+from jaxserve.caching.folder import cache_dir
 
 _SOURCES = Path(__file__).parent / "kernels"
 
@@ -28,9 +32,13 @@ def build_library(portable: bool) -> Path:
     try:
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-                # A rename is atomic, so a process that races this one never sees half a file.
-                _compile(compiler, Path(folder)).replace(library)
+            with (
+                _in_turn(library.parent),
+                tempfile.TemporaryDirectory(dir=library.parent) as folder,
+            ):
+                if not library.exists():
+                    # A rename is atomic, so no other process ever sees half a file.
+                    _compile(compiler, Path(folder)).replace(library)
     except OSError as error:
         raise BuildError(
             f"can't write the CPU kernels to {library.parent}: {error.strerror}; "
@@ -39,26 +47,31 @@ def build_library(portable: bool) -> Path:
     return library
 
 
+@contextmanager
+def _in_turn(folder: Path) -> Iterator[None]:
+    """Processes that start together wait for one build. Where there are no locks, each builds."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def _flags(portable: bool) -> list[str]:
     flags = ["-std=c++17", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
     if platform.machine() != "x86_64":
         return [*flags, "-mcpu=native"]
-    return [*flags, "-march=native", *(["-mno-avx512f"] if portable else [])]
+    drops_avx512 = portable and "avx512f" in cpu_features()
+    return [*flags, "-march=native", *(["-mno-avx512f"] if drops_avx512 else [])]
 
 
 def _fingerprint(compiler: list[str]) -> str:
-    digest = hashlib.sha256(repr((compiler, jaxlib.__version__, _cpu_features())).encode())
+    digest = hashlib.sha256(repr((compiler, jaxlib.__version__, cpu_features())).encode())
     for source in sorted([*_SOURCES.glob("*.cc"), *_SOURCES.glob("*.h")]):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
-
-
-def _cpu_features() -> str:
-    """Machines may share a cache, and one's build may use instructions that another lacks."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    features = (line for line in lines if line.startswith(("flags", "Features")))
-    return platform.machine() + next(features, platform.node())
 
 
 def _compile(compiler: list[str], folder: Path) -> Path:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxserve.ops.interface import Activation, LowRank, PackedWeight
 from jaxserve.ops.quantize import to_int8
@@ -146,7 +147,7 @@ def _low_rank_changes(x: Array, low_rank: LowRank) -> list[Array]:
     return [_product("tsr,sro->to", *pair, jnp.float32) for pair in zip(parts, expand, strict=True)]
 
 
-def _product(spec: str, x: Array, matrix: Array, dtype: jnp.dtype) -> Array:
+def _product(spec: str, x: Array, matrix: Array, dtype: DTypeLike) -> Array:
     # A GPU's default for float32 is TF32, which keeps 10 bits.
     precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
     x = x.astype(matrix.dtype)

@@ -44,8 +44,9 @@ class HeadDrafter(Drafter, ABC):
             taps=layout.taps,
             kv_lookahead=cls.kv_lookahead,
         )
-        build = partial(cls, layout, target.backend_for(layout.spec), target.config.seed)
-        return Recipe(build=build, companion=companion)
+        backend = target.backend_for(layout.spec)
+        build = partial(cls, layout, backend, target.config.seed)
+        return Recipe(build=build, companion=companion, facts=(cls, layout.create, backend))
 
     def __init__(self, layout: HeadLayout, backend: Backend, seed: int, runner: Runner) -> None:
         executor, limits, target = runner.executor, runner.model.limits, runner.model.spec.share
@@ -64,10 +65,11 @@ class HeadDrafter(Drafter, ABC):
         executor.state["draft_weights"] = leaves, columns
         states = limits.max_num_seqs, layout.spec.hidden_size
         executor.allocate(
+            "draft_kv",
             lambda: {
                 "draft_kv": self._model.allocate_kv(),
                 "draft_states": jnp.zeros(states, jnp.float32),
-            }
+            },
         )
         executor.programs |= {
             "draft": self._drafting_program(),

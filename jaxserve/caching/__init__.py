@@ -1,0 +1,1 @@
+"""What one start leaves on disk to make the next one quick."""
