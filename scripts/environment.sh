@@ -17,8 +17,9 @@ prepare() {
     fi
     python3 -c 'import sys; sys.version_info >= (3, 11) or sys.exit("python3 must be 3.11 or later")'
     echo "Installing into $venv" >&2
-    python3 -m venv --clear "$venv"
-    "$venv/bin/pip" install --quiet --disable-pip-version-check \
+    # One that no earlier call finished is added to, so that CI can start from a plain install.
+    python3 -m venv $([ -e "$venv/installed" ] && echo --clear) "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check --no-compile \
         --editable "$root${extras:+[$extras]}" >&2
     echo "$wanted" > "$venv/installed"
 }

@@ -3,15 +3,15 @@
 This takes `jax-cuda13-plugin` and `jax-cuda13-pjrt` of jaxlib's version, and ptxas, but no driver.
 """
 
-import os
 import shutil
 from importlib import metadata
 from typing import NamedTuple
 
 import jax
 import numpy as np
-import pytest
 from jax.experimental import topologies
+
+from tests.needs import give_up
 
 
 class Target(NamedTuple):
@@ -79,7 +79,6 @@ def require_cuda_compiler():
     if not shutil.which("ptxas") and not _installed_version("nvidia-cuda-nvcc"):
         missing.append("ptxas")
     if missing:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(f"compiling for a GPU needs {', '.join(missing)}")
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from jaxserve import LoRARequest, SamplingParams, StructuredOutputsParams
 from tests.engine.helpers import generate, prompt
+from tests.needs import slow
 from tests.speculation import checkpoints as kinds
 from tests.speculation.conftest import target  # noqa: F401
 from tests.tiny_adapters import write_adapter
@@ -95,7 +96,7 @@ def plain(target):  # noqa: F811
     [
         (None, False, FIRST),
         *((drafter, False, engine) for drafter in DRAFTERS for engine in (FIRST, SECOND)),
-        *((drafter, True, engine) for drafter, engine in zip(DRAFTERS, MIXED, strict=False)),
+        *((drafter, True, engine) for drafter, engine in zip(DRAFTERS, cycle(MIXED))),
     ],
 )
 def test_output_is_unchanged(target, plain, tmp_path, drafter, adaptive, engine):  # noqa: F811
@@ -121,7 +122,8 @@ def test_output_is_unchanged(target, plain, tmp_path, drafter, adaptive, engine)
     ("variant", "drafters"),
     [
         ("mimo", [kinds.mtp]),
-        ("hybrid", [kinds.ngram, kinds.draft_model, kinds.eagle3, kinds.dflash]),
+        ("hybrid", [kinds.ngram]),
+        slow("hybrid", [kinds.draft_model, kinds.eagle3, kinds.dflash]),
         ("experts", [kinds.ngram]),
     ],
 )

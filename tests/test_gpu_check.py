@@ -50,31 +50,48 @@ def rows(report, check):
     return {row["name"]: row for row in report["checks"][check]["rows"]}
 
 
+def assert_ratio(figure, numerator, denominator):
+    assert figure == pytest.approx(numerator / denominator)
+
+
 @pytest.mark.pallas
 def test_the_toy_run_passes(tmp_path):
     code, report = run(SCRIPT, tmp_path, "--toy", "--sweep", "--only", *WITH_KERNELS)
     assert code == 0 and report["passed"]
     assert statuses(report) == dict.fromkeys(["machine", *WITH_KERNELS, "sweep"], "passed")
-    assert rows(report, "verify")["toy"]["speedup"] > 0
     assert set(rows(report, "engine")) == {"triton in bfloat16", "xla in float32"}
-    assert rows(report, "attention")["decode 2 x 32, triton"]["share_of_copy"] > 0
-    assert rows(report, "attention")["prefill 1 x 16, triton"]["tflop_per_s"] > 0
     assert "ms_per_token" in rows(report, "model")["one user"]
-    assert rows(report, "model")["2 users"]["launches"] > 0
+    # Each of two users is admitted, and then takes a forward and a sample for each of two tokens.
+    assert rows(report, "model")["2 users"]["launches"] == 2 * (1 + 2 * 2)
     assert any("TritonTuning" in name for name in rows(report, "sweep"))
-    assert rows(report, "kv")["decode 2 x 32, triton, int8, window"]["speedup"] > 0
-    assert rows(report, "matmul")["int8, 2 x 32 x 32"]["speedup"] > 0
-    assert rows(report, "matmul")["3 experts"]["slowdown"] > 0
+
+    # The times mean nothing here, but each figure must follow from them.
+    verify, attention = rows(report, "verify")["toy"], rows(report, "attention")
+    assert_ratio(verify["speedup"], verify["xla_us"], verify["us"])
+    decode, prefill = attention["decode 2 x 32, triton"], attention["prefill 1 x 16, triton"]
+    copied = attention["copy"]["gb_per_s"] * 1e3 * decode["us"]
+    assert_ratio(decode["share_of_copy"], 2 * 32 * 64 * 2 * 2, copied)
+    assert_ratio(prefill["tflop_per_s"], 2 * 16 * 16 * 2 * 64, prefill["us"] * 1e6)
+    plain, quantised = rows(report, "kv").values()
+    assert_ratio(quantised["speedup"], plain["us"], quantised["us"])
+    int8, few, many = rows(report, "matmul").values()
+    assert_ratio(int8["speedup"], int8["cublas_us"], int8["us"])
+    assert_ratio(many["slowdown"], many["us"], few["us"])
 
 
+@pytest.mark.slow
 def test_the_toy_run_of_the_engines_features_passes(tmp_path):
     others = {check.name for check in runpy.run_path(str(SCRIPT))["CHECKS"]} - set(WITH_KERNELS)
     code, report = run(SCRIPT, tmp_path, "--toy", "--only", *others)
     assert code == 0 and report["passed"]
-    assert rows(report, "features")["LoRA"]["median_error"] > 0
+    assert rows(report, "features")["LoRA"]["median_error"] == pytest.approx(0.03, abs=0.025)
     assert rows(report, "invariance")["again"]["same_bits"] and len(rows(report, "invariance")) == 5
-    assert rows(report, "offload")["32 tokens"]["share"] > 0
-    assert rows(report, "throughput")["8 adapters"]["share_of_base"] > 0
+    offload, (base, lora) = (
+        rows(report, "offload")["32 tokens"],
+        rows(report, "throughput").values(),
+    )
+    assert_ratio(offload["share"], offload["ms"], offload["recomputed_ms"])
+    assert_ratio(lora["share_of_base"], lora["output_tokens_per_s"], base["output_tokens_per_s"])
 
 
 def test_the_families_that_are_timed_have_their_published_sizes():

@@ -1,10 +1,9 @@
 """Builds each backend by name, so that one suite tests them all."""
 
-import os
-
 import pytest
 
 from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense
+from tests.needs import give_up
 
 HOST_BACKENDS = ["xla", "cpu", "portable"]
 PALLAS_BACKENDS = [pytest.param(name, marks=pytest.mark.pallas) for name in ("triton", "mosaic")]
@@ -20,7 +19,7 @@ def cpu_kernels(name="cpu"):
     try:
         return cpu.load_kernels(portable=name == "portable")
     except cpu.BuildError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        give_up(str(error))
 
 
 def require_pallas(name):

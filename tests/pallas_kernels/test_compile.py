@@ -11,7 +11,7 @@ from tests.deviceless import A100, H100, compile_for
 from tests.ops.backends import require_pallas
 from tests.pallas_kernels.shapes import operand_shapes
 
-pytestmark = pytest.mark.pallas
+pytestmark = [pytest.mark.pallas, pytest.mark.optimised]
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from jaxserve.tuning.cards import device_memory
 from tests.cli.conftest import jaxserve  # noqa: F401
 from tests.runner.test_gpu_step import KERNEL, MIXTURE, compile_step, h100_runner  # noqa: F401
 
-pytestmark = pytest.mark.pallas
+pytestmark = [pytest.mark.pallas, pytest.mark.optimised]
 
 LLAMA_70B = LLAMA_8B | {
     "hidden_size": 8192,
@@ -62,6 +62,7 @@ def exchanges(step):
     return found
 
 
+@pytest.mark.slow
 def test_a_layer_has_two_all_reduces_and_nothing_is_gathered(prefill):
     stream = prefill.runner.model.limits.max_num_batched_tokens * 8192
     embedding = {("all-reduce", "f32", stream): 1}
@@ -69,11 +70,13 @@ def test_a_layer_has_two_all_reduces_and_nothing_is_gathered(prefill):
     assert f"{KERNEL}_attention" in prefill.text
 
 
+@pytest.mark.slow
 def test_sampling_gathers_the_logits_alone(sample):
     assert exchanges(sample) == {("all-gather", "f32", 1024 * 128256): 1}
     assert "triton_verify_scan" in sample.text
 
 
+@pytest.mark.slow
 def test_a_card_holds_what_the_plan_says(prefill, sample, jaxserve, tmp_path):  # noqa: F811
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
     planned = json.loads(jaxserve("plan", tmp_path, "--device=h100", "-tp=4", "--json")[1])

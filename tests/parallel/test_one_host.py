@@ -12,6 +12,7 @@ from jaxserve.models.parameters import as_tensors
 from jaxserve.models.sharding import AXIS, on_each_device
 from tests import test_feature_pairs as pairs
 from tests.engine.helpers import counting_compiles, generate, greedy, prompt
+from tests.needs import slow
 from tests.speculation import checkpoints as kinds
 from tests.speculation.conftest import target  # noqa: F401
 from tests.tiny_adapters import adapter_tensors, write_adapter
@@ -50,10 +51,10 @@ def bytes_on(device, tree):
     ("family", "size", "settings"),
     [
         (UNEVEN, 4, {"quantization": "int8"}),
-        (FAMILIES["qwen2"] | UNEVEN, 4, {}),
-        (GEMMA3 | {"num_hidden_layers": 3}, 2, {}),
+        slow(FAMILIES["qwen2"] | UNEVEN, 4, {}),
+        slow(GEMMA3 | {"num_hidden_layers": 3}, 2, {}),
         (QWEN3_MOE | {"moe_intermediate_size": 95}, 2, {"quantization": "int8"}),
-        (UNEVEN, 2, {"load_format": "dummy"}),
+        slow(UNEVEN, 2, {"load_format": "dummy"}),
     ],
 )
 def test_the_output_is_one_devices(tmp_path, family, size, settings):
@@ -79,7 +80,7 @@ def test_the_cpu_kernels_agree_up_to_rounding(target):  # noqa: F811
 
 @pytest.mark.parametrize(
     ("size", "drafters"),
-    [(4, [kinds.mtp]), (2, [kinds.eagle3, kinds.dflash, kinds.draft_model, kinds.ngram])],
+    [(4, [kinds.mtp]), slow(2, [kinds.eagle3, kinds.dflash, kinds.draft_model, kinds.ngram])],
 )
 def test_speculation_offload_and_preemption_change_nothing(target, tmp_path, size, drafters):  # noqa: F811
     settings = {"tensor_parallel_size": size, "kv_cache_dtype": "int8_per_token_head"}

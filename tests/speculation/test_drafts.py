@@ -6,6 +6,7 @@ import pytest
 from jaxserve import SamplingParams
 from jaxserve.ops.noise import gumbel, noise_keys
 from tests.engine.helpers import generate, prompt
+from tests.needs import slow
 from tests.speculation import checkpoints as kinds
 
 # How far a draft's score may be below the best. Among random tokens that gap is about 9.
@@ -50,15 +51,8 @@ def noise(seed, positions):
     ("kind", "dtype"),
     [
         *((kind, "float32") for kind in (kinds.eagle3, kinds.mtp, kinds.dflash, kinds.draft_model)),
-        *(
-            (kind, "bfloat16")
-            for kind in (
-                kinds.eagle3_speculators,
-                kinds.mtp,
-                kinds.dflash_speculators,
-                kinds.draft_model,
-            )
-        ),
+        *((kind, "bfloat16") for kind in (kinds.eagle3_speculators, kinds.dflash_speculators)),
+        *(slow(kind, "bfloat16") for kind in (kinds.mtp, kinds.draft_model)),
     ],
 )
 def test_drafts_equal_the_dense_ones(target, tmp_path, kind, dtype):

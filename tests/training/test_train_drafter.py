@@ -10,7 +10,12 @@ from tests.cli.conftest import jaxserve  # noqa: F401
 ANSWERED = [{"role": "user", "content": "two"}, {"role": "assistant", "content": "2"}]
 
 
-def test_a_trained_head_is_served_and_beats_an_untrained_one(jaxserve, tiny_folder, tmp_path):  # noqa: F811
+def test_a_trained_head_is_served_and_beats_an_untrained_one(
+    jaxserve,  # noqa: F811
+    tiny_folder,
+    tmp_path,
+    monkeypatch,
+):
     (prompts := tmp_path / "prompts.txt").write_text(
         "".join(f"count to {n}\n" for n in range(200)) + "too long " * 40
     )
@@ -23,10 +28,14 @@ def test_a_trained_head_is_served_and_beats_an_untrained_one(jaxserve, tiny_fold
         paths = ["--prompts", prompts, "--output", tmp_path / name]
         return jaxserve("train-drafter", tiny_folder, *paths, *flags.split(), *sizes)
 
-    code, out, err = train("head", 10)
-    assert code == 0, err
-    # The target is random, so a guess is right about once in 400.
-    assert float(re.search(r"onward: (\S+)", out)[1]) > 0.1
+    def acceptance(name, epochs):
+        code, out, err = train(name, epochs)
+        assert code == 0, err
+        return float(re.search(r"onward: (\S+)", out)[1])
+
+    trained = acceptance("head", 10)
+    monkeypatch.setattr("jaxserve.training.distil._PEAK_RATE", 0)
+    assert trained > acceptance("untrained", 0.01) + 0.1
     code, _, err = train("head", 1)
     assert code == 1 and "not empty" in err
 
