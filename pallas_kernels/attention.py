@@ -5,8 +5,14 @@ from importlib.util import find_spec
 import jax
 from jax import Array
 
+from pallas_kernels.card import target_card
 from pallas_kernels.problem import Operands, Problem
-from pallas_kernels.tuning import MosaicTuning, TritonTuning, default_mosaic_tuning
+from pallas_kernels.tuning import (
+    MosaicTuning,
+    TritonTuning,
+    default_mosaic_tuning,
+    default_triton_tuning,
+)
 
 
 def mosaic_available() -> bool:
@@ -68,7 +74,8 @@ def mosaic_attention(
     operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales)
     problem = Problem.of(operands, scale, window, causal)
     tuning = tuning or default_mosaic_tuning(problem.head_dim, quantised=problem.quantised)
-    return attend(operands, problem, tuning, interpret)
+    blocks = tuning.blocks or target_card(interpret).multiprocessors
+    return attend(operands, problem, tuning, blocks, interpret)
 
 
 def triton_attention(
@@ -92,4 +99,6 @@ def triton_attention(
 
     operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales)
     problem = Problem.of(operands, scale, window, causal)
-    return attend(operands, problem, tuning or TritonTuning(), interpret)
+    card = target_card(interpret)
+    tuning = tuning or default_triton_tuning(problem.head_dim, card.shared_memory)
+    return attend(operands, problem, tuning, tuning.blocks or card.multiprocessors, interpret)

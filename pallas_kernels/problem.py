@@ -78,6 +78,12 @@ class Problem:
         return seen
 
 
+def check_operand(name: str, array: Array, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
+    """A kernel trusts its operands' types and shapes."""
+    if array.dtype != dtype or array.shape != shape:
+        raise ValueError(f"{name} must be {dtype} {shape}, not {array.dtype} {array.shape}")
+
+
 def _check_types(operands: Operands) -> None:
     if (page_dtype := operands.k_pages.dtype.name) not in PAGE_DTYPES:
         raise ValueError(f"k_pages must be one of {PAGE_DTYPES}, not {page_dtype}")

@@ -1,4 +1,7 @@
-"""A plain flash attention on Pallas's Triton backend: one block for each tile and KV head."""
+"""A plain flash attention on Pallas's Triton backend: one block for each tile and KV head.
+
+Where the tiles are too few to fill the card, the long ones split by keys, and a merge follows.
+"""
 
 from functools import partial
 from typing import Any
@@ -12,26 +15,56 @@ from jax.experimental.pallas import triton as pltriton
 from pallas_kernels.byte_pairs import as_pairs, widen_pairs
 from pallas_kernels.problem import Operands, Problem
 from pallas_kernels.softmax import NO_SCORE, Softmax
+from pallas_kernels.triton_merge import MAX_PIECES, merge_pieces
 from pallas_kernels.tuning import TritonTuning
-from pallas_kernels.work_list import Tile, cut_queries, list_tiles
+from pallas_kernels.work_list import (
+    WHOLE,
+    Partials,
+    Tile,
+    cut_keys,
+    cut_queries,
+    list_splits,
+    list_tiles,
+)
+
+_KEYS_PER_TOKEN = 4  # Attending to about this many takes a block as long as merging a token.
+_MERGE_BLOCKS = 4  # For each multiprocessor.
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def attend(operands: Operands, problem: Problem, tuning: TritonTuning, interpret: bool) -> Array:
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def attend(
+    operands: Operands, problem: Problem, tuning: TritonTuning, blocks: int, interpret: bool
+) -> Array:
     q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales = operands
     rows = max(tuning.rows, pl.next_power_of_2(problem.group))
-    work = list_tiles(cut_queries(problem, kv_lens, query_starts, problem.tokens_in(rows)))
+    shares = max(blocks * tuning.pieces_per_block // problem.kv_heads, 1)
+    tiles, splits = cut_keys(
+        cut_queries(problem, kv_lens, query_starts, problem.tokens_in(rows)),
+        step_keys=tuning.keys,
+        shares=shares,
+        min_keys=tuning.min_piece_keys,
+        max_pieces=MAX_PIECES,
+        keys_per_token=_KEYS_PER_TOKEN,
+    )
+    work = list_tiles(tiles)
     queries, k, v = (array.reshape(-1, problem.head_dim) for array in (q, k_pages, v_pages))
     if problem.quantised:
         k, v = as_pairs(k), as_pairs(v)
-    out = pl.pallas_call(
+    piece_rows = 2 * shares, problem.kv_heads, rows
+    partial_types = Partials(
+        out=jax.ShapeDtypeStruct((*piece_rows, problem.head_dim), jnp.float32),
+        log2_normalizer=jax.ShapeDtypeStruct(piece_rows, jnp.float32),
+    )
+    out, partials = pl.pallas_call(
         partial(_kernel, problem, rows, tuning.keys),
-        out_shape=jax.ShapeDtypeStruct(queries.shape, q.dtype),
+        out_shape=(jax.ShapeDtypeStruct(queries.shape, q.dtype), partial_types),
         grid=(len(work.table) * problem.kv_heads,),
         compiler_params=pltriton.CompilerParams(num_warps=tuning.warps, num_stages=tuning.stages),
         interpret=interpret,
         name="triton_attention",
     )(work.table, page_table, queries, k, v, kv_scales or ())
+    merge_blocks = blocks if interpret else _MERGE_BLOCKS * blocks
+    out = merge_pieces(problem, list_splits(splits), partials, out, merge_blocks, interpret)
     return out.reshape(q.shape)
 
 
@@ -46,6 +79,7 @@ def _kernel(
     v: Any,
     kv_scales: tuple[Any, ...],
     out: Any,
+    partials: Partials,
 ) -> None:
     tile = Tile.read(tiles, pl.program_id(0) // problem.kv_heads)
     head = pl.program_id(0) % problem.kv_heads
@@ -87,6 +121,13 @@ def _kernel(
         nothing = Softmax(jnp.full(rows, NO_SCORE, jnp.float32), jnp.zeros(rows, jnp.float32))
         start = jnp.zeros(queries.shape, jnp.float32), nothing
         weighted, softmax = lax.fori_loop(0, steps, partial(step, queries), start)
-        pltriton.store(
-            out.at[vector, dim], softmax.normalize(weighted).astype(out.dtype), mask=live
-        )
+        result = softmax.normalize(weighted)
+
+        @pl.when(tile.piece == WHOLE)
+        def _() -> None:
+            pltriton.store(out.at[vector, dim], result.astype(out.dtype), mask=live)
+
+        @pl.when(tile.piece != WHOLE)
+        def _() -> None:
+            pltriton.store(partials.out.at[tile.piece, head, row, dim], result, mask=live)
+            partials.log2_normalizer[tile.piece, head, jnp.arange(rows)] = softmax.log2_normalizer()

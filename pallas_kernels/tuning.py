@@ -50,8 +50,8 @@ class MosaicTuning:
 
     prefill: Tiling = Tiling(consumers=2, keys=128, stages=2)
     decode: Tiling = Tiling(consumers=1, keys=64, stages=6)
-    pieces_per_block: int = 2  # long decodes split until every block has about this many pieces
-    min_piece_keys: int = 256  # a decode of no more keys than this stays whole
+    pieces_per_block: int = 2  # long tiles split until every block has about this many pieces
+    min_piece_keys: int = 256  # a tile of no more keys than this stays whole
     blocks: int | None = None  # by default, one for each multiprocessor
 
     def __post_init__(self) -> None:
@@ -68,12 +68,29 @@ class TritonTuning:
     keys: int = 64  # keys in a step
     warps: int = 4
     stages: int = 2
+    pieces_per_block: int = 2  # long tiles split until every block has about this many pieces
+    min_piece_keys: int = 256  # a tile of no more keys than this stays whole
+    blocks: int | None = None  # that run at once; by default, one for each multiprocessor
 
     def __post_init__(self) -> None:
         _require_one_of("rows", self.rows, (16, 32, 64, 128))
         _require_one_of("keys", self.keys, (16, 32, 64, 128))
         _require_one_of("warps", self.warps, (1, 2, 4, 8))
         _require_at_least("stages", self.stages, 1)
+        _require_at_least("pieces_per_block", self.pieces_per_block, 1)
+        _require_at_least("min_piece_keys", self.min_piece_keys, 1)
+        if self.blocks is not None:
+            _require_at_least("blocks", self.blocks, 1)
+
+    def shared_memory(self, head_dim: int) -> int:
+        """An upper bound, in bytes: the queries, a step's keys and values, and their weights."""
+        return 2 * (head_dim * (self.rows + self.stages * self.keys) + self.rows * self.keys)
+
+
+def default_triton_tuning(head_dim: int, shared_memory: int) -> TritonTuning:
+    """The most keys in a step that leave a block within the card's `shared_memory`."""
+    tunings = [TritonTuning(keys=keys) for keys in (64, 32, 16)]
+    return next(tuning for tuning in tunings if tuning.shared_memory(head_dim) <= shared_memory)
 
 
 def default_mosaic_tuning(head_dim: int, *, quantised: bool = False) -> MosaicTuning:
@@ -110,4 +127,6 @@ def triton_candidates() -> list[TritonTuning]:
         TritonTuning(rows=16),
         TritonTuning(rows=16, keys=128),
         TritonTuning(rows=128, warps=8),
+        TritonTuning(pieces_per_block=1),
+        TritonTuning(pieces_per_block=4),
     ]

@@ -4,11 +4,13 @@ A list depends on the batch's lengths alone, so XLA computes it once for all the
 Its size is a static bound, and the tiles in use come first.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.problem import Problem
 
@@ -52,6 +54,33 @@ class WorkList(NamedTuple):
     used: Array  # int32[1]: how many rows are in use
 
 
+class SplitList(NamedTuple):
+    """The work of a merge. A job is one query head of one token of one split."""
+
+    table: Any  # int32[capacity, fields]
+    used: Any  # int32[1]: how many rows are in use
+    most_tokens: Any  # int32[1]: of any of those
+
+    def num_jobs(self, q_heads: int) -> Array:
+        return self.most_tokens[0] * self.used[0] * q_heads
+
+    def run_job(
+        self, job: Array, q_heads: int, merge: Callable[[Split, Array, Array], None]
+    ) -> None:
+        """In a kernel, call `merge(split, token, q_head)`, unless the split has no such token."""
+        pair = lax.div(job, q_heads)
+        split = Split.read(self.table, lax.rem(pair, self.used[0]))
+        token = lax.div(pair, self.used[0])
+        pl.when(token < split.tokens)(lambda: merge(split, token, lax.rem(job, q_heads)))
+
+
+class Partials(NamedTuple):
+    """What each piece of a split tile gives, for each of its query rows."""
+
+    out: Any  # normalized over the piece's keys
+    log2_normalizer: Any
+
+
 def cut_queries(
     problem: Problem,
     kv_lens: Array,
@@ -80,14 +109,23 @@ def short_requests(problem: Problem, kv_lens: Array, query_starts: Array, tile_t
 
 
 def cut_keys(
-    tiles: Tile, *, step_keys: int, shares: int, min_keys: int, max_pieces: int
+    tiles: Tile,
+    *,
+    step_keys: int,
+    shares: int,
+    min_keys: int,
+    max_pieces: int,
+    keys_per_token: int = 0,
 ) -> tuple[Tile, Split]:
     """Split each tile that holds more than one of `shares` equal shares of all the keys.
 
-    That adds fewer than `shares` tiles, and numbers fewer than `2 * shares` pieces.
+    That adds fewer than `shares` tiles, and numbers fewer than `2 * shares` pieces. A share is at
+    least `min_keys`, and `keys_per_token` for each query of all the tiles, since a merge's time
+    grows with those.
     """
     steps = _ceil_div(_keys(tiles), step_keys)
-    share = jnp.maximum(_ceil_div(steps.sum(), shares), -(-min_keys // step_keys))
+    least = jnp.maximum(min_keys, keys_per_token * tiles.tokens.sum())
+    share = jnp.maximum(_ceil_div(steps.sum(), shares), _ceil_div(least, step_keys))
     counts = jnp.minimum(_ceil_div(steps, share), max_pieces)
     pieces = jnp.where(counts > 1, counts, 0)
     first_piece = jnp.cumsum(pieces) - pieces
@@ -112,8 +150,9 @@ def list_tiles(tiles: Tile) -> WorkList:
     return _ranked(tiles, _keys(tiles))
 
 
-def list_splits(splits: Split) -> WorkList:
-    return _ranked(splits, splits.pieces)
+def list_splits(splits: Split) -> SplitList:
+    most_tokens = jnp.where(splits.pieces > 0, splits.tokens, 0).max(keepdims=True)
+    return SplitList(*_ranked(splits, splits.pieces), most_tokens)
 
 
 def _tile(

@@ -24,6 +24,22 @@ class Plan:
     tiling: Tiling
     blocks: int
     interpret: bool
+    shares: int
+    """The tiles that hold more than one of this many equal shares of the keys are split."""
+    first_piece: int
+    """Where this launch's partial results start."""
+
+    @property
+    def consumer_pieces(self) -> int:
+        """Room for one consumer's partial results. A merge needs each one's side by side."""
+        return 2 * self.shares
+
+    @property
+    def end_piece(self) -> int:
+        return self.first_piece + self.tiling.consumers * self.consumer_pieces
+
+    def piece_of(self, consumer: Array | int, piece: Array) -> Array:
+        return self.first_piece + consumer * self.consumer_pieces + piece
 
     @property
     def consumer_tokens(self) -> int:
@@ -51,13 +67,6 @@ class Arrays(NamedTuple):
     q: Ref  # [T, q_heads, D]
     k: Pool
     v: Pool
-
-
-class Partials(NamedTuple):
-    """What each piece of a split request gives."""
-
-    out: Ref  # [pieces * tile_tokens, q_heads, D], normalized over the piece's keys
-    log2_normalizer: Ref  # [pieces, kv_heads * ROWS]
 
 
 class Ring(NamedTuple):

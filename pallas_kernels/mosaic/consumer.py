@@ -18,7 +18,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic import primitives
 from pallas_kernels.mosaic.block import (
     Job,
-    Partials,
     Plan,
     Ref,
     Shared,
@@ -29,7 +28,7 @@ from pallas_kernels.mosaic.block import (
 from pallas_kernels.mosaic.primitives import MATRIX, PER_ROW, full, iota
 from pallas_kernels.softmax import NO_SCORE, Softmax, along_rows
 from pallas_kernels.tuning import ROWS
-from pallas_kernels.work_list import WHOLE, WorkList
+from pallas_kernels.work_list import WHOLE, Partials, WorkList
 
 Running = tuple[Array, Softmax]
 """The sum of weighted values so far, and the softmax of those weights."""
@@ -41,7 +40,7 @@ class Consumer:
     index: Array
     shared: Shared
     out: Ref
-    partials: Partials | None
+    partials: Partials
 
     def run(self, work: WorkList) -> None:
         self._free_every_slot()
@@ -156,13 +155,12 @@ class Consumer:
         def _() -> None:
             self._send(job, self.out, tile.first_token + self.index * count, tokens)
 
-        if (partials := self.partials) is not None:
-
-            @pl.when(tile.piece != WHOLE)
-            def _() -> None:
-                self._send(job, partials.out, tile.piece * count, tokens)
-                target = partials.log2_normalizer.at[tile.piece, pl.ds(job.head * ROWS, ROWS)]
-                primitives.store(target, softmax.log2_normalizer())
+        @pl.when(tile.piece != WHOLE)
+        def _() -> None:
+            piece = self.plan.piece_of(self.index, tile.piece)
+            self._send(job, self.partials.out, piece * count, tokens)
+            target = self.partials.log2_normalizer.at[piece, pl.ds(job.head * ROWS, ROWS)]
+            primitives.store(target, softmax.log2_normalizer())
 
     def _send(self, job: Job, target: Ref, first_token: Array, tokens: Array) -> None:
         """A copy's size is static, and the next rows are another request's: go token by token."""

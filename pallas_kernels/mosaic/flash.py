@@ -9,19 +9,18 @@ import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic.block import Arrays, Partials, Plan, Ref, Shared
+from pallas_kernels.mosaic.block import Arrays, Plan, Shared
 from pallas_kernels.mosaic.consumer import Consumer
 from pallas_kernels.mosaic.primitives import kernel
 from pallas_kernels.mosaic.producer import Producer
 from pallas_kernels.mosaic.widener import Widener
+from pallas_kernels.work_list import Partials
 
 _PRODUCER_REGISTERS, _WIDENER_REGISTERS = 40, 72
 
 
-def run_tiles(
-    plan: Plan, arrays: Arrays, out: jax.Ref, partial_types: Partials | None = None, *, name: str
-) -> Partials:
-    """Write whole tiles to `out`. Return the pieces of split ones, if given `partial_types`."""
+def run_tiles(plan: Plan, arrays: Arrays, out: jax.Ref, partials: Partials, *, name: str) -> None:
+    """Write whole tiles to `out`, and the pieces of split ones to `partials`."""
     consumers, quantised = plan.tiling.consumers, plan.problem.quantised
     warpgroups = consumers + 1 + quantised
 
@@ -30,13 +29,12 @@ def run_tiles(
         if warpgroups > 2:
             plgpu.set_max_registers(count, action=action)
 
-    def body(arrays: Arrays, *partials: Ref, shared: Shared) -> None:
+    def body(arrays: Arrays, *, shared: Shared) -> None:
         warpgroup = lax.axis_index("warpgroup")
 
         def consume() -> None:
             set_registers(_consumer_registers(plan, warpgroups), "increase")
-            pieces = Partials(*partials) if partials else None
-            Consumer(plan, warpgroup, shared, out, pieces).run(arrays.work)
+            Consumer(plan, warpgroup, shared, out, partials).run(arrays.work)
 
         def produce() -> None:
             set_registers(_PRODUCER_REGISTERS, "decrease")
@@ -52,11 +50,10 @@ def run_tiles(
         lax.cond(warpgroup < consumers, consume, produce_or_widen if quantised else produce)
 
     most_jobs = len(arrays.work.table) * plan.problem.kv_heads
-    return kernel(
+    kernel(
         body,
         name=name,
         interpret=plan.interpret,
-        out_type=partial_types or (),
         scratch_types={"shared": Shared.of(plan)},
         grid=(min(plan.blocks, most_jobs),),
         grid_names=("block",),

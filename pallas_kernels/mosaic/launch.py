@@ -1,8 +1,8 @@
 """One attention call is up to three launches that fill disjoint rows of one output.
 
 - Prefill takes the requests that have more queries than a warpgroup holds.
-- Decode takes the others, and splits the keys of long ones among blocks.
-- Merge joins the pieces of those.
+- Decode takes the others.
+- Merge joins the pieces of long tiles, whose keys those two split where blocks would sit idle.
 
 Which requests a batch holds is data, so a launch may find no work.
 """
@@ -14,11 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.mosaic import merge
-from pallas_kernels.mosaic.block import Arrays, Partials, Plan, Pool
+from pallas_kernels.mosaic.block import Arrays, Plan, Pool
 from pallas_kernels.mosaic.flash import run_tiles
 from pallas_kernels.problem import Operands, Problem
 from pallas_kernels.tuning import ROWS, MosaicTuning
 from pallas_kernels.work_list import (
+    Partials,
+    Split,
+    Tile,
     WorkList,
     cut_keys,
     cut_queries,
@@ -27,51 +30,68 @@ from pallas_kernels.work_list import (
     short_requests,
 )
 
-_H100_MULTIPROCESSORS = 132
-_INTERPRETED_BLOCKS = 3  # The interpreter spends as long on starting a block as on a step.
+_KEYS_PER_TOKEN = 16  # Attending to about this many takes a block as long as merging a token.
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def attend(operands: Operands, problem: Problem, tuning: MosaicTuning, interpret: bool) -> Array:
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def attend(
+    operands: Operands, problem: Problem, tuning: MosaicTuning, blocks: int, interpret: bool
+) -> Array:
     for tiling in (tuning.prefill, tuning.decode):
         if not tiling.fits(problem.head_dim, quantised=problem.quantised):
             raise ValueError(f"{tiling} overflows shared memory at head size {problem.head_dim}")
-    blocks = tuning.blocks or (_INTERPRETED_BLOCKS if interpret else _multiprocessors())
-    decode = Plan(problem, tuning.decode, blocks, interpret)
-    prefill = Plan(problem, tuning.prefill, blocks, interpret)
+    shares = max(blocks * tuning.pieces_per_block // problem.kv_heads, 1)
+    decode = Plan(problem, tuning.decode, blocks, interpret, shares, first_piece=0)
+    prefill = Plan(problem, tuning.prefill, blocks, interpret, shares, decode.end_piece)
+    has_prefill = problem.tokens > decode.tile_tokens
 
     out = jax.new_ref(lax.empty(operands.q.shape, operands.q.dtype))
-    if problem.tokens > decode.tile_tokens:
-        _prefill(prefill, operands, out, longer_than=decode.tile_tokens)
-    _decode(decode, operands, out, tuning)
+    partials = _empty_partials(prefill if has_prefill else decode)
+
+    def launch(name: str, plan: Plan, whole: Tile, keys_per_token: int = 0) -> list[Split]:
+        tiles, splits = cut_keys(
+            whole,
+            step_keys=plan.tiling.keys,
+            shares=shares,
+            min_keys=tuning.min_piece_keys,
+            max_pieces=merge.MAX_PIECES,
+            keys_per_token=keys_per_token,
+        )
+        arrays = _arrays(operands, list_tiles(tiles))
+        run_tiles(plan, arrays, out, partials, name=f"mosaic_attention_{name}")
+        return [_share_of(plan, consumer, splits) for consumer in range(plan.tiling.consumers)]
+
+    lengths, splits = (operands.kv_lens, operands.query_starts), []
+    if has_prefill:
+        long = cut_queries(problem, *lengths, prefill.tile_tokens, longer_than=decode.tile_tokens)
+        splits += launch("prefill", prefill, long, _KEYS_PER_TOKEN)
+    splits += launch("decode", decode, short_requests(problem, *lengths, decode.tile_tokens))
+
+    joined = jax.tree.map(lambda *columns: jnp.concatenate(columns), *splits)
+    merge.merge_pieces(decode, list_splits(joined), jax.tree.map(jax.freeze, partials), out)
     return jax.freeze(out)
 
 
-def _prefill(plan: Plan, operands: Operands, out: jax.Ref, *, longer_than: int) -> None:
-    lengths = operands.kv_lens, operands.query_starts
-    tiles = cut_queries(plan.problem, *lengths, plan.tile_tokens, longer_than=longer_than)
-    run_tiles(plan, _arrays(operands, list_tiles(tiles)), out, name="mosaic_attention_prefill")
+def _empty_partials(last: Plan) -> Partials:
+    # Merge loads MAX_PIECES from a tile's first piece, however few it has.
+    problem, pieces = last.problem, last.end_piece + merge.MAX_PIECES
+    vectors = pieces * last.consumer_tokens, problem.q_heads, problem.head_dim
+    return Partials(
+        out=jax.new_ref(lax.empty(vectors, jnp.bfloat16)),
+        log2_normalizer=jax.new_ref(lax.empty((pieces, problem.kv_heads * ROWS), jnp.float32)),
+    )
 
 
-def _decode(plan: Plan, operands: Operands, out: jax.Ref, tuning: MosaicTuning) -> None:
-    problem = plan.problem
-    shares = max(plan.blocks * tuning.pieces_per_block // problem.kv_heads, 1)
-    tiles, splits = cut_keys(
-        short_requests(problem, operands.kv_lens, operands.query_starts, plan.tile_tokens),
-        step_keys=plan.tiling.keys,
-        shares=shares,
-        min_keys=tuning.min_piece_keys,
-        max_pieces=merge.MAX_PIECES,
+def _share_of(plan: Plan, consumer: int, splits: Split) -> Split:
+    """Each consumer's tokens of a split tile are merged on their own."""
+    before = consumer * plan.consumer_tokens
+    tokens = jnp.clip(splits.tokens - before, 0, plan.consumer_tokens)
+    return Split(
+        first_token=splits.first_token + before,
+        tokens=tokens,
+        first_piece=plan.piece_of(consumer, splits.first_piece),
+        pieces=jnp.where(tokens > 0, splits.pieces, 0),
     )
-    # Merge loads MAX_PIECES from a request's first piece, however few it has.
-    pieces = 2 * shares + merge.MAX_PIECES
-    partial_types = Partials(
-        out=jax.ShapeDtypeStruct((pieces * plan.tile_tokens, *out.shape[1:]), out.dtype),
-        log2_normalizer=jax.ShapeDtypeStruct((pieces, problem.kv_heads * ROWS), jnp.float32),
-    )
-    arrays = _arrays(operands, list_tiles(tiles))
-    partials = run_tiles(plan, arrays, out, partial_types, name="mosaic_attention_decode")
-    merge.merge_pieces(plan, list_splits(splits), partials, out)
 
 
 def _arrays(operands: Operands, work: WorkList) -> Arrays:
@@ -80,9 +100,3 @@ def _arrays(operands: Operands, work: WorkList) -> Arrays:
     k = Pool(operands.k_pages.reshape(pages * page_size, -1), k_scales)
     v = Pool(operands.v_pages.reshape(pages * page_size, -1), v_scales)
     return Arrays(work, operands.page_table, operands.q, k, v)
-
-
-def _multiprocessors() -> int:
-    """Of this machine's card, or of an H100 when compiling for one from elsewhere."""
-    device = jax.local_devices()[0]
-    return device.core_count if device.platform == "gpu" else _H100_MULTIPROCESSORS

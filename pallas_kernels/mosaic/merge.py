@@ -8,38 +8,37 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic.block import Partials, Plan, Ref
+from pallas_kernels.mosaic.block import Plan, Ref
 from pallas_kernels.mosaic.primitives import MATRIX, PER_ROW, iota, kernel, store
 from pallas_kernels.softmax import along_rows
 from pallas_kernels.tuning import ROWS
-from pallas_kernels.work_list import Split, WorkList
+from pallas_kernels.work_list import Partials, Split, SplitList
 
 MAX_PIECES = ROWS
 """A request's pieces are the rows of one matrix, so that all are loaded at once."""
 
 
-def merge_pieces(plan: Plan, splits: WorkList, partials: Partials, out: jax.Ref) -> None:
+def merge_pieces(plan: Plan, splits: SplitList, partials: Partials, out: jax.Ref) -> None:
+    """`partials` are `[pieces * consumer_tokens, q_heads, D]` and `[pieces, kv_heads * ROWS]`."""
     q_heads = plan.problem.q_heads
 
-    def body(splits: WorkList, partials: Partials) -> None:
-        @pl.loop(lax.axis_index("block"), splits.used[0] * q_heads, step=lax.axis_size("block"))
+    def body(splits: SplitList, partials: Partials) -> None:
+        @pl.loop(lax.axis_index("block"), splits.num_jobs(q_heads), step=lax.axis_size("block"))
         def _(job: Array) -> None:
-            split = Split.read(splits.table, lax.div(job, q_heads))
-            merge = partial(_merge_vector, plan, partials, out, split, lax.rem(job, q_heads))
-            pl.loop(0, split.tokens)(merge)
+            splits.run_job(job, q_heads, partial(_merge_vector, plan, partials, out))
 
-    by_piece = partials.out.reshape(-1, plan.tile_tokens, *out.shape[1:])
+    by_piece = partials.out.reshape(-1, plan.consumer_tokens, *out.shape[1:])
     kernel(
         body,
         name="mosaic_attention_merge",
         interpret=plan.interpret,
-        grid=(min(2 * plan.blocks, len(splits.table) * q_heads),),
+        grid=(min(2 * plan.blocks, plan.problem.tokens * q_heads),),
         grid_names=("block",),
     )(splits, partials._replace(out=by_piece))
 
 
 def _merge_vector(
-    plan: Plan, partials: Partials, out: Ref, split: Split, q_head: Array, token: Array
+    plan: Plan, partials: Partials, out: Ref, split: Split, token: Array, q_head: Array
 ) -> None:
     group = plan.problem.group
     pieces = pl.ds(split.first_piece, MAX_PIECES)
