@@ -6,14 +6,26 @@ import runpy
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu import harness
 from benchmarks.gpu.harness import Check, Setup, run_checks
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu_check.py"
-WITH_KERNELS = ["mosaic", "triton", "verify", "engine", "attention", "model", "kv", "matmul"]
+WITH_KERNELS = [
+    "mosaic",
+    "triton",
+    "verify",
+    "fused",
+    "engine",
+    "attention",
+    "model",
+    "kv",
+    "matmul",
+]
 
 # The child process imports this anew, so it has the wrong kernels too.
 WRONG_KERNEL = f"""
@@ -29,6 +41,7 @@ def is_greedy(logits, temperature, *rest, right=pallas_kernels.triton_verify, **
 
 pallas_kernels.triton_attention = loses_a_key
 pallas_kernels.triton_verify = is_greedy
+pallas_kernels.triton_add_norm = lambda stream, update, scale, **options: (stream, update)
 if __name__ == "__main__":
     sys.exit(script["main"](script["CHECKS"], None))
 """
@@ -60,7 +73,9 @@ def test_the_toy_run_passes(tmp_path):
     assert code == 0 and report["passed"]
     assert statuses(report) == dict.fromkeys(["machine", *WITH_KERNELS, "sweep"], "passed")
     assert set(rows(report, "engine")) == {"triton in bfloat16", "xla in float32"}
-    assert "ms_per_token" in rows(report, "model")["one user"]
+    assert "ms_per_token" in rows(report, "model")["one user, top-p"]
+    stages = rows(report, "model")["one user's stages, top-p"]
+    assert min(stages["attention"], stages["cutoff"], stages["mlp"]) > 0 and stages["other"] < 0.9
     # Each of two users is admitted, and then takes a forward and a sample for each of two tokens.
     assert rows(report, "model")["2 users"]["launches"] == 2 * (1 + 2 * 2)
     assert any("TritonTuning" in name for name in rows(report, "sweep"))
@@ -106,9 +121,10 @@ def test_the_families_that_are_timed_have_their_published_sizes():
 @pytest.mark.pallas
 def test_a_wrong_kernel_fails(tmp_path):
     (script := tmp_path / "wrong.py").write_text(WRONG_KERNEL)
-    code, report = run(script, tmp_path, "--toy", "--only", "triton", "verify")
+    code, report = run(script, tmp_path, "--toy", "--only", "triton", "verify", "fused")
     assert code == 1 and not report["passed"]
     assert "differs from the reference" in rows(report, "triton")["toy"]["fault"]
+    assert ["fault" in row for row in rows(report, "fused").values()] == [True, False]
     assert "differ from XLA" in rows(report, "verify")["toy"]["fault"]
 
 
@@ -161,3 +177,31 @@ def test_a_crash_or_a_hang_costs_only_its_own_check(tmp_path, monkeypatch):
     assert "not done after" in rows(report, "hangs")["the rest"]["fault"]
     so_far = rows(report, "reads_the_report")["so far"]
     assert (so_far["hangs"], so_far["reads_the_report"]) == ("failed", "running")
+
+
+def notes_a_run(name, setup):
+    with Path("runs").open("a") as runs:
+        runs.write(name)
+    yield {"name": Path("card").read_text()} | ({"fault": "no"} if name == "f" else {})
+
+
+def test_a_run_resumes_from_its_report_while_the_code_and_the_card_are_the_same(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    # The child would take seconds to start each time.
+    monkeypatch.setattr(harness._Worker, "run", lambda self, check, setup, _: check.rows(setup))
+
+    def runs(names, reruns=(), card="one", seconds=60):
+        Path("runs").write_text(""), Path("card").write_text(card)
+        checks = [Check(name, partial(notes_a_run, name), 9, name == "m") for name in names]
+        passed = run_checks(checks, Setup(True, ()), Path("report.json"), seconds, reruns)
+        return Path("runs").read_text(), passed
+
+    assert runs("maf") == ("maf", False)
+    assert runs("mb") == ("mb", True)
+    assert runs("mabf") == ("mf", False)
+    assert runs("mab", reruns="a") == ("ma", True)
+    assert runs("mab", card="another") == ("mab", True)
+    monkeypatch.setattr(harness, "SOURCE", "edited")
+    assert runs("mab", card="another") == ("mab", True)

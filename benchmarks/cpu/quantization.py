@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from benchmarks.bare_step import BareStep
 from benchmarks.cpu import servers
-from benchmarks.cpu.bare_step import BareStep
 from benchmarks.cpu.turns import compare, print_header
 from jaxserve import LLM, SamplingParams
 from jaxserve.config import EngineConfig

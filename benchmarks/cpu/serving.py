@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import typer
 
+from benchmarks.bare_step import BareStep
 from benchmarks.cpu import servers
-from benchmarks.cpu.bare_step import BareStep
 from benchmarks.cpu.turns import compare, print_header
 from jaxserve.bench.synthetic import Synthesizer
 from jaxserve.config import EngineConfig

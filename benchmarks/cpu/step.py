@@ -4,10 +4,10 @@ import statistics
 
 import typer
 
-from benchmarks.cpu.bare_step import BareStep
+from benchmarks.bare_step import BareStep
 from benchmarks.cpu.ceilings import Ceilings
 from benchmarks.cpu.servers import SMALL_MODEL
-from benchmarks.cpu.stages import stage_shares
+from benchmarks.stages import stage_shares
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import start_engine
 

@@ -18,10 +18,14 @@ from benchmarks.gpu import (
     offload_check,
 )
 from benchmarks.gpu.harness import Check, Kernel, Setup, run_checks
+from jaxserve.caching.folder import cache_dir
+from jaxserve.config import EngineConfig
+from jaxserve.runner.memory import allocator_share
 
+MODEL = Check("model", model.measure, seconds=360)
 TIMINGS = [
+    MODEL,
     Check("attention", attention.compare, seconds=120),
-    Check("model", model.measure, seconds=300),
     Check("kv", kv_timing.compare, seconds=180, is_extra=True),
     Check("matmul", matmul_check.check, seconds=120, is_extra=True),
     Check("offload", offload_check.check, seconds=240, is_extra=True),
@@ -29,7 +33,7 @@ TIMINGS = [
 ]
 _MACHINE = Check("machine", machine.describe, seconds=90, is_vital=True)
 _SWEEP = Check("sweep", attention.sweep, seconds=300)
-_SECONDS = 470
+_SECONDS = 520
 
 
 def main(checks: Sequence[Check], description: str | None) -> int:
@@ -40,6 +44,7 @@ def main(checks: Sequence[Check], description: str | None) -> int:
     add("--all", action="store_true", help="also the checks of quantisation, LoRA and the like")
     add("--only", nargs="+", choices=[c.name for c in (*checks, _SWEEP)], help="checks to run")
     add("--kernels", nargs="+", choices=get_args(Kernel), help="default: all that suit the card")
+    add("--fresh", action="store_true", help="also rerun the checks that the report has as passed")
     add("--report", type=Path, default=Path("gpu-report.json"), help="default: %(default)s")
     args = parser.parse_args()
     if args.report.is_dir() or not args.report.parent.is_dir():
@@ -55,7 +60,8 @@ def main(checks: Sequence[Check], description: str | None) -> int:
     # Unwinding ends the child, which might otherwise hang on to the card.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     setup = Setup(args.toy, tuple(args.kernels or ()))
-    passed = run_checks([_MACHINE, *chosen], setup, args.report, seconds)
+    reruns = [check.name for check in chosen if args.fresh or args.only]
+    passed = run_checks([_MACHINE, *chosen], setup, args.report, seconds, reruns)
     print(f"{'Passed' if passed else 'FAILED'}. The report is {args.report}")
     return 0 if passed else 1
 
@@ -63,10 +69,12 @@ def main(checks: Sequence[Check], description: str | None) -> int:
 def _set_environment(toy: bool) -> None:
     """For the child. This process never touches the card."""
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "xla"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     if toy:
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.environ.setdefault("PJRT_NPROC", "8")  # With too few, Mosaic's interpreter deadlocks.
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Compiling is nearly all of its time.
     elif "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        # JAX's own 75% can't hold 256 users of the 8B model. The rest is left to torch.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.88")
+        share = allocator_share(EngineConfig.gpu_memory_utilization)  # For the server's pool.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{share:.4g}")

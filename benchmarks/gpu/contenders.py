@@ -12,7 +12,7 @@ import pallas_kernels
 from benchmarks.gpu.harness import Kernel
 from benchmarks.gpu.timing import Launch
 from benchmarks.gpu.workloads import Operands, Workload
-from jaxserve.ops.backend import Needs, choose_backend
+from jaxserve.ops.backend import gpu_backend
 from jaxserve.ops.interface import RaggedBatch
 from jaxserve.ops.pages import Pages
 
@@ -34,11 +34,8 @@ def pallas(kernel: Kernel, tuning: Any, work: Workload, operands: Operands, toy:
 
 
 def xla(work: Workload, operands: Operands) -> Contender:
-    """As the engine sets it up for this device."""
-    backend = choose_backend(
-        jax.local_devices()[0], "bfloat16", "xla", Needs(work.heads, work.page)
-    )
-    return _paged(backend.attention.attend, work, operands)
+    """As the engine sets it up on a GPU."""
+    return _paged(gpu_backend(kernels=()).attention.attend, work, operands)
 
 
 def cudnn(work: Workload, operands: Operands, toy: bool) -> Contender:

@@ -1,11 +1,16 @@
 """An `LLM` that refuses to stand in one backend for another."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from benchmarks.gpu import machine
 from benchmarks.gpu.harness import Setup
 from jaxserve import LLM, LoRARequest, RequestOutput, SamplingParams
+from jaxserve.engine.startup import Started
+from jaxserve.runner.model import Model
+
+T = TypeVar("T")
 
 
 class PinnedLLM(LLM):
@@ -13,17 +18,13 @@ class PinnedLLM(LLM):
         setting = machine.backend_setting(backend, setup)
         super().__init__(folder, attention_backend=setting, **settings)
         runner = self._engine.runner
-        self.executor = runner.executor
+        self.executor, self.limits = runner.executor, runner.model.limits
         if (serving := runner.model.backend.attention.name) != backend:
             self.close()
             raise RuntimeError(f"the engine fell back from {backend} to {serving}")
-        if backend != "xla" and (serving := runner.model.backend.choice.name) != "triton":
+        if backend != "xla" and (off := _kernels_off(runner.model)):
             self.close()
-            raise RuntimeError(f"the engine fell back from the verify kernel to {serving}")
-        needs_matmul_kernel = settings.get("quantization") or runner.model.spec.experts
-        if needs_matmul_kernel and not setup.toy and runner.model.backend.dense.name != "triton":
-            self.close()
-            raise RuntimeError("the engine fell back from the matmul kernel to XLA")
+            raise RuntimeError(f"the engine fell back from these kernels to XLA: {', '.join(off)}")
         if not setup.toy:
             runner.warm_up()  # As the server does, on all cores.
 
@@ -34,6 +35,22 @@ class PinnedLLM(LLM):
         adapters: LoRARequest | list[LoRARequest] | None = None,
         **options: Any,
     ) -> list[RequestOutput]:
-        params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, **options)
+        """Unless the options give a temperature."""
+        options.setdefault("temperature", 0)
+        params = SamplingParams(max_tokens=count, ignore_eos=True, **options)
         batch: list[Any] = [{"prompt_token_ids": ids} for ids in prompts]
         return self.generate(batch, params, use_tqdm=False, lora_request=adapters)
+
+    def on_engine(self, function: Callable[[Started], T]) -> T:
+        return self._loop.call(lambda engine: function(self._started)).result()
+
+
+def _kernels_off(model: Model) -> list[str]:
+    backend, needs_matmul = model.backend, model.spec.int8_weights or model.spec.experts
+    is_sound = {
+        "sampling": backend.choice.name == "triton",
+        "matmul": backend.dense.name == "triton" or not needs_matmul,
+        "norm": getattr(backend.dense, "fuses_norm", False),
+        "rope": getattr(backend.attention, "fuses_rope", False) or backend.kv_dtype is not None,
+    }
+    return [kernel for kernel in is_sound if not is_sound[kernel]]

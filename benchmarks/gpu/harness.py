@@ -1,15 +1,18 @@
 """Runs checks in a child process, so that a hung or crashed kernel costs only its own check."""
 
+import hashlib
 import json
 import multiprocessing
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+from jaxserve.caching.fingerprint import SOURCE
 
 Kernel = Literal["mosaic", "triton"]
 
@@ -29,22 +32,33 @@ class Check:
     seconds: float
     """How long it may take before it counts as hung."""
     is_vital: bool = False
-    """Whether its failure ends the run."""
+    """Whether its failure ends the run. If its rows differ from the report's, all else is rerun."""
     is_extra: bool = False
-    """Whether it runs only if asked for, so that the usual run stays under 8 minutes."""
+    """Whether it runs only if asked for, so that the usual run stays under 9 minutes."""
 
 
-def run_checks(checks: Sequence[Check], setup: Setup, path: Path, seconds: float) -> bool:
-    """Whether all passed within `seconds`. The report at `path` is rewritten after every row."""
+def run_checks(
+    checks: Sequence[Check], setup: Setup, path: Path, seconds: float, reruns: Collection[str] = ()
+) -> bool:
+    """Whether all passed within `seconds`. The report at `path` is rewritten after every row.
+
+    What an earlier report there has as passed, for this code and machine, is kept, except `reruns`.
+    """
     deadline = time.monotonic() + seconds
-    entries: dict[str, Any] = {check.name: {"status": "not run", "rows": []} for check in checks}
-    report = {"passed": False, "toy": setup.toy, "checks": entries}
+    subject = {"toy": setup.toy, "kernels": list(setup.kernels), "source": _source_digest()}
+    earlier = _earlier_entries(path, subject)
+    entries: dict[str, Any] = {check.name: _blank_entry() for check in checks} | earlier
+    report = {"passed": False, **subject, "checks": entries}
     with closing(_Worker()) as worker:
         for check in checks:
-            entry, start = entries[check.name], time.monotonic()
+            start, previous = time.monotonic(), entries[check.name]
+            if previous["status"] == "passed" and not (check.is_vital or check.name in reruns):
+                print(f"kept {check.name}: it passed before", flush=True)
+                continue
+            entries[check.name] = entry = _blank_entry()
             if start >= deadline:
-                print(f"Out of time before {check.name}", flush=True)
-                break
+                print(f"Out of time before {check.name}: run this again to go on", flush=True)
+                continue
             entry["status"] = "running"
             _save(report, path)
             for row in worker.run(check, setup, min(check.seconds, deadline - start)):
@@ -56,11 +70,13 @@ def run_checks(checks: Sequence[Check], setup: Setup, path: Path, seconds: float
             entry["seconds"] = round(time.monotonic() - start, 1)
             if failed:
                 worker.close()  # A CUDA error spoils its process for good.
-                if check.is_vital:
-                    break
-    report["passed"] = passed = all(entry["status"] == "passed" for entry in entries.values())
+            if check.is_vital and failed:
+                break
+            if check.is_vital and entry["rows"] != previous["rows"]:
+                entries |= {name: _blank_entry() for name in earlier if name != check.name}
+    report["passed"] = all(entry["status"] == "passed" for entry in entries.values())
     _save(report, path)
-    return passed
+    return all(entries[check.name]["status"] == "passed" for check in checks)
 
 
 def fault_of(error: Exception) -> str:
@@ -111,6 +127,23 @@ def _serve(pipe: Connection) -> None:
         except Exception as error:
             pipe.send({"name": "the rest", "fault": fault_of(error)})
         pipe.send(None)
+
+
+def _blank_entry() -> dict[str, Any]:
+    return {"status": "not run", "rows": []}
+
+
+def _earlier_entries(path: Path, subject: dict[str, Any]) -> dict[str, Any]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        report = json.loads(path.read_bytes())
+        if all(report[key] == value for key, value in subject.items()):
+            return report["checks"]
+    return {}
+
+
+def _source_digest() -> str:
+    own = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(SOURCE.encode() + own).hexdigest()[:16]
 
 
 def _save(report: dict[str, Any], path: Path) -> None:

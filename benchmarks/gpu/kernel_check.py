@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from benchmarks.gpu import machine
 from benchmarks.gpu.accuracy import judge
 from benchmarks.gpu.harness import Kernel, Row, Setup
-from jaxserve.ops.attention_case import AttentionCase
+from jaxserve.ops.checks.attention_case import AttentionCase
 from jaxserve.ops.interface import AttentionOps, PageShape
 from jaxserve.ops.pallas import PallasAttention
 from jaxserve.ops.quantize import FP8
@@ -37,6 +37,7 @@ CASES = [
     Case("refills in decode", [1] * 48, list(range(300, 1500, 25))),
     Case("wild pages beside short rows", [1, 3, 40, 1], [2, 16, 49, 900]),
     Case("one long decode, split", [1], [32768], 8, PageShape(16, 2, 128)),
+    Case("a short turn on a long prefix, split", [40, 1], [32768, 900], 8, PageShape(16, 2, 128)),
     Case("head size 64, group 3", [1, 5, 300], [2000, 600, 300], 9, PageShape(32, 3, 64)),
     Case("group 1, window", [1, 200], [3000, 900], 4, PageShape(64, 4, 128), window=300),
     Case("head size 256, not causal", [1, 90], [700, 200], 8, PageShape(16, 1, 256), causal=False),

@@ -1,4 +1,4 @@
-"""The verify kernel against plain XLA: the same tokens and accepted lengths, and the time."""
+"""The sampling kernels against plain XLA: the same survivors, tokens and logprobs, and the time."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import jax
 
 from benchmarks.gpu.harness import Row, Setup
 from benchmarks.gpu.timing import Launch, time_in_turns
-from jaxserve.ops.choice_case import ChoiceCase
+from jaxserve.ops.checks.choice_case import ChoiceCase
 from jaxserve.ops.interface import ChoiceOps
 from jaxserve.ops.pallas import PallasChoice
 from jaxserve.ops.xla import XlaChoice
@@ -37,8 +37,13 @@ def check(setup: Setup) -> Iterator[Row]:
     kernel = PallasChoice(interpret=setup.toy)
     for case in TOY_CASES if setup.toy else CASES:
         data = ChoiceCase.random(case.live, case.vocab_size, case.padding, case.temperatures)
-        if wrong := data.wrong_rows(kernel):
-            yield {"name": case.name, "fault": f"{wrong} rows differ from XLA's"}
+        counts = {
+            "tokens": data.wrong_rows(kernel),
+            "cut-offs": data.wrong_cutoffs(kernel),
+            "logprobs": data.wrong_summaries(kernel),
+        }
+        if wrong := ", ".join(f"{count} rows' {what}" for what, count in counts.items() if count):
+            yield {"name": case.name, "fault": f"{wrong} differ from XLA's"}
         else:
             yield {"name": case.name} | _time(kernel, data, setup.toy)
 

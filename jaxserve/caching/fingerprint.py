@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 
 _ROOT = Path(__file__).parents[2]
+_DRIVER = Path("/proc/driver/nvidia/version")
 _PACKAGES = ("jaxserve", "pallas_kernels")
 _LIBRARIES = ("jax", "flax", "nvidia-", "numpy")
 _VARIABLES = ("XLA_FLAGS", "MOSAIC_GPU_", "TRITON_", "NVIDIA_TF32_OVERRIDE")
@@ -52,7 +53,8 @@ def _hardware(device: jax.Device) -> tuple[object, ...]:
     if device.platform == "cpu":
         return (cpu_features(),)
     # A slice of a card has the card's name, and fewer multiprocessors.
-    return device.device_kind, getattr(device, "core_count", None), device.client.platform_version
+    card = device.device_kind, getattr(device, "core_count", None)
+    return card, device.client.platform_version, _DRIVER.exists() and _DRIVER.read_text()
 
 
 @cache

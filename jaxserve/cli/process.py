@@ -9,6 +9,7 @@ import jax
 
 from jaxserve.caching.folder import cache_dir
 from jaxserve.config import EngineConfig
+from jaxserve.ops.cuda_driver import card_memory
 from jaxserve.runner.memory import allocator_share
 
 
@@ -40,9 +41,11 @@ def set_up_jax(config: EngineConfig) -> None:
             jax.config.update(name, value)
     if config.attention_backend == "mosaic":  # Its interpreter needs four of XLA's CPU threads.
         os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 4)))
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # Its other name. JAX refuses to have both.
-        share = allocator_share(config.gpu_memory_utilization)
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{share:.4g}")
+    # It has two names, and JAX refuses to have both.
+    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
+        cards = map(card_memory, range(config.tensor_parallel_size))
+        share = min(allocator_share(config.gpu_memory_utilization, card) for card in cards)
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4g}"
 
 
 def set_up_jax_for_hosts() -> None:

@@ -59,7 +59,7 @@ class Residence:
         if self.sleep_level is not None:
             for name in list(self._on_host):
                 self._bring_back(name)
-            self._executor.reallocate()
+            self._executor.allocate()
             self.sleep_level = None
 
     def close(self) -> None:

@@ -21,11 +21,13 @@ from jaxserve.models.loading import load_decoder
 from jaxserve.models.saving import Source
 from jaxserve.models.sharding import check_size
 from jaxserve.models.spec import ModelSpec
-from jaxserve.ops.backend import Backend, Needs, choose_backend
+from jaxserve.ops.backend import Backend, choose_backend
+from jaxserve.ops.checks.faults import Needs
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.quantize import kv_dtype
 from jaxserve.runner import Runner
 from jaxserve.runner.executor import Executor
+from jaxserve.runner.gpu_options import gpu_options
 from jaxserve.runner.hosts import Hosts
 from jaxserve.runner.memory import measure_devices
 from jaxserve.runner.mesh import choose_mesh
@@ -110,9 +112,8 @@ def start_engine(
     def backend_for(spec: ModelSpec) -> Backend:
         page = PageShape(config.block_size, spec.num_kv_heads, spec.head_dim)
         stored = kv_dtype(config.kv_cache_dtype)
-        needs = Needs(
-            spec.num_heads, page, spec.window, stored, spec.int8_weights or bool(spec.experts)
-        )
+        multiplies = spec.int8_weights or bool(spec.experts)
+        needs = Needs(spec.num_heads, page, spec.window, stored, multiplies, spec.hidden_size)
         return choose_backend(device, config.dtype, config.attention_backend, needs)
 
     backend, recipe = backend_for(spec.share), None
@@ -129,7 +130,9 @@ def start_engine(
     memory = measure_devices(mesh.local_devices)
     if hosts:
         memory = hosts.agree(config, config_json, backend, memory)
-    limits = Sizing(config, spec, backend.dtype, memory, favours_latency, companion).limits()
+    samples_in_xla = backend.choice.name == "xla"
+    sizing = Sizing(config, spec, backend.dtype, memory, favours_latency, companion, samples_in_xla)
+    limits = sizing.limits()
     if limits.max_model_len not in (config.max_model_len, spec.max_positions):
         lengths = spec.max_positions, limits.max_model_len
         logger.warning("Lowering max_model_len from %d to the KV pool's %d tokens", *lengths)
@@ -153,7 +156,8 @@ def start_engine(
     checkpoint = None if is_dummy else Checkpoint(locate(config.model, WEIGHT_FILES), spec)
     drafter = (companion, recipe.facts if recipe else None)
     facts = _device_settings(config), config_json, spec, limits, backend, drafter
-    executor = Executor(mesh, None if backend.is_interpreted else facts)
+    options = None if memory.is_cpu else gpu_options(backend)
+    executor = Executor(mesh, None if backend.is_interpreted else facts, options)
     reader = checkpoint.read if checkpoint else None
     decoder = load_decoder(spec, reader, backend.dense, backend.dtype, mesh, config.seed)
     executor.state["weights"], structure = jax.tree.flatten(decoder)
@@ -168,6 +172,9 @@ def start_engine(
     offloader = (
         Offloader(executor, pools, limits.num_host_blocks) if limits.num_host_blocks else None
     )
+    if not memory.is_cpu:  # Autotuning needs memory, which the pool is about to take.
+        executor.compile_all(served_only=True, threads=sizing.compile_threads)
+    executor.allocate()
     logger.info(
         "KV pool: %s tokens. Up to %s tokens a request, %s tokens a step, %s requests at once",
         f"{limits.pool_tokens:,}",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxserve.models.residual import Residual
 from jaxserve.models.sharding import AXIS
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.interface import DenseOps, PackedWeight
@@ -12,12 +13,13 @@ from jaxserve.ops.interface import DenseOps, PackedWeight
 
 def add_shares(
     num_shards: int, ops: DenseOps, weight: PackedWeight, stream: Array, add: Callable
-) -> Array:
+) -> Residual:
     """`add(stream)` adds this device's share of a product. The result has every device's."""
-    if num_shards == 1:
-        return add(stream)
+    if num_shards == 1 and ops.float32_products:
+        return Residual(add(stream))
     sent_as = jnp.float32 if ops.float32_products else weight.dtype
-    return stream + lax.psum(add(jnp.zeros_like(stream)).astype(sent_as), AXIS).astype(stream.dtype)
+    update = add(jnp.zeros_like(stream)).astype(sent_as)
+    return Residual(stream, lax.psum(update, AXIS) if num_shards > 1 else update)
 
 
 def embed(spec: ModelSpec, ops: DenseOps, token_ids: Array, table: PackedWeight) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxserve.models import collectives
 from jaxserve.models.layer import Attend, Layer, Norm, ParameterSource, Projection, Step
+from jaxserve.models.residual import Residual
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.interface import DenseOps, LayerKV, LowRank
 
@@ -77,14 +78,14 @@ class Decoder(nnx.Module):
             if spec.family.scales_embedding:
                 x *= spec.hidden_size**0.5
             full, windowed = (Step.at(spec, positions, live, attend, w) for w in (False, True))
-        stream = [x]
+        residual, stream = Residual(x), [x]
         for index, layer in enumerate(self.layers):
             place = places[index] if places else Place(index, attend)
             step = windowed if layer.window else full
             step = step._replace(attend=place.attend, changes=changes[index] if changes else {})
-            x, pools[place.pool] = layer(x, pools[place.pool], step)
-            stream.append(x)
-        return Decoded(x, pools, stream)
+            residual, pools[place.pool] = layer(residual, pools[place.pool], step)
+            stream.append(residual.total())
+        return Decoded(stream[-1], pools, stream)
 
     def embed(self, token_ids: Array) -> Array:
         return collectives.embed(self.spec, self.ops, token_ids, self.ends.embedding.weight)

@@ -13,6 +13,7 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.layout import whole
 from jaxserve.models.parameters import Flat, check_params
 from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.rotary import Rotary
 from jaxserve.ops.xla import XlaDense
 
 
@@ -64,9 +65,11 @@ class _WithinRows:
         keys: Array,
         values: Array,
         *,
+        rotary: Rotary,
         scale: float,
         window: int | None,
     ) -> tuple[Array, None]:
+        queries, keys = rotary(queries), rotary(keys)
         _, kv_heads, size = keys.shape
         rows = len(queries) // self.length, self.length, kv_heads
         grouped = queries.reshape(*rows, -1, size)

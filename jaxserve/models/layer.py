@@ -10,9 +10,11 @@ from flax import nnx
 from jax import Array
 
 from jaxserve.models.collectives import add_shares
+from jaxserve.models.residual import Residual
 from jaxserve.models.sharding import AXIS
 from jaxserve.models.spec import Experts, ModelSpec
 from jaxserve.ops.interface import DenseOps, LayerKV, LowRank, PackedWeight
+from jaxserve.ops.rotary import Rotary
 
 ParameterSource = Callable[[str], Array]
 """Gives a canonical parameter by name. Each is asked for once, so it can be read on demand."""
@@ -28,7 +30,10 @@ _BIASES, _HEAD_NORMS = ("query_bias", "key_bias", "value_bias"), ("query_norm", 
 
 
 class Attend(Protocol):
-    """A pytree that adds keys and values to a layer's KV, and attends the queries to it."""
+    """A pytree that adds keys and values to a layer's KV, and attends the queries to it.
+
+    It first applies `rotary` to the queries and the keys.
+    """
 
     def __call__(
         self,
@@ -37,6 +42,7 @@ class Attend(Protocol):
         keys: Array,
         values: Array,
         *,
+        rotary: Rotary,
         scale: float,
         window: int | None,
     ) -> tuple[Array, LayerKV]: ...
@@ -99,6 +105,13 @@ class Norm(nnx.Module):
     def __call__(self, x: Array, live: Array) -> Array:
         return self.ops.rms_norm(x, self.scale[...], self.epsilon, live, self.offset)
 
+    def add(self, x: Residual, live: Array) -> tuple[Array, Array]:
+        """The stream with its update added, and the norm of that."""
+        if x.update is None:
+            return x.stream, self(x.stream, live)
+        scale = self.scale[...]
+        return self.ops.add_rms_norm(x.stream, x.update, scale, self.epsilon, live, self.offset)
+
     def named(self, name: str) -> dict[str, Array]:
         return {name: self.scale[...]}
 
@@ -111,11 +124,11 @@ class Output(nnx.Module):
         self.projection = Projection(ops, matrix, int8=spec.int8_weights, input_shards=self.shards)
         self.norm = nnx.data(None if scale is None else Norm(spec, ops, scale))
 
-    def __call__(self, x: Array, inputs: Array, live: Array, change: LowRank | None) -> Array:
+    def __call__(self, x: Array, inputs: Array, live: Array, change: LowRank | None) -> Residual:
         start, weight = jnp.zeros_like(x) if self.norm else x, self.projection.weight
         add = partial(self.ops.add_linear, x=inputs, weight=weight, live=live, low_rank=change)
         total = add_shares(self.shards, self.ops, weight, start, add)
-        return x + self.norm(total, live).astype(x.dtype) if self.norm else total
+        return Residual(x, self.norm(total.total(), live)) if self.norm else total
 
     def named(self, matrix: str, norm: str) -> dict[str, Array]:
         return self.projection.named(self.ops, matrix) | (
@@ -130,7 +143,7 @@ class Mlp(nnx.Module):
         scale = read("mlp_output_norm") if spec.family.has_output_norms else None
         self.down = Output(spec, ops, read("down"), scale)
 
-    def __call__(self, x: Array, inputs: Array, step: Step) -> Array:
+    def __call__(self, x: Array, inputs: Array, step: Step) -> Residual:
         change = step.changes.get("gate_up")
         gated = self.ops.gated_linear(
             inputs, self.gate_up.weight, step.live, change, self.activation
@@ -154,7 +167,7 @@ class Mixture(nnx.Module):
         self.gate_up = Projection(ops, *pair, gated=True, int8=int8)
         self.down = Projection(ops, read("expert_down"), int8=int8, input_shards=self.shards)
 
-    def __call__(self, x: Array, inputs: Array, step: Step) -> Array:
+    def __call__(self, x: Array, inputs: Array, step: Step) -> Residual:
         add = partial(
             self.ops.add_experts,
             x=inputs,
@@ -195,13 +208,21 @@ class Layer(nnx.Module):
         self.mlp = Mixture(spec, experts, ops, read) if experts else Mlp(spec, ops, read)
 
     @jax.jit  # Traced once for all the layers of a kind.
-    def __call__(self, x: Array, kv: LayerKV, step: Step) -> tuple[Array, LayerKV]:
+    def __call__(self, x: Residual, kv: LayerKV, step: Step) -> tuple[Residual, LayerKV]:
         with jax.named_scope("qkv"):
-            normed = self.attention_norm(x, step.live)
-        return self.transform(x, normed, kv, step)
+            stream, normed = self.attention_norm.add(x, step.live)
+        return self.transform(stream, normed, kv, step)
 
-    def heads(self, inputs: Array, step: Step) -> tuple[Array, Array, Array]:
-        """Queries, keys and values, each `[T, heads, D]`."""
+    def keys_and_values(self, inputs: Array, step: Step) -> tuple[Array, Array]:
+        """As the KV pool keeps them."""
+        _, keys, values = self._heads(inputs, step)
+        return self._rotary(step)(keys), values
+
+    def _rotary(self, step: Step) -> Rotary:
+        return Rotary(self.ops, step.cos, step.sin, step.live)
+
+    def _heads(self, inputs: Array, step: Step) -> tuple[Array, Array, Array]:
+        """Queries, keys and values before RoPE, each `[T, heads, D]`."""
         ops, live, size = self.ops, step.live, self.head_dim
         with jax.named_scope("qkv"):
             change = step.changes.get("query_key_value")
@@ -212,18 +233,20 @@ class Layer(nnx.Module):
                 num_heads = parts[index].shape[1] // size
                 parts[index] = norm(parts[index].reshape(-1, size), live * num_heads)
             queries, keys, values = (part.reshape(len(inputs), -1, size) for part in parts)
-        with jax.named_scope("rope"):
-            queries, keys = (ops.rotate(h, step.cos, step.sin, live) for h in (queries, keys))
         return queries, keys, values
 
-    def transform(self, x: Array, inputs: Array, kv: LayerKV, step: Step) -> tuple[Array, LayerKV]:
+    def transform(
+        self, x: Array, inputs: Array, kv: LayerKV, step: Step
+    ) -> tuple[Residual, LayerKV]:
         """Adds attention over `inputs` to the stream `x`, and then the MLP."""
-        heads = self.heads(inputs, step)
-        attended, kv = step.attend(kv, *heads, scale=self.scale, window=self.window)
+        heads, rotary = self._heads(inputs, step), self._rotary(step)
+        attended, kv = step.attend(kv, *heads, rotary=rotary, scale=self.scale, window=self.window)
         with jax.named_scope("attention_output"):
-            x = self.output(x, attended.reshape(len(x), -1), step.live, step.changes.get("output"))
+            change = step.changes.get("output")
+            residual = self.output(x, attended.reshape(len(x), -1), step.live, change)
         with jax.named_scope("mlp"):
-            return self.mlp(x, self.mlp_norm(x, step.live), step), kv
+            stream, normed = self.mlp_norm.add(residual, step.live)
+            return self.mlp(stream, normed, step), kv
 
     def parameters(self) -> dict[str, Array]:
         """What it read, unpacked."""

@@ -2,9 +2,8 @@
 
 import logging
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from itertools import product
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +11,19 @@ import numpy as np
 
 import pallas_kernels
 from jaxserve.errors import StartupError
-from jaxserve.ops.attention_case import AttentionCase
-from jaxserve.ops.choice_case import ChoiceCase
-from jaxserve.ops.dense_case import dense_error
-from jaxserve.ops.interface import AttentionOps, ChoiceOps, DenseOps, PageShape
+from jaxserve.ops.checks.faults import Kernel, Needs, find_fault
+from jaxserve.ops.checks.verdicts import Verdict, judge
+from jaxserve.ops.interface import AttentionOps, ChoiceOps, DenseOps
 from jaxserve.ops.pallas import PallasAttention, PallasChoice, PallasDense
 from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense
 
 logger = logging.getLogger(__name__)
 
 _BFLOAT16, _FLOAT32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
-_CHECK_TOLERANCE = 0.05  # Rounding to bfloat16 gives about 0.01; a wrong key gives about 1.
 _GPU_ITEMS_PER_PASS = 256
+_ATTENTION_KERNELS: tuple[Kernel, ...] = "mosaic", "triton"  # The faster first.
+TRITON_HELPERS: tuple[Kernel, ...] = "rope", "norm", "matmul", "sampling"
+"""The kernels that serve beside either of those."""
 
 
 @dataclass(frozen=True)
@@ -37,21 +37,21 @@ class Backend:
     kv_dtype: np.dtype | None = None
     """If KV is quantised."""
 
+    def __str__(self) -> str:
+        names = self.attention.name, self.dense.name, self.choice.name
+        is_fused = {
+            "RoPE": getattr(self.attention, "fuses_rope", False),
+            "norms": getattr(self.dense, "fuses_norm", False),
+        }
+        fused = " and ".join(name for name in is_fused if is_fused[name])
+        return "{} attention, {} matmuls and {} sampling".format(*names) + (
+            f", with fused {fused}" if fused else ""
+        )
+
     @property
     def is_interpreted(self) -> bool:
         """Its programs may then call back into Python, and can't be stored."""
         return getattr(self.attention, "interpret", False)
-
-
-class Needs(NamedTuple):
-    """What a model asks of the kernels."""
-
-    num_heads: int
-    page: PageShape
-    window: int | None = None
-    kv_dtype: np.dtype | None = None
-    matmul_kernel: bool = False
-    """For int8 weights or experts."""
 
 
 def choose_backend(
@@ -65,32 +65,41 @@ def choose_backend(
         raise StartupError(f"attention_backend {name!r} needs bfloat16; float32 runs on 'xla'")
     choose = _choose_for_cpu if device.platform == "cpu" else _choose_for_gpu
     backend = replace(choose(device, dtype, name, needs), kv_dtype=needs.kv_dtype)
-    logger.info(
-        "Backend: %s attention, %s matmuls and %s sampling, in %s on %s",
-        backend.attention.name,
-        backend.dense.name,
-        backend.choice.name,
-        backend.dtype,
-        device.device_kind,
-    )
+    logger.info("Backend: %s, in %s on %s", backend, backend.dtype, device.device_kind)
     return backend
 
 
-def gpu_backend(attention: AttentionOps, choice: ChoiceOps, dtype: np.dtype = _BFLOAT16) -> Backend:
-    return Backend(attention, XlaDense(float32_products=False), choice, dtype)
+def gpu_backend(
+    kernels: Collection[Kernel], dtype: np.dtype = _BFLOAT16, interpret: bool = False
+) -> Backend:
+    """Plain XLA does the work of any kernel that is left out."""
+    attention: AttentionOps = XlaAttention(_GPU_ITEMS_PER_PASS)
+    if "mosaic" in kernels:
+        attention = PallasAttention("mosaic", interpret, fuses_rope="rope" in kernels)
+    elif "triton" in kernels:
+        attention = PallasAttention("triton", interpret, fuses_rope="rope" in kernels)
+    dense = PallasDense(
+        name="triton" if "matmul" in kernels else "xla",
+        interpret=interpret,
+        fuses_norm="norm" in kernels,
+        multiplies="matmul" in kernels,
+    )
+    choice = PallasChoice(interpret=interpret) if "sampling" in kernels else XlaChoice()
+    return Backend(attention, dense, choice, dtype)
 
 
 def _choose_for_cpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> Backend:
-    if name in ("mosaic", "triton"):
+    if name in _ATTENTION_KERNELS:
         # Its interpreted warpgroups wait for each other on XLA's threads, and would deadlock.
         if name == "mosaic" and int(os.environ.get("PJRT_NPROC") or _usable_cores()) < 4:
             raise StartupError(
                 "interpreting 'mosaic' on under 4 cores needs PJRT_NPROC=4 to be set"
             )
-        logger.warning("There is no GPU, so the %s kernel is interpreted, very slowly", name)
-        kernel = PallasAttention("mosaic" if name == "mosaic" else "triton", interpret=True)
-        attention = _first_sound([kernel], device, needs, may_fall_back=False)
-        return Backend(attention, XlaDense(), PallasChoice(interpret=True), _BFLOAT16)
+        logger.warning("There is no GPU, so the %s backend is interpreted, very slowly", name)
+        kernel: Kernel = "mosaic" if name == "mosaic" else "triton"
+        if fault := find_fault(kernel, needs, interpret=True):
+            raise StartupError(f"attention_backend {name!r} {fault}")
+        return gpu_backend([kernel, *_helpers(needs)], interpret=True)
     if name != "xla" and dtype != "float32":
         from jaxserve.ops import cpu
 
@@ -118,84 +127,44 @@ def _choose_for_gpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> 
     if name == "cpu":
         raise StartupError("attention_backend 'cpu' needs JAX on the CPU: set JAX_PLATFORMS=cpu")
     capability = float(getattr(device, "compute_capability", 0))
-    choice = _sound_choice(device) if name != "xla" and capability >= 8 else XlaChoice()
-    if dtype == "float32" or (dtype == name == "auto" and capability < 8):
-        return gpu_backend(XlaAttention(_GPU_ITEMS_PER_PASS), choice, _FLOAT32)
+    is_float32 = dtype == "float32" or (dtype == name == "auto" and capability < 8)
     suits_card = {
         "mosaic": capability == 9 and pallas_kernels.mosaic_available(),
         "triton": capability >= 8,
     }
-    kernels = [
+    candidates = [
         kernel
-        for kernel in (PallasAttention("mosaic"), PallasAttention("triton"))
-        if name == kernel.name or (name == "auto" and suits_card[kernel.name])
+        for kernel in _ATTENTION_KERNELS
+        if name == kernel or (name == "auto" and not is_float32 and suits_card[kernel])
     ]
-    attention = _first_sound(kernels, device, needs, may_fall_back=name == "auto")
-    backend = gpu_backend(attention, choice)
-    if needs.matmul_kernel and name != "xla" and capability >= 8:
-        return replace(backend, dense=_sound_dense(device) or backend.dense)
-    return backend
+    helpers = _helpers(needs) if name != "xla" and capability >= 8 else []
+    if is_float32:
+        helpers = [kernel for kernel in helpers if kernel == "sampling"]
+
+    verdicts = judge(device, candidates[:1] + helpers, needs)
+    if name in _ATTENTION_KERNELS:
+        verdicts[candidates[0]] = _insist_on(candidates[0], verdicts[candidates[0]], device, needs)
+    if len(candidates) > 1 and verdicts[candidates[0]].fault:
+        verdicts |= judge(device, candidates[1:], needs)
+    for kernel, verdict in verdicts.items():
+        if verdict.fault:
+            again = "" if verdict.is_clear else ". The next start tries it again"
+            message = "THE %s KERNEL IS OFF, and a slower way serves: it %s%s"
+            logger.error(message, kernel, verdict.fault, again)
+    sound = [kernel for kernel, verdict in verdicts.items() if not verdict.fault]
+    return gpu_backend(sound, _FLOAT32 if is_float32 else _BFLOAT16)
 
 
-def _sound_dense(device: jax.Device) -> DenseOps | None:
-    with jax.default_device(device):
-        try:
-            if (error := dense_error(kernel := PallasDense())) <= _CHECK_TOLERANCE:
-                return kernel
-            fault = f"differs from the reference by {error:.3g}"
-        except Exception as failure:
-            fault = _describe(failure)
-    logger.error("THE matmul KERNEL IS OFF, and plain XLA multiplies: it %s", fault)
-    return None
+def _helpers(needs: Needs) -> list[Kernel]:
+    is_useless = {"matmul": not needs.matmul_kernel, "rope": needs.kv_dtype is not None}
+    return [kernel for kernel in TRITON_HELPERS if not is_useless.get(kernel)]
 
 
-def _sound_choice(device: jax.Device) -> ChoiceOps:
-    kernel = PallasChoice()
-    with jax.default_device(device):
-        # Large enough that a row is several pieces, and a piece several steps.
-        case = ChoiceCase.random(live=120, vocab_size=9001, padding=8)
-        try:
-            if not (wrong := case.wrong_rows(kernel)):
-                return kernel
-            fault = f"differs from the reference in {wrong} rows"
-        except Exception as failure:
-            fault = _describe(failure)
-    logger.error("THE verify KERNEL IS OFF, and plain XLA samples: it %s", fault)
-    return XlaChoice()
-
-
-def _first_sound(
-    kernels: list[PallasAttention],
-    device: jax.Device,
-    needs: Needs,
-    may_fall_back: bool,
-) -> AttentionOps:
-    for kernel in kernels:
+def _insist_on(kernel: Kernel, verdict: Verdict, device: jax.Device, needs: Needs) -> Verdict:
+    """A card may admit no second process. A kernel that was named is then tried in this one."""
+    if not verdict.was_tried:
         with jax.default_device(device):
-            fault = _find_fault(kernel, needs)
-        if fault is None:
-            return kernel
-        if not may_fall_back:
-            raise StartupError(f"attention_backend {kernel.name!r} {fault}")
-        logger.error("THE %s KERNEL IS OFF, and a slower one serves: it %s", kernel.name, fault)
-    return XlaAttention(_GPU_ITEMS_PER_PASS)
-
-
-def _find_fault(kernel: AttentionOps, needs: Needs) -> str | None:
-    """Decodes alone, then mixed with prefills: a kernel may tile the two differently."""
-    # The interpreter is slow, and would only repeat the tests.
-    is_interpreted = getattr(kernel, "interpret", False)
-    cases = [([1], [3])] if is_interpreted else [([1, 1], [1500, 3]), ([1, 150, 9], [77, 300, 9])]
-    for lengths, window in product(cases, {None, needs.window}):
-        case = AttentionCase.random(*lengths, needs.num_heads, needs.page, stored_as=needs.kv_dtype)
-        try:
-            error = np.abs(case.run(kernel, window) - case.expected(window)).max()
-        except Exception as failure:  # Lowering, ptxas and the driver each raise their own.
-            return _describe(failure)
-        if not error <= _CHECK_TOLERANCE:
-            return f"differs from the reference by {error:.3g}"
-    return None
-
-
-def _describe(failure: Exception) -> str:
-    return f"failed to compile or run: {' '.join(str(failure).split())[:500]}"
+            verdict = Verdict(find_fault(kernel, needs))
+    if verdict.fault:
+        raise StartupError(f"attention_backend {kernel!r} {verdict.fault}")
+    return verdict

@@ -14,6 +14,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxserve.ops.rotary import Rotary
+
 LayerKV = Any
 """One layer's pages: a pytree, private to its backend, whose leaves all lead with the page axis."""
 
@@ -45,6 +47,11 @@ class AttentionOps(Protocol):
 
     def write_kv(self, kv: LayerKV, keys: Array, values: Array, slots: Array) -> LayerKV:
         """Store `[T, kv_heads, D]` in place at `slots`: page * page size + offset; -1 skips."""
+
+    def rotate_and_write(
+        self, kv: LayerKV, queries: Array, keys: Array, values: Array, rotary: Rotary, slots: Array
+    ) -> tuple[Array, LayerKV]:
+        """The rotated queries, and the pages after `write_kv` of the rotated keys."""
 
     def attend(
         self,
@@ -121,6 +128,11 @@ class DenseOps(Protocol):
     ) -> Array:
         """Multiplies by `offset + scale`, added in float32."""
 
+    def add_rms_norm(
+        self, x: Array, update: Array, scale: Array, epsilon: float, live: Array, offset: float = 0
+    ) -> tuple[Array, Array]:
+        """`x + update` in float32, and its `rms_norm`."""
+
     def rotate(self, x: Array, cos: Array, sin: Array, live: Array) -> Array:
         """RoPE on `[T, heads, D]`, pairing dimension i with i + D/2, by float32 `[T, D/2]`."""
 
@@ -177,6 +189,16 @@ class Truncation(NamedTuple):
     top_p: Array  # 1 is off; a share of what the other two leave
 
 
+class Summary(NamedTuple):
+    """What logprobs need of each row of logits."""
+
+    log_normalizer: Array  # float32[R]: the row's `logsumexp`
+    num_higher: Array  # int32[R]: how many logits exceed the chosen token's
+    chosen: Array  # float32[R]: that token's logit
+    top_logits: Array  # float32[R, k], from the highest down
+    top_ids: Array  # int32[R, k]; ties go to the lower id
+
+
 class ChoiceOps(Protocol):
     """From float32 logits `[R, V]`, which may hold -inf, to tokens. Temperature 0 is greedy."""
 
@@ -194,8 +216,8 @@ class ChoiceOps(Protocol):
         Every row gives an id within the vocabulary, whatever it holds.
         """
 
-    def log_normalizer(self, logits: Array, live: Array) -> Array:
-        """`logsumexp` of each row."""
+    def summarize(self, logits: Array, token_ids: Array, k: int, is_wanted: Array) -> Summary:
+        """For a chosen token of each row. The results of unwanted rows are unspecified."""
 
     def verify(
         self,

@@ -29,7 +29,7 @@ class Adapters:
             executor.programs["load_adapter"] = Program(
                 partial(_load, model), {1: blank}, updates=("adapters",)
             )
-            executor.allocate("adapters", lambda: {"adapters": _blank(model, blank[1])}, lasts=True)
+            executor.declare("adapters", lambda: {"adapters": _blank(model, blank[1])}, lasts=True)
 
     def load(self, slot: int, adapter: Adapter) -> None:
         self._executor.execute(Command("load_adapter", 1, self._payload(slot, adapter)))

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -26,12 +25,6 @@ logger = logging.getLogger(__name__)
 
 _WHOLE, _SPLIT = jax.P(), jax.P(AXIS)
 _SPLIT_STATE = ("weights", "adapters", "kv")
-# With the last three, which XLA leaves out by default, each program is one CUDA graph.
-_GPU_OPTIONS = {
-    "xla_gpu_enable_command_buffer": (
-        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE,COLLECTIVES"
-    )
-}
 
 
 @dataclass(frozen=True)
@@ -49,6 +42,8 @@ class Program:
     takes: Any = _WHOLE
     gives: Any = _WHOLE
     """How the payload and the result are split, as `shard_map`'s specs."""
+    is_served: bool = True
+    """False for one that only the Python API launches, and a server needn't wait for."""
 
 
 class Command(NamedTuple):
@@ -59,7 +54,9 @@ class Command(NamedTuple):
 
 
 class Executor:
-    def __init__(self, mesh: Mesh, facts: object = None) -> None:
+    def __init__(
+        self, mesh: Mesh, facts: object = None, compiler_options: dict[str, Any] | None = None
+    ) -> None:
         """With `facts`, which is all that its programs depend on, it keeps them on disk."""
         self.mesh, self.is_cpu = mesh, mesh.devices.flat[0].platform == "cpu"
         self.sharding = NamedSharding(mesh, _WHOLE)
@@ -69,10 +66,11 @@ class Executor:
         """Commands that each host carries out in Python, on one array of integers."""
         self.programs: dict[str, Program] = {}
         self.state: dict[str, Any] = {}
-        self._cache = ProgramCache(mesh, facts)
+        self._cache, self._compiler_options = ProgramCache(mesh, facts), compiler_options
         self._is_warm = False
         self._compiled: dict[tuple[str, int], Compiled] = {}
-        self._scratch: dict[tuple[str, ...], Callable[[], dict[str, Any]]] = {}
+        self._allocators: dict[tuple[str, ...], Callable[[], dict[str, Any]]] = {}
+        self._scratch: list[str] = []
 
     @property
     def num_compiled(self) -> int:
@@ -89,17 +87,26 @@ class Executor:
         specs = {name: sharding.spec for name, sharding in shardings.items()}
         return jax.jit(on_each_device(create, self.mesh, (), specs), out_shardings=shardings)
 
-    def allocate(
-        self, name: str, create: Callable[[], dict[str, Any]], lasts: bool = False
-    ) -> None:
-        """Unless it `lasts`, the state is of no use while the engine is idle, but as a cache."""
+    def declare(self, name: str, create: Callable[[], dict[str, Any]], lasts: bool = False) -> None:
+        """Adds state that has only its shapes until `allocate`.
+
+        Unless it `lasts`, the state is of no use while the engine is idle, but as a cache.
+        """
         prepared = self._cache.prepare(
             f"allocate_{name}", (), lambda: self.allocator(create).lower()
         )
-        allocate = prepared()
-        self.state |= (created := allocate())
+        allocator = prepared()
+        self.state |= (shapes := allocator.out_info)
+        self.release(shapes)
+        self._allocators[tuple(shapes)] = allocator
         if not lasts:
-            self._scratch[tuple(created)] = allocate
+            self._scratch += shapes
+
+    def allocate(self) -> None:
+        """Gives memory to all declared state that has none."""
+        for names, allocator in self._allocators.items():
+            if not any(isinstance(x, jax.Array) for x in jax.tree.leaves(self.state[names[0]])):
+                self.state |= allocator()
 
     def release(self, names: Iterable[str] | None = None) -> None:
         """Frees state, by default all that doesn't last. Its shapes stay, to compile against."""
@@ -109,12 +116,8 @@ class Executor:
                 array.block_until_ready().delete()
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding_of(name))
 
-        for name in chain.from_iterable(self._scratch) if names is None else names:
+        for name in self._scratch if names is None else names:
             self.state[name] = jax.tree.map(partial(free, name), self.state[name])
-
-    def reallocate(self) -> None:
-        for allocate in self._scratch.values():
-            self.state |= allocate()
 
     def execute(self, command: Command) -> Any:
         """Launches the command on every host, and returns its result without waiting for it."""
@@ -152,22 +155,24 @@ class Executor:
             on_each_device(run, self.mesh, (program.takes, read, updated), gives),
             donate_argnums=2,
             out_shardings=jax.tree.map(partial(NamedSharding, self.mesh), gives),
-            compiler_options=None if self.is_cpu else _GPU_OPTIONS,
+            compiler_options=self._compiler_options,
         )
         return jitted.lower(command.payload, reads, updates)
 
     def warm_up(self) -> None:
-        """Compile every program at every size, and run each once. Call it before any request."""
-        self.compile_all()
-        for command in self._idle_commands():
+        """Compile all that a server needs, and run each once. Call it before any request."""
+        self.compile_all(served_only=True)
+        for command in self.idle_commands(served_only=True):
             self.execute_here(command)
         jax.block_until_ready(self.state)
         self._is_warm = True
 
-    def compile_all(self) -> None:
-        if not (commands := [c for c in self._idle_commands() if c[:2] not in self._compiled]):
+    def compile_all(self, served_only: bool = False, threads: int | None = None) -> None:
+        """Every program at every size. By default, on a thread for each core."""
+        commands = [c for c in self.idle_commands(served_only) if c[:2] not in self._compiled]
+        if not commands:
             return
-        pool = ThreadPoolExecutor(os.cpu_count())
+        pool = ThreadPoolExecutor(threads or os.cpu_count())
         with progress_bar("Compiling", len(commands)) as advance, ExitStack() as on_exit:
             on_exit.callback(pool.shutdown, cancel_futures=True)  # Ctrl-C needn't wait for them.
             # Lowering holds the interpreter's lock, and compiling doesn't.
@@ -177,7 +182,7 @@ class Executor:
                 advance(1)
 
     def close(self) -> None:
-        for held in (self.state, self.programs, self.routines, self._compiled, self._scratch):
+        for held in (self.state, self.programs, self.routines, self._compiled, self._allocators):
             held.clear()
 
     def _prepare(self, command: Command) -> Callable[[], Compiled]:
@@ -186,9 +191,10 @@ class Executor:
         name = f"{command.program}_{command.size}"
         return self._cache.prepare(name, (command.payload, state), partial(self.lower, command))
 
-    def _idle_commands(self) -> list[Command]:
+    def idle_commands(self, served_only: bool) -> list[Command]:
         return [
             Command(name, size, payload)
             for name, program in self.programs.items()
+            if program.is_served or not served_only
             for size, payload in program.idle_payloads.items()
         ]

@@ -7,6 +7,8 @@ import numpy as np
 from jaxserve.config import EngineConfig
 from jaxserve.models.spec import ModelSpec
 from jaxserve.runner.adapters import adapted_shapes
+from jaxserve.sampling.groups import GROUP_ROWS
+from jaxserve.sampling.masks import mask_bytes
 
 _HEAD_ALIGNMENT = 16  # Of the CPU kernels. The GPU kernels take only multiples of it.
 
@@ -36,12 +38,21 @@ def adapter_bytes(config: EngineConfig, spec: ModelSpec, dtype: np.dtype, budget
     return spec.num_layers * width * config.max_lora_rank * dtype.itemsize + budget * activations
 
 
-def working_bytes(spec: ModelSpec, dtype: np.dtype, budget: int, num_picks: int) -> int:
-    """An upper bound on what the programs and the requests' rows take, beside weights and KV."""
+def activation_bytes(spec: ModelSpec, dtype: np.dtype, budget: int) -> int:
+    """An upper bound on what a forward pass and the requests' rows take, beside weights and KV."""
     own = spec.share
     attention_width = (own.num_heads + 2 * own.num_kv_heads) * own.head_dim
     per_token = 16 * spec.hidden_size + 4 * dtype.itemsize * (own.mlp_size + attention_width)
     if experts := own.experts:  # With the tiles' padding, half as much again.
         per_token += 6 * experts.top_k * (3 * experts.mlp_size + 2 * spec.hidden_size)
-    per_pick = (11 + 24) * spec.vocab_size  # Token tables and masks, and copies of the logits.
-    return budget * per_token + num_picks * per_pick
+    return budget * per_token
+
+
+def sampling_bytes(vocab_size: int, num_requests: int, num_rows: int, copies: int = 1) -> int:
+    """The requests' token tables, and the masks and that many `copies` of the rows of logits."""
+    tables = 8 * num_requests * vocab_size
+    rows = num_rows * (4 * copies * vocab_size + mask_bytes(vocab_size))
+    group = (
+        24 * min(GROUP_ROWS, num_rows) * vocab_size
+    )  # Its tables, and its logits as they change.
+    return tables + rows + group

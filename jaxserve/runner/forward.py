@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxserve.models.decoder import Place
 from jaxserve.ops.interface import AttentionOps, LayerKV, RaggedBatch
+from jaxserve.ops.rotary import Rotary
 from jaxserve.runner.adapters import Factors, changes_of
 from jaxserve.runner.batch import BatchLayout
 from jaxserve.runner.layer_groups import place_layers
@@ -32,11 +33,11 @@ class PagedAttend:
         keys: Array,
         values: Array,
         *,
+        rotary: Rotary,
         scale: float,
         window: int | None,
     ) -> tuple[Array, LayerKV]:
-        with jax.named_scope("write_kv"):
-            kv = self.ops.write_kv(kv, keys, values, self.slots)
+        queries, kv = self.ops.rotate_and_write(kv, queries, keys, values, rotary, self.slots)
         with jax.named_scope("attention"):
             attend = partial(self.ops.attend, scale=scale, window=window, causal=self.causal)
             return attend(queries, kv, self.batch), kv

@@ -16,7 +16,10 @@ class HiddenStates:
     def __init__(self, executor: Executor, model: Model, size: int) -> None:
         self._executor, self._size = executor, size
         executor.programs["hidden_states"] = Program(
-            partial(_normed, model), {size: np.zeros(size, np.int32)}, reads=("weights", "trace")
+            partial(_normed, model),
+            {size: np.zeros(size, np.int32)},
+            reads=("weights", "trace"),
+            is_served=False,
         )
 
     def read(self, plan: StepPlan) -> list[Array]:

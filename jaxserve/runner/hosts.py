@@ -54,8 +54,7 @@ class Hosts:
     ) -> DeviceMemory:
         """All must compile the same programs. Gives the least memory that any of them has."""
         facts = asdict(config) | {"model": model, "tokenizer": None, "jaxserve": VERSION}
-        kernels = backend.attention, backend.dense, backend.choice
-        facts |= {"jax": jax.__version__, "backend": [kernel.name for kernel in kernels]}
+        facts |= {"jax": jax.__version__, "backend": str(backend)}
         store, wait = shared_store(), 1000 * _JOIN_SECONDS
         store.key_value_set(f"jaxserve/host/{self.rank}", json.dumps([facts, memory], default=str))
         told = [store.blocking_key_value_get(f"jaxserve/host/{n}", wait) for n in range(self.count)]

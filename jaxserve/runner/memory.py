@@ -1,6 +1,5 @@
 """How much memory a device has, and how much of it is taken."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,10 +8,13 @@ import jax
 import psutil
 
 from jaxserve.errors import StartupError
+from jaxserve.ops.cuda_driver import CardMemory, card_memory
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_XLA_DEFAULT_FRACTION = 0.75
 _HEADROOM = 0.02
+
+OUTSIDE_POOL = 768 * 2**20
+"""For cuBLAS, CUDA graphs and the programs' code, which take a card's memory past JAX."""
 
 
 class DeviceMemory(NamedTuple):
@@ -23,9 +25,15 @@ class DeviceMemory(NamedTuple):
     """What this process may still allocate."""
 
 
-def allocator_share(utilization: float) -> float:
-    """JAX's allocator refuses to pass its share, so that must leave room for fragmentation."""
-    return utilization + min(_HEADROOM, (1 - utilization) / 2)
+def allocator_share(utilization: float, card: CardMemory | None = None) -> float:
+    """The share of a card that JAX should reserve, which it takes at once and never passes.
+
+    It has room for fragmentation, and leaves what other processes hold and `OUTSIDE_POOL`.
+    """
+    share = utilization + min(_HEADROOM, (1 - utilization) / 2)
+    if card is None:
+        return share
+    return max((min(share * card.total, card.free) - OUTSIDE_POOL) / card.total, _HEADROOM)
 
 
 def measure_host() -> DeviceMemory:
@@ -46,13 +54,13 @@ def measure_devices(devices: Sequence[jax.Device]) -> DeviceMemory:
 def measure_device(device: jax.Device) -> DeviceMemory:
     if device.platform == "cpu":
         return measure_host()
-    stats = device.memory_stats()
+    jax.device_put(0, device).block_until_ready()  # JAX takes its pool at the first array.
+    stats, card = device.memory_stats(), card_memory(device.local_hardware_id)
     if not stats:
         raise StartupError("can't measure the GPU's memory: unset XLA_PYTHON_CLIENT_ALLOCATOR")
-    # JAX reports only the share of the card that its allocator was given.
-    names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-    fraction = float(next(filter(None, map(os.environ.get, names)), _XLA_DEFAULT_FRACTION))
-    limit = stats["bytes_limit"]
-    return DeviceMemory(
-        device.device_kind, False, int(limit / fraction), limit - stats["bytes_in_use"]
-    )
+    if card is None:
+        raise StartupError("can't measure the GPU's memory: NVIDIA's driver does not answer")
+    pool = stats.get("pool_bytes", stats["bytes_limit"])
+    beyond_pool = min(card.free, stats["bytes_limit"] - pool + OUTSIDE_POOL)
+    free = pool - stats["bytes_in_use"] + beyond_pool
+    return DeviceMemory(device.device_kind, False, card.total, free)

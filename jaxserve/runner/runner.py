@@ -13,7 +13,7 @@ from jaxserve.models.adapter import Adapter
 from jaxserve.runner import rows
 from jaxserve.runner.adapters import Adapters
 from jaxserve.runner.batch import BatchLayout
-from jaxserve.runner.buckets import row_buckets, token_buckets
+from jaxserve.runner.buckets import row_buckets, scored_rows, token_buckets
 from jaxserve.runner.executor import Command, Executor, Program
 from jaxserve.runner.forward import Trace, forward
 from jaxserve.runner.guidance import Guidance
@@ -41,8 +41,7 @@ class Runner:
         self.token_buckets = token_buckets(limits.max_num_batched_tokens, *device)
         self._pick_buckets = row_buckets(limits.max_picks, *device)
         self.request_buckets = row_buckets(limits.max_num_seqs, *device)
-        # Prompt logprobs go a few rows at a time, so that their memory is bounded.
-        self._score_size = 32 if is_cpu else 256
+        self._score_size = scored_rows(is_cpu)
         self.layouts = {n: BatchLayout(n, limits) for n in self.token_buckets.sizes}
         executor.programs |= self._programs(max_logprobs, reports_as_sampled)
         self._guidance = Guidance(executor, model.spec.vocab_size, limits.max_drafts > 0)
@@ -51,7 +50,7 @@ class Runner:
         self.weights = Weights(executor, model)
         self.weight_version = 0
         self._previous: LaunchedStep | None = None
-        executor.allocate("state", self._blank_state)
+        executor.declare("state", self._blank_state)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         execute, start_time = self.executor.execute, time.monotonic()

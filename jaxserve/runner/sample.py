@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.ops.acceptance import NO_DRAFT
+from jaxserve.ops.acceptance import NO_DRAFT, accepted_lengths
 from jaxserve.runner.forward import Trace
 from jaxserve.runner.model import Model
 from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW, Rows
 from jaxserve.sampling.adjustments import TokenTables, adjust, count_drafts
 from jaxserve.sampling.choice import as_sampled, choose
+from jaxserve.sampling.groups import replace_rows
 from jaxserve.sampling.logprobs import pack_scores, pack_without_scores
 from jaxserve.sampling.masks import apply_masks
 from jaxserve.sampling.settings import Settings
@@ -45,33 +46,41 @@ def sample(
     settings = jax.tree.map(lambda column: column[row], all_settings)
     hidden = trace.hidden[picks]
     logits = model.decoder(weights).head(hidden, live)
+    is_adjusted = is_live & (settings.is_adjusted | settings.is_guided)
+    wants_logprobs = is_live & settings.wants_logprobs
 
     @jax.named_scope("adjust")
-    def adjusted() -> Array:
-        own = jax.tree.map(lambda table: table[row], tables)
-        own = count_drafts(own, inputs, depths, model.limits.max_drafts)
-        changed = adjust(logits, own, settings, positions)
-        return apply_masks(changed, logits, masks[:size], settings.is_guided)
+    def adjusted(group: Array) -> tuple[Array, Settings]:
+        own_settings = jax.tree.map(lambda column: column[group], settings)
+        own_tables = jax.tree.map(lambda table: table[row[group]], tables)
+        own_tables = count_drafts(own_tables, group, inputs, depths, model.limits.max_drafts)
+        changed = adjust(logits[group], own_tables, own_settings, positions[group])
+        masked = apply_masks(changed, logits[group], masks[group], own_settings.is_guided)
+        return masked, own_settings
 
-    # Options cost nothing in a step where no request uses them. Logits that passed through a
-    # branch would be copied, so each branch makes its own choice.
-    is_adjusted = (is_live & (settings.is_adjusted | settings.is_guided)).any()
-    token_ids, accepted = lax.cond(
-        is_adjusted,
-        lambda: choose(ops, adjusted(), settings, positions, drafts, live),
-        lambda: choose(ops, logits, settings, positions, drafts, live),
-    )
+    def draw_adjusted(group: Array, count: Array) -> Array:
+        return choose(ops, *adjusted(group), positions[group], drafts[group], count)[0]
 
-    def reported() -> Array:
-        if not reports_as_sampled:
-            return logits
-        return as_sampled(ops, lax.cond(is_adjusted, adjusted, lambda: logits), settings, live)
+    # Options cost only the rows that use them. Those pass for greedy here, and are drawn again.
+    plain = settings._replace(temperature=jnp.where(is_adjusted, 0, settings.temperature))
+    token_ids, accepted = choose(ops, logits, plain, positions, drafts, live)
+    token_ids = replace_rows(token_ids, is_adjusted, draw_adjusted)
+    accepted = jnp.where(is_adjusted, accepted_lengths(token_ids, drafts), accepted)
 
-    result = lax.cond(
-        (is_live & settings.wants_logprobs).any(),
-        lambda: pack_scores(ops, reported(), token_ids, max_logprobs, live),
-        lambda: pack_without_scores(token_ids, max_logprobs),
-    )
+    def score_as_sampled(group: Array, count: Array) -> Array:
+        sampled = as_sampled(ops, *adjusted(group), count)
+        is_wanted = jnp.arange(len(group)) < count
+        return pack_scores(ops, sampled, token_ids[group], max_logprobs, is_wanted)
+
+    unscored = pack_without_scores(token_ids, max_logprobs)
+    if reports_as_sampled:
+        result = replace_rows(unscored, wants_logprobs, score_as_sampled)
+    else:
+        result = lax.cond(
+            wants_logprobs.any(),
+            lambda: pack_scores(ops, logits, token_ids, max_logprobs, wants_logprobs),
+            lambda: unscored,
+        )
 
     accepted = accepted[index - depths]
     is_kept, last = depths <= accepted, jnp.where(depths == accepted, row, NO_ROW)
@@ -80,12 +89,11 @@ def sample(
         num_computed=rows.num_computed.at[last].set(positions, mode="drop"),
         tokens=rows.tokens.at[last, :FIRST_DRAFT].set(last_two, mode="drop"),
     )
-    counts = tables.output_counts.at[row, token_ids].add(is_kept.astype(jnp.int32), mode="drop")
     # Finite weights turn a finite state into finite logits, and this saves a pass over those.
     is_sound = jnp.isfinite(hidden).all(axis=1) & jnp.isfinite(logits[index, token_ids])
     outcomes = jnp.where(is_sound, token_ids, BROKEN)
     result = result.at[:, 0].set(jnp.where(is_kept, outcomes, REJECTED))
-    return rows, tables._replace(output_counts=counts), result
+    return rows, tables.with_outputs(row, token_ids, is_kept), result
 
 
 def score(
@@ -94,4 +102,5 @@ def score(
     """Logprobs of up to `size` prompt tokens. The payload is (first batch token, count, *ids)."""
     first, live, token_ids = payload[0], payload[1], payload[2:]
     logits = model.decoder(weights).head(trace.hidden[first + jnp.arange(size)], live)
-    return (pack_scores(model.backend.choice, logits, token_ids, max_logprobs, live),)
+    is_live = jnp.arange(size) < live
+    return (pack_scores(model.backend.choice, logits, token_ids, max_logprobs, is_live),)

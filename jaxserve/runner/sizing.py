@@ -1,5 +1,7 @@
 """Settles the sizes that settings leave open, from the model's shape and the device's memory."""
 
+import math
+import os
 from bisect import bisect_right
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
@@ -11,14 +13,21 @@ from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import StartupError
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.quantize import kv_dtype
-from jaxserve.runner.footprint import adapter_bytes, layer_kv_bytes, weight_bytes, working_bytes
+from jaxserve.runner.buckets import scored_rows
+from jaxserve.runner.footprint import (
+    activation_bytes,
+    adapter_bytes,
+    layer_kv_bytes,
+    sampling_bytes,
+    weight_bytes,
+)
 from jaxserve.runner.host_pool import STAGING_BYTES
 from jaxserve.runner.layer_groups import choose_window_groups, group_size
-from jaxserve.runner.memory import DeviceMemory, measure_host
+from jaxserve.runner.memory import OUTSIDE_POOL, DeviceMemory, measure_host
 
 _GIB = 2**30
 _CPU_POOL_SHARE = 0.1
-_GPU_RESERVE = _GIB  # For cuBLAS, CUDA graphs and the allocator's gaps.
+_GPU_RESERVE = OUTSIDE_POOL + _GIB // 4  # The rest is for the allocator's gaps.
 _LEAST_STEP_DRAFTS = 384
 
 
@@ -52,6 +61,7 @@ class Sizing:
     memory: DeviceMemory
     favours_latency: bool
     companion: Companion = Companion()  # noqa: RUF009  It is immutable.
+    samples_in_xla: bool = False
 
     @cached_property
     def without_pool(self) -> Limits:
@@ -63,7 +73,7 @@ class Sizing:
     def footprint(self) -> Footprint:
         spec, dtype, companion = self.spec, self.dtype, self.companion
         budget = self.without_pool.max_num_batched_tokens
-        working = working_bytes(spec, dtype, budget, self.without_pool.max_picks)
+        working = activation_bytes(spec, dtype, budget) + self.sampling_reserve
         working += 2 * STAGING_BYTES if self.config.kv_offloading_size else 0
         tapped = 8 * budget * len(companion.taps) * spec.hidden_size
         return Footprint(
@@ -72,6 +82,26 @@ class Sizing:
             adapters=adapter_bytes(self.config, spec, dtype, budget),
             working=working + (0 if self.memory.is_cpu else _GPU_RESERVE),
         )
+
+    @property
+    def sampling_reserve(self) -> int:
+        # Each of these makes up to two more arrays of the logits' size.
+        copiers = self.samples_in_xla, self.spec.num_shards > 1, self.companion.spec is not None
+        limits = self.without_pool
+        rows = max(limits.max_picks, scored_rows(self.memory.is_cpu))
+        return sampling_bytes(self.spec.vocab_size, limits.max_num_seqs, rows, 1 + 2 * sum(copiers))
+
+    @property
+    def compile_threads(self) -> int:
+        """How many programs a GPU can autotune at once, before the KV pool is allocated.
+
+        Each copies the operands of the product that it is timing, and keeps results to compare.
+        """
+        footprint = self.footprint
+        shapes = self.spec.share.parameter_shapes().values()
+        each = 4 * max(map(math.prod, shapes)) * self.dtype.itemsize + footprint.working
+        spare = self.memory.free - footprint.weights - footprint.drafter
+        return min(max(spare // each, 1), os.cpu_count() or 1)
 
     @property
     def block_bytes(self) -> int:

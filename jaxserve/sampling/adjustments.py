@@ -9,19 +9,20 @@ from jax import Array
 from jaxserve.sampling.settings import Settings
 from jaxserve.scheduler import Request
 
+_IS_STOP, _IN_PROMPT, _ONE_OUTPUT = 1, 2, 4
+
 
 class TokenTables(NamedTuple):
     """Each field ends in a vocabulary axis, so that no list in a request has a length limit."""
 
     bias: Any
     """-inf where a token isn't allowed."""
-    is_stop: Any
-    in_prompt: Any
-    output_counts: Any
+    usage: Any
+    """A bit for a stop id, a bit for a token of the prompt, and above them its count as output."""
 
     @staticmethod
     def blank(*shape: int, zeros: Any = np.zeros) -> "TokenTables":
-        return TokenTables._make(zeros(shape, t) for t in (np.float32, bool, bool, np.int32))
+        return TokenTables(zeros(shape, np.float32), zeros(shape, np.int32))
 
     @staticmethod
     def of(request: Request, vocab_size: int) -> "TokenTables":
@@ -31,31 +32,40 @@ class TokenTables(NamedTuple):
             tables.bias[params.allowed_token_ids] = 0
         if params.logit_bias:
             tables.bias[list(params.logit_bias)] += list(params.logit_bias.values())
-        tables.is_stop[list(request.stop_token_ids)] = True
-        tables.in_prompt[request.token_ids[: request.prompt_len]] = True
-        np.add.at(tables.output_counts, request.token_ids[request.prompt_len :], 1)
+        tables.usage[list(request.stop_token_ids)] |= _IS_STOP
+        tables.usage[request.token_ids[: request.prompt_len]] |= _IN_PROMPT
+        np.add.at(tables.usage, request.token_ids[request.prompt_len :], _ONE_OUTPUT)
         return tables
 
+    def with_outputs(self, rows: Array, token_ids: Array, is_counted: Array) -> "TokenTables":
+        counted = self.usage.at[rows, token_ids].add(_ONE_OUTPUT * is_counted, mode="drop")
+        return self._replace(usage=counted)
 
-def count_drafts(tables: TokenTables, inputs: Array, depths: Array, most: int) -> TokenTables:
-    """A row's token follows the drafts before it, so its penalties count those as output."""
+
+def count_drafts(
+    tables: TokenTables, picks: Array, inputs: Array, depths: Array, most: int
+) -> TokenTables:
+    """A pick's token follows the drafts before it, so its penalties count those as output.
+
+    `tables` has a row for each of `picks`, which index `inputs` and `depths`.
+    """
     if most == 0:
         return tables
-    index, back = jnp.arange(len(inputs))[:, None], jnp.arange(most)[None]
-    is_draft = (back < depths[:, None]).astype(jnp.int32)
-    counts = tables.output_counts.at[index, inputs[jnp.maximum(index - back, 0)]].add(is_draft)
-    return tables._replace(output_counts=counts)
+    back = jnp.arange(most)[None]
+    earlier = inputs[jnp.maximum(picks[:, None] - back, 0)]
+    return tables.with_outputs(jnp.arange(len(picks))[:, None], earlier, back < depths[picks, None])
 
 
 def adjust(logits: Array, tables: TokenTables, settings: Settings, positions: Array) -> Array:
     """`positions` are those of the tokens to be drawn. Other rows' tables may be stale."""
     adjusted = logits + tables.bias
     is_too_early = (positions < settings.min_len)[:, None]
-    adjusted = jnp.where(tables.is_stop & is_too_early, -jnp.inf, adjusted)
+    adjusted = jnp.where((tables.usage & _IS_STOP > 0) & is_too_early, -jnp.inf, adjusted)
 
-    in_output = tables.output_counts > 0
-    factor = jnp.where(tables.in_prompt | in_output, settings.repetition_penalty[:, None], 1)
+    output_counts = tables.usage // _ONE_OUTPUT
+    in_output, was_seen = output_counts > 0, tables.usage >= _IN_PROMPT
+    factor = jnp.where(was_seen, settings.repetition_penalty[:, None], 1)
     adjusted = jnp.where(adjusted > 0, adjusted / factor, adjusted * factor)
-    adjusted -= settings.frequency_penalty[:, None] * tables.output_counts.astype(jnp.float32)
+    adjusted -= settings.frequency_penalty[:, None] * output_counts.astype(jnp.float32)
     adjusted -= jnp.where(in_output, settings.presence_penalty[:, None], 0)
     return jnp.where(settings.is_adjusted[:, None], adjusted, logits)

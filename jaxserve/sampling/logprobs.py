@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxserve.ops.interface import ChoiceOps
 
@@ -27,12 +27,12 @@ class Scores(NamedTuple):
 
 
 @jax.named_scope("logprobs")
-def pack_scores(ops: ChoiceOps, logits: Array, token_ids: Array, k: int, live: Array) -> Array:
-    chosen = jnp.take_along_axis(logits, token_ids[:, None], axis=1, mode="clip")
-    rank = 1 + (logits > chosen).sum(axis=1, keepdims=True, dtype=jnp.int32)
-    top_logits, top_ids = lax.top_k(logits, k)
-    logprobs = jnp.hstack([chosen, top_logits]) - ops.log_normalizer(logits, live)[:, None]
-    return jnp.hstack([token_ids[:, None], rank, top_ids, logprobs.view(jnp.int32)])
+def pack_scores(ops: ChoiceOps, logits: Array, token_ids: Array, k: int, is_wanted: Array) -> Array:
+    """A row that isn't wanted has its token id, and anything after that."""
+    summary = ops.summarize(logits, token_ids, k, is_wanted)
+    rank, chosen = 1 + summary.num_higher[:, None], summary.chosen[:, None]
+    logprobs = jnp.hstack([chosen, summary.top_logits]) - summary.log_normalizer[:, None]
+    return jnp.hstack([token_ids[:, None], rank, summary.top_ids, logprobs.view(jnp.int32)])
 
 
 def pack_without_scores(token_ids: Array, k: int) -> Array:

@@ -78,7 +78,7 @@ class DraftModel(Drafter):
         """Those whose last step had drafts, and so lack at most the tokens in their row."""
         self._filled_blocks: set[int] = set()
 
-        runner.executor.allocate("draft_kv", lambda: {"draft_kv": model.allocate_kv()})
+        runner.executor.declare("draft_kv", lambda: {"draft_kv": model.allocate_kv()})
         runner.executor.programs |= {
             "draft_catch_up": Program(
                 partial(catch_up, model),

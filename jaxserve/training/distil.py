@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxserve.models.layer import Step
 from jaxserve.models.spec import ModelSpec, Shapes
+from jaxserve.ops.rotary import Rotary
 from jaxserve.ops.xla import XlaDense
 from jaxserve.progress import progress_bar
 from jaxserve.speculation.heads.eagle3 import Eagle3Head, Eagle3Options
@@ -48,9 +49,11 @@ class _DenseAttend:
         keys: Array,
         values: Array,
         *,
+        rotary: Rotary,
         scale: float,
         window: int | None,
     ) -> tuple[Array, None]:
+        queries, keys = rotary(queries), rotary(keys)
         index = jnp.arange(len(queries))
         distance = index[:, None] - index[None]
         in_sequence = (distance >= 0) & (distance <= self.positions[:, None])

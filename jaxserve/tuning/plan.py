@@ -81,7 +81,11 @@ class Planner:
         config = replace(self._config, **change)
         cards = config.tensor_parallel_size
         spec = replace(self.spec, int8_weights=config.quantization == "int8", num_shards=cards)
-        sizing = Sizing(config, spec, self._dtype, self._memory, True, self._companion)
+        lacks_kernels = (
+            self._dtype == "float32" if self._memory.is_cpu else not has_bfloat16(self._memory)
+        )
+        in_xla = lacks_kernels or config.attention_backend == "xla"
+        sizing = Sizing(config, spec, self._dtype, self._memory, True, self._companion, in_xla)
         option: Plan = {
             "change": change,
             "cards": cards,

@@ -145,3 +145,20 @@ def test_through_a_pallas_kernel(backend, tmp_path):
     outputs = generate_interpreted(write_tiny_model(tmp_path), backend, cases)
     for output, case in zip(outputs, cases, strict=True):
         assert_near_reference(output, case, TINY_BOUND, same_tokens=True)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("backend", PALLAS_BACKENDS)
+def test_real_weights_through_every_pallas_kernel(backend, smollm_folder):
+    """The cut-off's kernel runs too, since a top-k of 1 samples the greedy token."""
+    require_pallas(backend)
+    case = SMOLLM_CASES["short"]
+    case = replace(case, token_ids=case.token_ids[:3])
+    sizes = {"max_num_batched_tokens": 8, "max_num_seqs": 1, "num_gpu_blocks_override": 2}
+    params = SamplingParams(top_k=1, top_p=0.9, max_tokens=3, logprobs=10, prompt_logprobs=0)
+    with LLM(smollm_folder, attention_backend=backend, **sizes) as llm:
+        serving = str(llm._engine.runner.model.backend)
+        (output,) = llm.generate({"prompt_token_ids": case.prompt_token_ids}, params)
+    assert serving.startswith(backend) and "triton sampling, with fused RoPE and norms" in serving
+    assert_near_reference(output, case, BOUNDS["bfloat16"], same_tokens=True)

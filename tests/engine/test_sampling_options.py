@@ -5,8 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from jaxserve import SamplingParams
+from jaxserve import LLM, SamplingParams
 from tests.engine.helpers import completion, generate, greedy, prompt, token_ids
+from tests.ops.backends import cpu_kernels
 from tests.tiny_model import EOS
 
 FORCE_EOS = {EOS: 100}
@@ -172,3 +173,14 @@ def test_prompt_logprobs_equal_those_of_generating_the_same_tokens(tiny_llm):
         first.token_ids, scored.prompt_logprobs[60:], first.logprobs, strict=True
     ):
         assert ours[token].logprob == pytest.approx(theirs[token].logprob, abs=1e-4)
+
+
+def test_more_adjusted_requests_than_a_group_are_each_as_alone(tiny_folder):
+    cpu_kernels()
+    options = [{"frequency_penalty": 2}, {}, {"logit_bias": {9: 3}, "top_p": 0.8}]
+    params = [SamplingParams(seed=n, max_tokens=5, logprobs=1, **options[n % 3]) for n in range(60)]
+    sizes = {"max_num_batched_tokens": 64, "max_num_seqs": 64, "num_gpu_blocks_override": 64}
+    with LLM(tiny_folder, logprobs_mode="processed_logprobs", **sizes) as llm:
+        together = generate(llm, [prompt(1, n) for n in range(60)], params)
+        alone = [completion(llm, prompt(1, n), params[n]) for n in range(60)]
+    assert [output.outputs[0] for output in together] == alone

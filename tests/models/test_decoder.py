@@ -20,7 +20,8 @@ CASE = TINY_CASES["length_90"]
 
 
 class DenseAttention(NamedTuple):
-    def __call__(self, kv, queries, keys, values, scale, window):
+    def __call__(self, kv, queries, keys, values, rotary, scale, window):
+        queries, keys = rotary(queries), rotary(keys)
         return jax.nn.dot_product_attention(queries, keys, values, is_causal=True), kv
 
 

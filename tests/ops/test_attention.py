@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.ops.attention_case import AttentionCase
+from jaxserve.ops.checks.attention_case import AttentionCase
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.xla import XlaAttention
 from tests.ops.backends import HOST_BACKENDS, PALLAS_BACKENDS, attention_backend

@@ -109,8 +109,32 @@ def test_broken_rows_still_give_valid_ids(ops):
     assert all(0 <= token < 70 for token in tokens.tolist())
 
 
-def test_log_normalizer(ops):
-    logits = random_logits(4, 5003) + 100
-    logits[0, :50] = -np.inf
-    result = jax.jit(ops.log_normalizer)(logits, np.int32(4))
-    np.testing.assert_allclose(result, np.log(np.exp(logits.astype(float)).sum(axis=1)), atol=2e-5)
+def test_cutoffs_are_exact_however_flat_or_crowded_the_logits(ops):
+    """The kernel keeps 8 logits of every 1,024th token. These rows need more, or tie in droves."""
+    logits = random_logits(6, 20000)
+    logits[0] /= 1000
+    logits[1] = logits[1].round()
+    logits[2, 5::1024] += 20
+    logits[3] = 0
+    logits[4, ::2], logits[5, 30:] = -0.0, -np.inf
+    for setting in [(1, 0, 0, 0.7), (1, 0, 15, 1), (5, 0, 15000, 0.7), (9, 0.1, 0, 0.8)]:
+        for row, kept in zip(logits, survivors(ops, logits, 6 * [setting]), strict=True):
+            np.testing.assert_array_equal(kept, survivors_by_sorting(row, *setting), str(setting))
+
+
+@pytest.mark.parametrize(("vocab_size", "k"), [(5003, 20), (5003, 0), (300, 300), (130, 1)])
+def test_summaries_match_a_stable_sort(ops, vocab_size, k):
+    logits = random_logits(6, vocab_size) + 100
+    logits[0, :50] = logits[1, :-3] = -np.inf
+    logits[2], logits[3], logits[4] = np.nan, (logits[3] / 3).round(), 7
+    is_wanted, token_ids = np.arange(6) != 2, np.full(6, 60, np.int32)
+    summary = jax.jit(ops.summarize, static_argnums=2)(logits, token_ids, k, is_wanted)
+    normalizer, higher, chosen, top_logits, top_ids = (
+        np.asarray(part)[is_wanted] for part in summary
+    )
+    logits = logits[is_wanted]
+    np.testing.assert_array_equal(chosen, logits[:, 60])
+    np.testing.assert_allclose(normalizer, np.log(np.exp(logits.astype(float)).sum(1)), atol=2e-5)
+    np.testing.assert_array_equal(higher, (logits > chosen[:, None]).sum(axis=1))
+    np.testing.assert_array_equal(top_ids, np.argsort(-logits, axis=1, kind="stable")[:, :k])
+    np.testing.assert_array_equal(top_logits, np.take_along_axis(logits, top_ids, axis=1))

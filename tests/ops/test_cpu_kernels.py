@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.ops.attention_case import AttentionCase
+from jaxserve.ops.checks.attention_case import AttentionCase
 from jaxserve.ops.cpu import CpuAttention, CpuChoice, CpuDense
 from jaxserve.ops.interface import LowRank, PageShape, RaggedBatch, Truncation
 from jaxserve.ops.noise import gumbel

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.ops.dense_case import dense_error
+from jaxserve.ops.checks.dense_case import dense_error
 from jaxserve.ops.interface import LowRank
 from jaxserve.ops.xla import XlaDense
 from tests.ops.backends import DENSE_BACKENDS, HOST_BACKENDS, dense_backend

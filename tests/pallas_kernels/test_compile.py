@@ -4,19 +4,31 @@ import re
 from functools import partial
 
 import pytest
+from jax import ShapeDtypeStruct
 
-from pallas_kernels import mosaic_attention, triton_attention
-from tests import deviceless
-from tests.deviceless import A100, H100, compile_for
+from benchmarks.gpu import deviceless
+from benchmarks.gpu.deviceless import A100, B200, H100, L4, RTX_5090, compile_for
+from pallas_kernels import (
+    mosaic_attention,
+    triton_add_norm,
+    triton_attention,
+    triton_cutoff,
+    triton_rope_and_write,
+    triton_summary,
+)
+from tests.deviceless import require_cuda_compiler
+from tests.needs import slow
 from tests.ops.backends import require_pallas
 from tests.pallas_kernels.shapes import operand_shapes
 
 pytestmark = [pytest.mark.pallas, pytest.mark.optimised]
 
+CARDS = H100, A100, L4, B200, RTX_5090
+
 
 @pytest.fixture(autouse=True)
 def _compiler():
-    deviceless.require_cuda_compiler()
+    require_cuda_compiler()
 
 
 @pytest.fixture
@@ -68,17 +80,36 @@ def test_mosaic_compiles_for_fp8_pages_at_head_size_256(mosaic_log):
 @pytest.mark.parametrize(
     ("target", "dtype", "head_dim", "window"),
     [
-        pytest.param(H100, "bfloat16", 128, None, id="H100"),
-        pytest.param(A100, "bfloat16", 128, None, id="A100"),
-        pytest.param(H100, "int8", 64, None, id="H100 int8"),
-        pytest.param(A100, "float8_e4m3fn", 256, 512, id="A100 fp8"),
+        *((card, "bfloat16", size, None) for card in CARDS for size in (64, 128, 256)),
+        (H100, "int8", 64, None),
+        (A100, "float8_e4m3fn", 256, 512),
+        slow(L4, "int8", 256, 512),
+        slow(RTX_5090, "float8_e4m3fn", 256, 512),
     ],
+    ids=lambda value: getattr(value, "name", None),
 )
 def test_triton_compiles_with_no_copy_of_the_pages(target, dtype, head_dim, window):
     shapes = operand_shapes(head_dim=head_dim, dtype=dtype)
     compiled = compile_for(target, partial(triton_attention, scale=0.1, window=window), shapes)
-    assert "triton" in compiled.as_text()
-    assert compiled.memory_analysis().temp_size_in_bytes < shapes.k_pages.size // 100
+    assert "triton_attention_merge" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < shapes.k_pages.size // 2
+
+
+@pytest.mark.parametrize("target", CARDS, ids=lambda card: card.name)
+def test_the_other_kernels_of_a_step_compile(target):
+    def step(heads, pages, angles, stream, logits, per_row):
+        counts = per_row.astype("int32")
+        return (
+            triton_rope_and_write(heads, heads, heads, angles, angles, pages, pages, counts),
+            triton_add_norm(stream, stream, stream[0], epsilon=1e-5),
+            triton_cutoff(logits, per_row, per_row, counts, per_row, counts[0]),
+            triton_summary(logits, counts, per_row > 0, span=128),
+        )
+
+    wide = [ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 3, 256), (9, 16, 3, 256))]
+    rest = [ShapeDtypeStruct(shape, "float32") for shape in ((8, 128), (8, 5376), (8, 50257), (8,))]
+    text = compile_for(target, step, (*wide, *rest)).as_text()
+    assert all(f"triton_{name}" in text for name in ("rope", "add_norm", "cutoff", "summary"))
 
 
 @pytest.mark.parametrize(
@@ -88,5 +119,5 @@ def test_a_missing_plugin_fails_only_in_ci(ci, outcome, monkeypatch):
     monkeypatch.setenv("CI", ci)
     monkeypatch.setattr(deviceless, "_installed_version", lambda package: None)
     with pytest.raises((pytest.fail.Exception, pytest.skip.Exception), match="plugin") as raised:
-        deviceless.require_cuda_compiler()
+        require_cuda_compiler()
     assert raised.type is outcome

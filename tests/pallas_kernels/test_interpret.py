@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.ops.attention_case import AttentionCase
+from jaxserve.ops.checks.attention_case import AttentionCase
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.pallas import PallasAttention
-from pallas_kernels import MosaicTuning, Tiling, mosaic_attention, triton_attention
+from pallas_kernels import MosaicTuning, Tiling, TritonTuning, mosaic_attention, triton_attention
 from pallas_kernels.byte_pairs import as_pairs, widen_pairs
+from pallas_kernels.work_list import SplitList
 from tests.ops.backends import require_pallas
 
 # A wrong count of arrivals at a barrier hangs the interpreter where no signal reaches it.
@@ -22,7 +23,12 @@ pytestmark = [pytest.mark.pallas, pytest.mark.timeout(200, method="thread")]
 CROWDED = MosaicTuning(
     Tiling(2, 64, 2), Tiling(1, 64, 2), pieces_per_block=3, min_piece_keys=64, blocks=2
 )
-KERNELS = {"mosaic": partial(mosaic_attention, tuning=CROWDED), "triton": triton_attention}
+KERNELS = {
+    "mosaic": partial(mosaic_attention, tuning=CROWDED),
+    "triton": partial(
+        triton_attention, tuning=TritonTuning(pieces_per_block=3, min_piece_keys=64, blocks=2)
+    ),
+}
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -54,6 +60,26 @@ def test_a_step_that_writes_donated_pages_and_attends_through_a_window(name, cap
     np.testing.assert_allclose(np.asarray(result, float)[: len(expected)] / 2, expected, atol=0.02)
     assert pool[0].is_deleted()
     assert "RACE DETECTED" not in capfd.readouterr().out  # jax 0.11.2 only prints a race
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_short_turn_and_a_decode_on_long_prefixes_are_split_and_merged(name, capfd, monkeypatch):
+    """Mosaic's second consumer gets one token of the turn. A merge of nothing must show."""
+    require_pallas(name)
+    case = AttentionCase.random([1, 5], [200, 330], 16, PageShape(64, 1, 64))
+
+    def errors():
+        jax.clear_caches()
+        operands = case.queries, case.keys, case.values, *case.batch
+        result = KERNELS[name](*operands, scale=case.scale, interpret=True)
+        return np.abs(np.asarray(result, float)[:6] - case.expected()).max(axis=(1, 2))
+
+    assert (errors() < 0.02).all()
+    assert "RACE DETECTED" not in capfd.readouterr().out
+    with monkeypatch.context() as patch:
+        patch.setattr(SplitList, "num_jobs", lambda self, q_heads: 0 * self.used[0])
+        assert not (errors() < 0.02).any()
+    jax.clear_caches()
 
 
 def test_the_widener_goes_round_its_rings_from_job_to_job(capfd):

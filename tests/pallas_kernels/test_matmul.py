@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from jax import ShapeDtypeStruct as Shape
 
+from benchmarks.gpu.deviceless import A100, H100, compile_for
 from jaxserve.ops.pallas import PallasDense
 from pallas_kernels import triton_expert_matmul, triton_matmul
-from tests.deviceless import A100, H100, compile_for, require_cuda_compiler
+from tests.deviceless import require_cuda_compiler
 
 pytestmark = pytest.mark.pallas
 

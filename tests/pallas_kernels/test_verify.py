@@ -4,12 +4,13 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.gpu.deviceless import A100, H100, compile_for
 from jaxserve.ops import noise
-from jaxserve.ops.choice_case import ChoiceCase
+from jaxserve.ops.checks.choice_case import ChoiceCase
 from jaxserve.ops.pallas import PallasChoice
 from pallas_kernels import triton_verify
 from pallas_kernels.noise import gumbel
-from tests.deviceless import A100, H100, compile_for, require_cuda_compiler
+from tests.deviceless import require_cuda_compiler
 
 pytestmark = pytest.mark.pallas
 

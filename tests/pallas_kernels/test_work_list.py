@@ -30,7 +30,7 @@ def make_lists(problem, kv_lens, starts):
 def plan(q_lens, kv_lens, window=None, causal=True):
     problem = Problem(TOKENS, 1, 1, 64, PAGE, 1.0, window, causal)
     lists = make_lists(problem, np.int32(kv_lens), np.int32(np.cumsum([0, *q_lens])))
-    long, short, splits = (table[: count[0]].tolist() for table, count in jax.device_get(lists))
+    long, short, splits = (table[: used[0]].tolist() for table, used, *_ in jax.device_get(lists))
     return [Tile(*row) for row in long + short], [Split(*row) for row in splits]
 
 
@@ -79,3 +79,14 @@ def test_a_long_decode_splits_evenly_and_a_short_one_stays_whole():
     tiles, _ = plan([1, 1] + [0] * 6, [20, 64 * 60] + [0] * 6)
     sizes = [(tile.request, tile.kv_end - tile.kv_start) for tile in tiles]
     assert sizes == [(1, 640)] * MAX_PIECES + [(0, 20)]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "keys", "pieces"), [(1, 32768, 32), (32, 32768, 32), (512, 512, 1)]
+)
+def test_one_request_fills_an_h100_unless_merging_would_cost_more(tokens, keys, pieces):
+    problem = Problem(tokens, 8, 4, 128, PAGE, 1.0, None, True)
+    whole = work_list.cut_queries(problem, np.int32([keys]), np.int32([0, tokens]), 32)
+    sizes = {"step_keys": 128, "min_keys": 256, "max_pieces": 64, "keys_per_token": 16}
+    tiles, _ = work_list.cut_keys(whole, shares=2 * 132 // 8, **sizes)
+    assert (tiles.tokens > 0).sum() == pieces * (whole.tokens > 0).sum()

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from benchmarks.gpu.absent_engine import compile_step
 from benchmarks.gpu.model import LLAMA_8B
 from jaxserve.config import EngineConfig
 from jaxserve.models.families import read_spec
 from jaxserve.runner.sizing import _GPU_RESERVE, Sizing
 from jaxserve.tuning.cards import device_memory
 from tests.cli.conftest import jaxserve  # noqa: F401
-from tests.runner.test_gpu_step import KERNEL, MIXTURE, compile_step, h100_runner  # noqa: F401
+from tests.runner.test_gpu_step import KERNEL, MIXTURE, h100_runner
 
 pytestmark = [pytest.mark.pallas, pytest.mark.optimised]
 
@@ -44,12 +45,12 @@ def runner(limits):
 
 
 @pytest.fixture(scope="module")
-def prefill(runner, compile_step):  # noqa: F811
+def prefill(runner):
     return compile_step(runner, "forward", runner.model.limits.max_num_batched_tokens)
 
 
 @pytest.fixture(scope="module")
-def sample(runner, compile_step):  # noqa: F811
+def sample(runner):
     return compile_step(runner, "sample", runner.model.limits.max_num_seqs)
 
 
@@ -99,7 +100,7 @@ def test_a_card_holds_what_the_plan_says(prefill, sample, jaxserve, tmp_path):  
     assert 0.95 * sum(said.values()) < peak + _GPU_RESERVE <= sum(said.values())
 
 
-def test_a_decode_with_every_feature_is_one_cuda_graph(compile_step):  # noqa: F811
+def test_a_decode_with_every_feature_is_one_cuda_graph():
     runner = h100_runner(2, MIXTURE, jnp.dtype("int8"), True, 8, adapter_slots=8, adapter_rank=16)
     step = compile_step(runner, "forward", 8)
-    assert step.launches == ["kCommandBuffer"] and sum(exchanges(step).values()) == 2 * 2 + 1
+    assert step.host_launches == ["kCommandBuffer"] and sum(exchanges(step).values()) == 2 * 2 + 1

@@ -3,34 +3,28 @@
 import dataclasses
 import math
 import re
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import topologies
 
-import pallas_kernels
+from benchmarks.gpu import compiled
+from benchmarks.gpu.absent_engine import HOPPER_KERNEL as KERNEL
+from benchmarks.gpu.absent_engine import absent_runner, compile_step
 from benchmarks.gpu.feature_timing import FAMILIES
 from benchmarks.gpu.model import LLAMA_8B
+from benchmarks.gpu.traffic import xla_bytes
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.models import families
-from jaxserve.models.decoder import Decoder
-from jaxserve.ops.backend import gpu_backend
-from jaxserve.ops.pallas import PallasAttention, PallasChoice, PallasDense
 from jaxserve.ops.quantize import FP8
-from jaxserve.runner import Runner
-from jaxserve.runner.executor import Command, Executor
-from jaxserve.runner.footprint import adapter_bytes, working_bytes
+from jaxserve.ops.xla import XlaChoice
+from jaxserve.runner.footprint import activation_bytes, adapter_bytes
 from jaxserve.runner.host_pool import HostPool
-from jaxserve.runner.mesh import mesh_of
-from jaxserve.runner.model import Model
-from tests.deviceless import H100, _target_config, require_cuda_compiler
+from tests.deviceless import require_cuda_compiler
 from tests.needs import slow
 
 pytestmark = [pytest.mark.pallas, pytest.mark.optimised]
 
-KERNEL = "mosaic" if pallas_kernels.mosaic_available() else "triton"
 LIMITS = Limits(
     max_model_len=131072,
     max_num_batched_tokens=16384,
@@ -41,76 +35,25 @@ LIMITS = Limits(
 POOL_VALUES = LIMITS.num_blocks * LIMITS.block_size * 8 * 128  # One layer's keys, or its values.
 
 
-class AbstractExecutor(Executor):
-    """Its state has shapes and no memory."""
-
-    def allocate(self, name, create, lasts=False):
-        self.state |= (shapes := jax.eval_shape(self.allocator(create)))
-        self.release(shapes)
-
-
-class Step(NamedTuple):
-    runner: Runner
-    text: str
-    memory: object
-    launches: list[str]
-    """The kind of each thing that the host launches. A `kCommandBuffer` is a CUDA graph."""
-
-
 def h100_runner(layers, config=LLAMA_8B, kv_dtype=None, int8=False, cards=1, **limits):
     require_cuda_compiler()
-    target = _target_config(H100)
-    topology = topologies.get_topology_desc(
-        platform="cuda", topology=f"1x1x{cards}", target_config=target
-    )
-    executor = AbstractExecutor(mesh_of(topology.devices))
     spec = families.read_spec(config | {"num_hidden_layers": layers})
-    spec, limits = (
-        dataclasses.replace(spec, int8_weights=int8, num_shards=cards),
-        dataclasses.replace(LIMITS, **limits),
-    )
-    backend, shapes = (
-        gpu_backend(PallasAttention(KERNEL), PallasChoice()),
-        spec.share.parameter_shapes(),
-    )
-    backend = dataclasses.replace(backend, dense=PallasDense(), kv_dtype=kv_dtype)
-
-    def read(name):
-        return jnp.zeros(shapes[name], backend.dtype)
-
-    executor.allocate("weights", lambda: {"weights": Decoder.of(spec, backend.dense, read)})
-    executor.state["weights"], structure = jax.tree.flatten(executor.state["weights"])
-    model = Model(spec, backend, limits, structure, window_groups=limits.window_groups)
-    return Runner(executor, model, max_logprobs=20)
+    spec = dataclasses.replace(spec, int8_weights=int8, num_shards=cards)
+    return absent_runner(spec, dataclasses.replace(LIMITS, **limits), kv_dtype)
 
 
 @pytest.fixture(scope="module")
-def compile_step(tmp_path_factory):
-    def compile_step(runner, name, size):
-        dump = tmp_path_factory.mktemp("dump")
-        command = Command(name, size, runner.executor.programs[name].idle_payloads[size])
-        # Triton's lowering asks this mesh for the card, since the machine has none.
-        with jax.sharding.use_abstract_mesh(runner.executor.sharding.mesh.abstract_mesh):
-            compiled = runner.executor.lower(command).compile({"xla_dump_to": str(dump)})
-        thunks = "".join(f.read_text() for f in dump.glob("*thunk_sequence_after_thunk_passes.txt"))
-        launches = re.findall(r"^\d+: (\w+)", thunks, re.MULTILINE)
-        return Step(runner, compiled.as_text(), compiled.memory_analysis(), launches)
-
-    return compile_step
+def decode():
+    return compile_step(h100_runner(layers=4), "forward", 8)
 
 
 @pytest.fixture(scope="module")
-def decode(compile_step):
-    return compile_step(h100_runner(layers=32), "forward", 8)
-
-
-@pytest.fixture(scope="module")
-def prefill(compile_step):
+def prefill():
     return compile_step(h100_runner(layers=2), "forward", LIMITS.max_num_batched_tokens)
 
 
 @pytest.fixture(scope="module")
-def sample(compile_step):
+def sample():
     runner, size = h100_runner(layers=1), LIMITS.max_num_seqs
     return compile_step(runner, "sample", size)
 
@@ -132,7 +75,7 @@ def test_kv_is_updated_in_place(name, request):
     assert pool_copies(step) == 0
 
 
-def test_kv_is_copied_unless_donated(compile_step):
+def test_kv_is_copied_unless_donated():
     runner = h100_runner(layers=1)
     programs = runner.executor.programs
     forward = programs["forward"].function
@@ -156,23 +99,72 @@ def test_a_decode_has_no_room_for_a_hidden_copy_of_kv(decode):
     assert decode.memory.temp_size_in_bytes < POOL_VALUES // 10
 
 
-@pytest.mark.parametrize("name", ["prefill", "sample"])
-def test_the_largest_buckets_fit_in_the_working_space(name, request):
-    step = request.getfixturevalue(name)
-    model, state = step.runner.model, step.runner.executor.state
-    resident = size_of([part for key, part in state.items() if key not in ("weights", "kv")])
-    sizes = LIMITS.max_num_batched_tokens, LIMITS.max_num_seqs
-    allowed = working_bytes(model.spec, model.backend.dtype, *sizes)
-    assert 0 < step.memory.temp_size_in_bytes <= allowed - resident
+def test_the_largest_batch_fits_in_its_working_space(prefill):
+    model, state = prefill.runner.model, prefill.runner.executor.state
+    resident = size_of([state[name] for name in ("rows", "settings", "trace")])
+    allowed = activation_bytes(model.spec, model.backend.dtype, LIMITS.max_num_batched_tokens)
+    assert prefill.memory.temp_size_in_bytes <= allowed - resident
+
+
+def test_sampling_fits_in_its_reserve(sample):
+    state = sample.runner.executor.state
+    needed = size_of([state["tables"], state["masks"]]) + sample.memory.temp_size_in_bytes
+    assert needed <= compiled.default_sizing().sampling_reserve <= 1.7e9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["in XLA", "two cards", "drafts, as sampled"])
+def test_other_ways_of_sampling_fit_in_their_reserves(variant):
+    require_cuda_compiler()
+    spec = dataclasses.replace(compiled.SPEC, num_layers=1, num_shards=1 + (variant == "two cards"))
+    ngram = {"method": "ngram", "num_speculative_tokens": 4} if "drafts" in variant else None
+    config = EngineConfig(model="m", speculative_config=ngram, num_gpu_blocks_override=9000)
+    sizing = dataclasses.replace(
+        compiled.default_sizing(), config=config, spec=spec, samples_in_xla=variant == "in XLA"
+    )
+    kernels = {"kernels": ()} if sizing.samples_in_xla else {}
+    runner = absent_runner(spec, sizing.limits(), reports_as_sampled=bool(ngram), **kernels)
+    assert compiled.sampling_need(runner) <= sizing.sampling_reserve
 
 
 @pytest.mark.parametrize("name", ["decode", "prefill", "sample"])
 def test_a_program_is_one_cuda_graph(name, request):
-    assert request.getfixturevalue(name).launches == ["kCommandBuffer"]
+    assert request.getfixturevalue(name).host_launches == ["kCommandBuffer"]
 
 
-def test_sampling_goes_through_the_verify_kernel(sample):
-    assert "triton_verify_scan" in sample.text
+def test_sampling_goes_through_the_kernels_and_has_no_loop_within_a_branch(sample):
+    assert all(f"triton_{name}" in sample.text for name in ("verify_scan", "cutoff", "summary"))
+    indents = re.findall(r"^( *)\d+: k(While|Conditional)", sample.thunks, re.MULTILINE)
+    assert sorted(kind for _, kind in indents) == ["Conditional", "While"]
+    assert len({indent for indent, _ in indents}) == 1
+
+
+@pytest.mark.parametrize(("tokens", "most"), [(1, 10), slow(256, 11)])
+def test_a_layer_takes_few_launches(tokens, most):
+    require_cuda_compiler()
+    assert 9 <= compiled.launches_per_layer(tokens) <= most
+
+
+@pytest.mark.parametrize("stage", [compiled.top_p, compiled.logprobs])
+def test_an_option_costs_a_few_passes_over_the_logits(stage):
+    require_cuda_compiler()
+    one_pass = compiled.ROWS * 128256 * 4
+    assert one_pass <= compiled.extra_bytes(stage) < 0.5e9
+
+
+def test_the_count_of_bytes_follows_a_loops_trips():
+    require_cuda_compiler()
+    logits, ones = jnp.zeros((8, 128256)), jnp.ones(8)
+    found = xla_bytes(
+        lambda *arguments: compiled.top_p(XlaChoice(), *arguments), logits, ones, ones
+    )
+    assert found > 16 * logits.nbytes
+
+
+def test_a_server_compiles_few_programs_and_pads_little():
+    runner = h100_runner(1, max_num_batched_tokens=8192)
+    assert len(runner.executor.idle_commands(served_only=True)) == 24
+    assert all(runner.token_buckets.fit(count) <= 1.5 * count for count in range(129, 8193))
 
 
 GEMMA, MIXTURE = FAMILIES.values()
@@ -184,22 +176,22 @@ FEATURES = {
 
 
 @pytest.mark.parametrize("name", ["hybrid", slow("experts")])
-def test_a_step_with_every_feature_is_one_graph_within_its_memory(compile_step, name):
+def test_a_step_with_every_feature_is_one_graph_within_its_memory(name):
     *model, size = FEATURES[name]
     windows = {"window_groups": 1, "window": 1024} if name == "hybrid" else {}
     step = compile_step(runner := h100_runner(*model, **EIGHT_ADAPTERS | windows), "forward", size)
     spec, dtype = runner.model.spec, runner.model.backend.dtype
     lora = EngineConfig(model="m", enable_lora=True, max_loras=8)
-    allowed = working_bytes(spec, dtype, size, 0) + adapter_bytes(lora, spec, dtype, size)
+    allowed = activation_bytes(spec, dtype, size) + adapter_bytes(lora, spec, dtype, size)
     (pool,) = runner.executor.state["kv"]
-    assert step.launches == ["kCommandBuffer"] and f"{KERNEL}_attention" in step.text
+    assert step.host_launches == ["kCommandBuffer"] and f"{KERNEL}_attention" in step.text
     assert step.memory.alias_size_in_bytes >= size_of(pool)
     assert step.memory.temp_size_in_bytes <= allowed
     assert name == "experts" or allowed < size_of(pool.keys)  # No room for a copy.
 
 
 @pytest.mark.parametrize("program", ["save_blocks", "restore_blocks", "load_adapter"])
-def test_moving_blocks_or_an_adapter_copies_no_pool(compile_step, monkeypatch, program):
+def test_moving_blocks_or_an_adapter_copies_no_pool(monkeypatch, program):
     monkeypatch.setattr(jax, "make_array_from_callback", lambda shape, _, read: read([slice(0)]))
     runner = h100_runner(layers=2, **EIGHT_ADAPTERS)
     HostPool(runner.executor, ("kv",), num_slots=1)

@@ -6,7 +6,7 @@ from benchmarks.gpu import model
 from jaxserve import LLM
 from jaxserve.config import EngineConfig
 from jaxserve.models.families import read_spec
-from jaxserve.runner.footprint import working_bytes
+from jaxserve.runner.footprint import activation_bytes, sampling_bytes
 from jaxserve.runner.memory import DeviceMemory
 from jaxserve.runner.sizing import Sizing
 
@@ -24,7 +24,8 @@ def limits(memory=H100, **settings):
 @pytest.mark.parametrize("share", [0.5, 0.92])
 def test_a_gpu_is_filled_to_the_share_asked_for(share):
     chosen = limits(gpu_memory_utilization=share)
-    work = working_bytes(LLAMA_8B, BFLOAT16, chosen.max_num_batched_tokens, chosen.max_num_seqs)
+    work = activation_bytes(LLAMA_8B, BFLOAT16, chosen.max_num_batched_tokens)
+    work += sampling_bytes(LLAMA_8B.vocab_size, chosen.max_num_seqs, chosen.max_picks)
     taken = 2 * LLAMA_8B.num_parameters + work + chosen.num_blocks * BLOCK_BYTES
     assert share * H100.total - 1.1 * GIB < taken <= share * H100.total
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxserve.ops.cpu.library import Kernels, check_shape
 from jaxserve.ops.interface import PageShape, RaggedBatch
 from jaxserve.ops.quantize import FP8
+from jaxserve.ops.rotary import rotate_then_write
 
 _BLOCK = 16  # The layout is described in kernels/kv_pool.h.
 _MAX_HEAD_DIM = 256
@@ -65,6 +66,8 @@ class CpuAttention:
         pool = ShapeDtypeStruct(kv.blocks.shape, kv.blocks.dtype)
         operands = kv.blocks, keys.astype(jnp.bfloat16), values.astype(jnp.bfloat16), slots
         return CpuPages(self.kernels.call("write_kv", pool, *operands, in_place=True), kv.page)
+
+    rotate_and_write = rotate_then_write
 
     def attend(
         self,

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from jaxserve.ops.acceptance import accepted_lengths
 from jaxserve.ops.cpu.library import Kernels, check_shape
-from jaxserve.ops.interface import Truncation
+from jaxserve.ops.interface import Summary, Truncation
+from jaxserve.ops.xla.top_tokens import rank_tokens
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class CpuChoice:
         token_ids = self.draw(logits, temperature, cutoff, keys, live)
         return token_ids, accepted_lengths(token_ids, drafts)
 
-    def log_normalizer(self, logits: Array, live: Array) -> Array:
-        normalizers = ShapeDtypeStruct((len(logits),), jnp.float32)
-        return self.kernels.call("log_normalizer", normalizers, logits, live)
+    def summarize(self, logits: Array, token_ids: Array, k: int, is_wanted: Array) -> Summary:
+        live = jnp.where(is_wanted, 1 + jnp.arange(len(logits), dtype=jnp.int32), 0).max()
+        per_row = ShapeDtypeStruct((len(logits),), jnp.float32)
+        normalizers = self.kernels.call("log_normalizer", per_row, logits, live)
+        return Summary(normalizers, *rank_tokens(logits, token_ids), *lax.top_k(logits, k))

@@ -60,6 +60,12 @@ class CpuDense:
             "rms_norm", normed, *operands, offset=np.float32(offset), epsilon=np.float32(epsilon)
         )
 
+    def add_rms_norm(
+        self, x: Array, update: Array, scale: Array, epsilon: float, live: Array, offset: float = 0
+    ) -> tuple[Array, Array]:
+        total = x + update.astype(jnp.float32)
+        return total, self.rms_norm(total, scale, epsilon, live, offset)
+
     def rotate(self, x: Array, cos: Array, sin: Array, live: Array) -> Array:
         check_shape("x", x, len(cos), x.shape[1], 2 * cos.shape[1])
         check_shape("sin", sin, *cos.shape)

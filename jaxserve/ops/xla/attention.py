@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxserve.ops.interface import PageShape, RaggedBatch
 from jaxserve.ops.pages import Pages, allocate_pages, write_pages
 from jaxserve.ops.quantize import FP8
+from jaxserve.ops.rotary import rotate_then_write
 
 _CHUNK_TOKENS = 128
 _MASKED = -1e30
@@ -33,6 +34,8 @@ class XlaAttention:
 
     def write_kv(self, kv: Pages, keys: Array, values: Array, slots: Array) -> Pages:
         return write_pages(kv, keys, values, slots, _dtype_of(kv))
+
+    rotate_and_write = rotate_then_write
 
     def attend(
         self,

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.ops.acceptance import accepted_lengths
-from jaxserve.ops.interface import Truncation
+from jaxserve.ops.interface import Summary, Truncation
 from jaxserve.ops.noise import gumbel
+from jaxserve.ops.xla.top_tokens import rank_tokens, span_peaks, top_tokens
 
 _BITS_PER_PASS = 2
 _SIGN = 0x80000000
@@ -62,8 +63,9 @@ class XlaChoice:
         token_ids = self.draw(logits, temperature, cutoff, keys, live)
         return token_ids, accepted_lengths(token_ids, drafts)
 
-    def log_normalizer(self, logits: Array, live: Array) -> Array:
-        return jax.nn.logsumexp(logits, axis=1)
+    def summarize(self, logits: Array, token_ids: Array, k: int, is_wanted: Array) -> Summary:
+        top = top_tokens(logits, span_peaks(logits), k)
+        return Summary(jax.nn.logsumexp(logits, axis=1), *rank_tokens(logits, token_ids), *top)
 
 
 def _first_argmax(scores: Array) -> Array:

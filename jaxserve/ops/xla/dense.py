@@ -51,6 +51,12 @@ class XlaDense:
         normed = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
         return (normed * (offset + scale.astype(jnp.float32))[None]).astype(scale.dtype)
 
+    def add_rms_norm(
+        self, x: Array, update: Array, scale: Array, epsilon: float, live: Array, offset: float = 0
+    ) -> tuple[Array, Array]:
+        total = x + update.astype(jnp.float32)
+        return total, self.rms_norm(total, scale, epsilon, live, offset)
+
     def rotate(self, x: Array, cos: Array, sin: Array, live: Array) -> Array:
         first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
         cos, sin = cos[:, None], sin[:, None]

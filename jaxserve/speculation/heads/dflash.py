@@ -12,6 +12,7 @@ from jaxserve.checks import is_integer
 from jaxserve.errors import StartupError
 from jaxserve.models import families
 from jaxserve.models.layer import Layer, Norm, ParameterSource, Projection, Step
+from jaxserve.models.residual import Residual
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.interface import DenseOps, LayerKV, RaggedBatch
 from jaxserve.runner.batch import BatchLayout
@@ -52,15 +53,15 @@ class DFlashHead(nnx.Module):
 
     def context(self, embedded: Array, state: Array, step: Step) -> list[tuple[Array, Array]]:
         """Context never runs through the layers: each projects the same state."""
-        return [layer.heads(state, step)[1:] for layer in self.layers]
+        return [layer.keys_and_values(state, step) for layer in self.layers]
 
     def __call__(
         self, embedded: Array, state: Array, kv: list[LayerKV], step: Step
     ) -> tuple[Array, Array, list[LayerKV]]:
-        x, kv = embedded, list(kv)
+        x, kv = Residual(embedded), list(kv)
         for index, layer in enumerate(self.layers):
             x, kv[index] = layer(x, kv[index], step)
-        return self.final_norm(x, step.live), state, kv
+        return self.final_norm(x.total(), step.live), state, kv
 
 
 class DFlashDrafter(HeadDrafter):

@@ -64,7 +64,7 @@ class HeadDrafter(Drafter, ABC):
         columns = None if layout.columns is None else place(layout.columns, executor.sharding)
         executor.state["draft_weights"] = leaves, columns
         states = limits.max_num_seqs, layout.spec.hidden_size
-        executor.allocate(
+        executor.declare(
             "draft_kv",
             lambda: {
                 "draft_kv": self._model.allocate_kv(),

@@ -78,13 +78,14 @@ class Eagle3Head(nnx.Module):
         return self.ops.logits(tapped, self.mix.weight, live)
 
     def context(self, embedded: Array, state: Array, step: Step) -> list[tuple[Array, Array]]:
-        return [self.layer.heads(self._inputs(embedded, state, step.live)[1], step)[1:]]
+        return [self.layer.keys_and_values(self._inputs(embedded, state, step.live)[1], step)]
 
     def __call__(
         self, embedded: Array, state: Array, kv: list[LayerKV], step: Step
     ) -> tuple[Array, Array, list[LayerKV]]:
-        x, layer_kv = self.layer.transform(*self._inputs(embedded, state, step.live), kv[0], step)
-        normed = self.final_norm(x, step.live)
+        stream, inputs = self._inputs(embedded, state, step.live)
+        residual, layer_kv = self.layer.transform(stream, inputs, kv[0], step)
+        x, normed = self.final_norm.add(residual, step.live)
         return normed, normed if self.options.norm_output else x, [layer_kv]
 
     def _inputs(self, embedded: Array, state: Array, live: Array) -> tuple[Array, Array]:

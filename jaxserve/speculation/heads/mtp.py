@@ -11,6 +11,7 @@ from jaxserve.errors import StartupError
 from jaxserve.models.families import MTP_PREFIX
 from jaxserve.models.files import WEIGHT_FILES, locate, read_json
 from jaxserve.models.layer import Layer, Norm, ParameterSource, Projection, Step
+from jaxserve.models.residual import Residual
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.tensor_files import TensorFiles
 from jaxserve.ops.interface import DenseOps, LayerKV
@@ -39,13 +40,13 @@ class MtpHead(nnx.Module):
 
     def context(self, embedded: Array, state: Array, step: Step) -> list[tuple[Array, Array]]:
         normed = self.layer.attention_norm(self._stream(embedded, state, step), step.live)
-        return [self.layer.heads(normed, step)[1:]]
+        return [self.layer.keys_and_values(normed, step)]
 
     def __call__(
         self, embedded: Array, state: Array, kv: list[LayerKV], step: Step
     ) -> tuple[Array, Array, list[LayerKV]]:
-        x, layer_kv = self.layer(self._stream(embedded, state, step), kv[0], step)
-        normed = self.final_norm(x, step.live)
+        x, layer_kv = self.layer(Residual(self._stream(embedded, state, step)), kv[0], step)
+        normed = self.final_norm(x.total(), step.live)
         return normed, normed, [layer_kv]
 
     def _stream(self, embedded: Array, state: Array, step: Step) -> Array:

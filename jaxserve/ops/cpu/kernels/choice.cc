@@ -71,7 +71,8 @@ class ThresholdSearch {
         past_high = tally;
       }
     }
-    return decode(low);
+    // On a thread that flushes subnormals, a threshold of 0 is found as the highest of those.
+    return std::abs(low) < encode(std::numeric_limits<float>::min()) ? 0 : decode(low);
   }
 
  private:

@@ -3,11 +3,13 @@
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
-from benchmarks.cpu.bare_step import BareStep
+from benchmarks.bare_step import BareStep
 from jaxserve.profiling import profile_into
 
 STAGES = (
@@ -19,7 +21,7 @@ _INSTRUCTION = re.compile(r'%?([\w.-]+) = .*op_name="([^"]*)"')
 
 def stage_shares(step: BareStep) -> dict[str, float]:
     """Each named scope's share of the time that the step's ops take."""
-    stage_of = {}
+    stage_of: dict[tuple[str | None, str], str] = {}
     for command in {command[:2]: command for command in step.commands}.values():
         text = step.executor.compiled(command).as_text() or ""
         for op, path in _INSTRUCTION.findall(text):
@@ -31,10 +33,18 @@ def stage_shares(step: BareStep) -> dict[str, float]:
         with profile_into(Path(folder)):
             step.seconds()
         [trace] = Path(folder).rglob("*.xplane.pb")
-        for plane in jax.profiler.ProfileData.from_file(str(trace)).planes:
-            for event in (event for line in plane.lines for event in line.events):
-                # A branch's own event spans those of the ops within it.
-                if "hlo_op" in (stats := dict(event.stats)) and not event.name.startswith("cond"):
-                    stage = stage_of.get((stats["hlo_module"], stats["hlo_op"]), "other")
-                    nanoseconds[stage] += event.duration_ns
+        for event in _op_events(trace):
+            stats = dict(event.stats)
+            # A branch's or a loop's own event spans those of the ops within it.
+            if "hlo_op" in stats and not event.name.startswith(("cond", "while")):
+                stage = stage_of.get((stats.get("hlo_module"), stats["hlo_op"]), "other")
+                nanoseconds[stage] += event.duration_ns
     return {stage: nanoseconds[stage] / nanoseconds.total() for stage in [*STAGES, "other"]}
+
+
+def _op_events(trace: Path) -> Iterator[Any]:
+    """A GPU's kernels are on its streams. The host's events for them are only their launches."""
+    planes = jax.profiler.ProfileData.from_file(str(trace)).planes
+    lines = [line for plane in planes for line in plane.lines]
+    streams = [line for line in lines if line.name.startswith("Stream")]
+    return (event for line in streams or lines for event in line.events)
