@@ -32,12 +32,10 @@ class BackgroundServer:
         ):
             if value not in (None, *allowed):
                 raise StartupError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-        if api_key is not None and not api_key.strip():
-            raise StartupError("an API key can't be empty")
         if llm._loop.observer:
             raise StartupError("this LLM has a server already")
         chosen = options.ServerOptions(
-            api_keys=(api_key.strip(),) if api_key else (),
+            api_keys=(api_key.strip(),) if api_key is not None else (),
             model_names=(served_model_name,) if served_model_name else (),
             tool_call_parser=tool_call_parser,
             parses_reasoning=reasoning_parser is not None,

@@ -24,7 +24,12 @@ class EngineConfig:
     """What the user asked for. `None` leaves the choice to the model and the device."""
 
     model: str
+    revision: str | None = _setting(None, "Branch, tag or commit of the model on the Hub.")
     tokenizer: str | None = _setting(None, "Hub name or folder of a tokenizer, if not the model's.")
+    tokenizer_revision: str | None = _setting(None, "The same for the tokenizer, if it differs.")
+    allow_control_tokens: bool = _setting(
+        False, "Let users' and tools' messages spell the chat template's control tokens."
+    )
     skip_tokenizer_init: bool = _setting(False, "Load no tokenizer: token ids in, and out.")
     dtype: Literal["auto", "bfloat16", "float32"] = _setting(
         "auto", "Type of the weights and KV. auto is bfloat16 wherever that is fast."
@@ -46,7 +51,11 @@ class EngineConfig:
     )
     hf_overrides: dict | None = _setting(None, "Entries that replace config.json's, as JSON.")
     tensor_parallel_size: int = _setting(1, "Devices to split the weights and the KV pool over.")
-    seed: int = _setting(0, "Seeds the requests that bring no seed, and dummy weights.", minimum=0)
+    seed: int | None = _setting(
+        None,
+        "Seeds the requests that bring no seed, and dummy weights.",
+        minimum=0,
+    )
     max_model_len: int | None = _setting(
         None, "Most tokens in a request, prompt and output. -1 is the most that fit.", minimum=-1
     )
@@ -101,6 +110,9 @@ class EngineConfig:
                 raise StartupError(f"{setting.name} must be {expected}, not {brief(value)}")
             if is_integer(value):  # NumPy's would overflow in byte counts.
                 object.__setattr__(self, setting.name, int(value))
+        for name in ("revision", "tokenizer_revision"):
+            if getattr(self, name) == "":
+                raise StartupError(f"{name} can't be empty")
         if self.max_model_len == 0:
             raise StartupError("max_model_len must be positive, or -1 for the most that fit")
         for name in ("long_prefill_token_threshold", "target_itl_ms"):

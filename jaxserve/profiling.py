@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 
+from jaxserve.checks import require_local
 from jaxserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ host_phase = jax.profiler.TraceAnnotation
 
 
 def make_profile_folder(folder: Path) -> None:
+    require_local(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

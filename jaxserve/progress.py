@@ -1,11 +1,16 @@
 """Progress bars, on standard error so that they never mix with results."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
+
+
+def progress_line(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from jaxserve.errors import RequestError
 from jaxserve.structured_outputs import StructuredOutputsParams
 
 MAX_SAMPLES = 1024
+MAX_TOKEN_LIST = 2**20
 # Stop strings and bad words are looked for between steps, where every request waits for them.
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 _SWITCHES = (
@@ -116,7 +117,9 @@ class SamplingParams:
     def _token_ids(self, name: str) -> list[int] | None:
         if (ids := getattr(self, name)) is None:
             return None
-        is_valid = isinstance(ids, Collection) and all(map(is_integer, ids))
+        self._require(name, isinstance(ids, Collection), "a list of token ids")
+        self._require(name, len(ids) <= MAX_TOKEN_LIST, f"a list of up to {MAX_TOKEN_LIST} ids")
+        is_valid = all(type(token) is int or is_integer(token) for token in ids)
         self._require(name, is_valid, "a list of token ids")
         return [int(token) for token in ids]
 

@@ -63,9 +63,16 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def agent_folder(tmp_path_factory):
+    from tests.tiny_model import write_agent_model
+
+    return write_agent_model(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="session")
 def smollm_folder():
     """Downloaded by name, as the README's first command does."""
-    from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate
+    from jaxserve.models.files import ModelFiles
     from tests.reference import SMOLLM
 
-    return locate(SMOLLM, SMALL_FILES + WEIGHT_FILES)
+    return ModelFiles.open(SMOLLM).with_weights()

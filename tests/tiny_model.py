@@ -51,6 +51,19 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 
+TAGS = {"<think>": 508, "</think>": 509, "<tool_call>": 510, "</tool_call>": 511}
+AGENT_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for document in documents or [] %}{{ document.text }}{% endfor %}"
+    "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}"
+    "{{ '<|im_start|>' + m.role + '\n' + m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "{{ '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{{ reasoning_effort }}"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
+
 
 def write_tiny_model(
     folder: str | Path, *, tokenizer: bool = False, shards: int = 1, **config_overrides: Any
@@ -170,3 +183,16 @@ def _write_tokenizer(folder: Path, vocab_size: int) -> None:
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2))
+
+
+def write_agent_model(folder: Path) -> Path:
+    """As Qwen's: tags that are tokens but not special, and a template that skips unknown roles."""
+    from tokenizers import Tokenizer
+
+    write_tiny_model(folder, tokenizer=True)
+    _write_tokenizer(folder, CONFIG["vocab_size"] - len(TAGS))
+    tokenizer = Tokenizer.from_file(path := str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(list(TAGS))
+    tokenizer.save(path)
+    (folder / "chat_template.jinja").write_text(AGENT_TEMPLATE)
+    return folder

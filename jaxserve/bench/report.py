@@ -8,6 +8,7 @@ from rich.table import Column, Table
 
 from jaxserve.bench.summary import LATENCIES, Result
 from jaxserve.bench.workload import BenchError
+from jaxserve.checks import require_local
 
 _TOTALS = {
     "completed": "Successful requests",
@@ -48,6 +49,7 @@ def print_result(result: Result) -> None:
 
 def claim_file(path: Path) -> None:
     """Fail before a run, not after it, if its result can't be saved."""
+    require_local(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         existed = path.exists()

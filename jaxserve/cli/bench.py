@@ -38,7 +38,7 @@ def throughput(
 ) -> None:
     """Measure an engine in this process, with every prompt arriving at once."""
     started = _start(config, output_json, profile)
-    prompts = _prompts(started, dataset, config.seed)
+    prompts = _prompts(started, dataset, config.seed or 0)
     started.engine.runner.warm_up()
     result = measure_throughput(started, prompts, n, profile)
     print(

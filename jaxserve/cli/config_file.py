@@ -1,6 +1,7 @@
 """`--config FILE.yaml`: flags kept in a file."""
 
 import json
+import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from jaxserve.errors import InputFileError
 from jaxserve.json_records import read_text
 
 _BOOLEAN, _NULL = "tag:yaml.org,2002:bool", "tag:yaml.org,2002:null"
+_VARIABLE = re.compile(r"\$\{\w.*\}")
 
 
 def with_config_file(
@@ -47,6 +49,8 @@ def flags_in(
                 raise InputFileError(f"{path}: an API key can't be empty")
             continue
         if node.tag != _BOOLEAN or flag in takes_value:
+            if flag != "--chat-template" and any(map(_VARIABLE.search, _values(node))):
+                raise InputFileError(f"{path}: {flag} has a ${{...}}, and no variable is filled in")
             added += [f"{flag}={value}" for value in _values(node)]
         elif yaml.SafeLoader.bool_values[node.value.lower()]:
             added.append(flag)

@@ -42,7 +42,7 @@ def plan(
             raise StartupError(f"{trace} has text, and the model no tokenizer: give --tokenizer")
         entries = [tokenise(entry, tokenizer) for entry in entries]
         spoilers = find_spoilers(entries, tokenizer, config.block_size)
-    result = planner.plan(entries, concurrency)
+    result = planner.plan(entries, concurrency, knows_lengths=bool(trace or input_len))
     tells_of_prefixes = any(entry.has_text or entry.hash_ids for entry in entries)
     result |= {
         "flags": result["settings"] and as_flags(result["settings"]),

@@ -2,8 +2,13 @@
 
 import logging
 import os
+import resource
 import signal
 import sys
+import threading
+import time
+import weakref
+from contextlib import suppress
 
 import jax
 
@@ -11,6 +16,9 @@ from jaxserve.caching.folder import cache_dir
 from jaxserve.config import EngineConfig
 from jaxserve.ops.cuda_driver import card_memory
 from jaxserve.runner.memory import allocator_share
+
+_LAST_SECONDS = 3
+_MOST_FILES = 2**16
 
 
 def set_up_logging() -> None:
@@ -24,10 +32,50 @@ def set_up_logging() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is absent.
 
 
+class _Exit(SystemExit):
+    """Unlike its base, it can be referred to weakly."""
+
+
 def exit_on_signals() -> None:
     """Ctrl-C and SIGTERM unwind the stack, so that the engine closes, and print nothing."""
+
+    def watched_exit(number: int) -> _Exit:
+        ending = _Exit(128 + number)
+        threading.Thread(
+            target=_see_through, args=(number, weakref.ref(ending)), daemon=True
+        ).start()
+        return ending
+
+    def leave(number: int, frame: object) -> None:
+        raise watched_exit(number)
+
+    def report_unless_exit(discarded: "sys.UnraisableHookArgs") -> None:
+        if discarded.exc_type is not _Exit:
+            sys.__unraisablehook__(discarded)
+
+    sys.unraisablehook = report_unless_exit
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, frame: sys.exit(128 + received))
+        signal.signal(number, leave)
+
+
+def _see_through(number: int, ending: "weakref.ref[_Exit]") -> None:
+    """Python discards an exception that is raised in a finalizer or in a callback of the GC."""
+    main = threading.main_thread()
+    while ending() and main.is_alive():
+        time.sleep(0.05)
+    main.join(0.2)
+    if main.is_alive():
+        os.kill(os.getpid(), number)
+    else:
+        time.sleep(_LAST_SECONDS)  # Python's own exit waits for every compile in progress.
+        os._exit(128 + number)
+
+
+def allow_many_sockets() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+    with suppress(ValueError, OSError):  # macOS has a lower limit than it says.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def set_up_jax(config: EngineConfig) -> None:

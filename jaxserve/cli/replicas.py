@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from jaxserve.cli.process import exit_on_signals, set_up_replica
 from jaxserve.cli.scale_flags import ScaleFlags
 from jaxserve.config import EngineConfig
-from jaxserve.engine.startup import describe_model
+from jaxserve.engine.startup import pinned
 from jaxserve.errors import StartupError
 from jaxserve.replicas.cluster import local_ray, ray_at
 from jaxserve.server.options import ServerOptions
@@ -30,7 +30,7 @@ def serve_on_ray(config: EngineConfig, options: ServerOptions, scale: ScaleFlags
         raise StartupError("replicas need Ray Serve: install jaxserve with its ray extra")
     if is_local := scale.ray_address is None:  # Otherwise the files and the port are elsewhere.
         check_options(options)
-        describe_model(config)
+        config = pinned(config)
         with (port := Port(options.host, options.port)).socket:
             options = replace(options, port=port.socket.getsockname()[1])
     elif not options.port:

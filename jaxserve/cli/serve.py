@@ -11,7 +11,7 @@ import typer
 from jaxserve.cli.dataset_flags import count
 from jaxserve.cli.engine_flags import with_engine_flags
 from jaxserve.cli.flag_groups import switch, text, with_flag_groups
-from jaxserve.cli.process import set_up_jax_for_hosts
+from jaxserve.cli.process import allow_many_sockets, set_up_jax_for_hosts
 from jaxserve.cli.scale_flags import ScaleFlags
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
@@ -48,6 +48,9 @@ class ServerFlags:
     max_num_queued_tokens: Annotated[int, count("Their prompt tokens.", least=0)] = (
         Defaults.max_queued_tokens
     )
+    max_reply_logprobs: Annotated[int, count("The most in one request's reply.")] = (
+        Defaults.max_reply_logprobs
+    )
     step_timeout: Annotated[
         float | None, _seconds("A longer step is a hang. Default: 300, or 20 on several hosts.", 1)
     ] = None
@@ -61,15 +64,13 @@ class ServerFlags:
             raise StartupError("--lora-modules needs --enable-lora")
         usual_timeout = Defaults.step_timeout if scale.nnodes == 1 else _HOSTS_STEP_TIMEOUT
         keys = self.api_key or filter(None, [os.environ.get("VLLM_API_KEY")])
-        if not all(api_keys := tuple(map(str.strip, keys))):
-            raise StartupError("an API key can't be empty")
         variables = self.default_chat_template_kwargs
         return Defaults(
             host=self.host,
             port=self.port,
             ssl_certfile=self.ssl_certfile,
             ssl_keyfile=self.ssl_keyfile,
-            api_keys=api_keys,
+            api_keys=tuple(map(str.strip, keys)),
             allowed_origins=_origins(self.allowed_origins or []),
             model_names=tuple(dict.fromkeys(self.served_model_name or ())),
             lora_modules=_lora_modules(self.lora_modules or []),
@@ -80,6 +81,7 @@ class ServerFlags:
             parses_reasoning=self.reasoning_parser is not None,
             max_queued_samples=self.max_num_queued_reqs,
             max_queued_tokens=self.max_num_queued_tokens,
+            max_reply_logprobs=self.max_reply_logprobs,
             step_timeout=self.step_timeout or usual_timeout,
             drain_timeout=self.shutdown_timeout,
             logs_stats=not self.disable_log_stats,
@@ -99,6 +101,7 @@ def serve(engine: EngineConfig, *, flags: ServerFlags, scale: ScaleFlags) -> Non
     from jaxserve.server.several_hosts import serve_on_hosts
 
     options = flags.options(engine, scale)
+    allow_many_sockets()
     if hosts := scale.hosts(engine):
         set_up_jax_for_hosts()
         serve_on_hosts(engine, options, hosts)

@@ -52,7 +52,6 @@ ONLY_VALUES = {
     "--lora-dtype": ("auto",),
     "--tokenizer-mode": ("auto", "hf"),
     "--runner": ("auto", "generate"),
-    "--revision": ("main",),
     "--response-role": ("assistant",),
     "--chat-template-content-format": ("auto", "string"),
     "--cpu-offload-gb": ("0",),

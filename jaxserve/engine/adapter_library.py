@@ -13,6 +13,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartupError
 from jaxserve.lora_request import LoRARequest
 from jaxserve.models.adapter import Adapter, AdapterError
+from jaxserve.models.checkpoint import Reader
 from jaxserve.models.files import locate
 from jaxserve.models.peft import ADAPTER_FILES, read_peft_folder
 from jaxserve.models.spec import ModelSpec
@@ -26,13 +27,20 @@ class NamedAdapter(NamedTuple):
 
 
 class AdapterLibrary:
-    def __init__(self, config: EngineConfig, spec: ModelSpec, dtype: np.dtype) -> None:
+    def __init__(
+        self, config: EngineConfig, spec: ModelSpec, dtype: np.dtype, reader: Reader | None = None
+    ) -> None:
         self._is_enabled = config.enable_lora
         self.named: dict[str, NamedAdapter] = {}
 
+        def read_base(name: str) -> np.ndarray:
+            assert reader
+            return reader("embedding" if spec.tied_embeddings else name)
+
         @lru_cache(max(_FOLDERS_KEPT, config.max_loras))
         def read(folder: Path, stamp: tuple) -> Adapter:
-            return Adapter.of(read_peft_folder(folder), spec, config.max_lora_rank, dtype)
+            pairs = read_peft_folder(folder, read_base if reader else None)
+            return Adapter.of(pairs, spec, config.max_lora_rank, dtype)
 
         self._read = read
         self._download = lru_cache(lambda name: locate(name, ADAPTER_FILES))

@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Self
 
 from jax.sharding import Mesh
@@ -14,6 +15,7 @@ from jaxserve.engine.async_streams import AsyncStreams
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.intake import Prompt
 from jaxserve.engine.job import Job
+from jaxserve.engine.output_builder import OutputBuilder
 from jaxserve.errors import RequestError
 from jaxserve.lora_request import LoRARequest
 from jaxserve.outputs import RequestOutput
@@ -28,7 +30,9 @@ class AsyncLLM(EngineClient):
     ) -> None:
         config = EngineConfig(model=os.fspath(model), **settings)
         super().__init__(config, favours_latency=True, mesh=mesh)
-        self._streams = AsyncStreams(self._loop, self._intake.tokenizer)
+        self._streams = AsyncStreams(
+            self._loop, partial(OutputBuilder, tokenizer=self._intake.tokenizer)
+        )
         self._jobs: dict[str, Job] = {}
 
     async def generate(

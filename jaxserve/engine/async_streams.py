@@ -1,7 +1,7 @@
 """Carries updates from the step loop's thread to coroutines, with one wake-up a step."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -9,7 +9,6 @@ from jaxserve.engine.job import Job, Update
 from jaxserve.engine.loop import EngineLoop
 from jaxserve.engine.output_builder import OutputBuilder
 from jaxserve.outputs import RequestOutput
-from jaxserve.text.tokenizer import Tokenizer
 
 
 @dataclass(eq=False)
@@ -20,21 +19,30 @@ class _Reader:
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     event_loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.wake.set()
+
+    def fail_soon(self, error: Exception) -> None:
+        """From any thread."""
+        with suppress(RuntimeError):  # The event loop has closed, and nobody is left to tell.
+            self.event_loop.call_soon_threadsafe(self.fail, error)
+
 
 class AsyncStreams:
     """Works from any event loop, and from several at once."""
 
-    def __init__(self, loop: EngineLoop, tokenizer: Tokenizer | None) -> None:
-        self._loop, self._tokenizer = loop, tokenizer
+    def __init__(self, loop: EngineLoop, builder_for: Callable[[Job], OutputBuilder]) -> None:
+        self._loop, self._builder_for = loop, builder_for
         self._readers: dict[Job, _Reader] = {}
 
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """Yields (index of a job, its output). Closing or cancelling this aborts the jobs."""
-        reader = _Reader({job: OutputBuilder(job, self._tokenizer) for job in jobs})
+        reader = _Reader({job: self._builder_for(job) for job in jobs})
         unfinished = {job: index for index, job in enumerate(jobs)}
         self._readers |= dict.fromkeys(jobs, reader)
         try:
-            self._loop.submit(jobs, _Courier(reader.event_loop, self))
+            self._loop.submit(jobs, _Courier(reader.event_loop, self), reader.fail_soon)
             while unfinished:
                 while not reader.ready:
                     if reader.error:
@@ -54,8 +62,7 @@ class AsyncStreams:
         if isinstance(news, Exception):
             for failed in list(self._readers.values()):
                 if failed.event_loop is asyncio.get_running_loop():
-                    failed.error = news
-                    failed.wake.set()
+                    failed.fail(news)
             return
         for update in news:
             if reader := self._readers.get(update.job):

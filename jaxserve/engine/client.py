@@ -43,7 +43,10 @@ class EngineClient:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a request with no parameters gets: see the `generation_config` setting."""
-        return SamplingParams(**self._sampling_defaults)
+        defaults = self._sampling_defaults
+        usual_length = max(SamplingParams().max_tokens or 0, defaults.get("min_tokens", 0))
+        arguments: dict[str, Any] = {"max_tokens": usual_length} | defaults
+        return SamplingParams(**arguments)
 
     def close(self) -> None:
         """Stop the engine and free its memory. Open requests raise `EngineStoppedError`."""

@@ -43,7 +43,7 @@ class Engine:
         self._was_idle = False
         self._tokenizer = tokenizer
         self._overlaps = config.async_scheduling
-        self._seeds = random.Random(config.seed)
+        self._seeds = random.Random(config.seed or 0)
         self._samples: dict[Request, Sample] = {}
         self._jobs: dict[Job, dict[Request, None]] = {}  # Its unfinished samples.
         self._in_flight: LaunchedStep | None = None
@@ -56,19 +56,25 @@ class Engine:
     def holds(self, job: Job) -> bool:
         return job in self._jobs
 
-    def add(self, job: Job) -> None:
+    def reseed(self, seed: int | str | None) -> None:
+        """For the requests that bring no seed. None takes the system's randomness."""
+        self._seeds.seed(seed)
+
+    def add(self, job: Job, first_place: int = 0) -> None:
+        """All its samples enter, or none. `first_place` counts those submitted with it before."""
+        self.residence.require_whole_weights()
         seed = job.params.seed
         if seed is None or seed == -1:
             seed = self._seeds.getrandbits(64)
-        requests: list[Request] = []
-        for index in range(job.params.n):
-            sample = Sample(job, index, (seed + index) % 2**64, self._tokenizer)
+        indices = range(job.params.n)
+        samples = [Sample(job, i, (seed + i) % 2**64, self._tokenizer) for i in indices]
+        requests = [sample.request for sample in samples]
+        self._jobs[job] = dict.fromkeys(requests)
+        for place, sample in enumerate(samples, first_place):
             if job.params.n > 1:
                 sample.request.siblings = requests
-            requests.append(sample.request)
             self._samples[sample.request] = sample
-            self.scheduler.add(sample.request)
-        self._jobs[job] = dict.fromkeys(requests)
+            self.scheduler.add(sample.request, place=place)
 
     def abort(self, job: Job) -> list[Update]:
         updates = []
@@ -162,6 +168,7 @@ class Engine:
         if sample.is_isolated or sample.grammar_has_failed:
             return [self._report(request, None, now, version)]
         sample.isolate()
+        self._release(request)
         del self._samples[request], self._jobs[sample.job][request]
         self._samples[sample.request], self._jobs[sample.job][sample.request] = sample, None
         self.scheduler.add(sample.request, is_retry=True)
@@ -177,6 +184,13 @@ class Engine:
             if request.finish_reason is None:  # A stop string, which the scheduler can't see.
                 self.scheduler.finish(request, update.finish_reason)
             del self._samples[request], self._jobs[sample.job][request]
+            self._release(request)
             if not self._jobs[sample.job]:
                 del self._jobs[sample.job]
         return update
+
+    def _release(self, request: Request) -> None:
+        if self.speculator:
+            self.speculator.drafter.release(request)
+        # Siblings hold each other, so until the last has ended these would stay in memory.
+        request.guide = None

@@ -1,5 +1,6 @@
 """Checks each request at the door. JAX clamps a bad index silently, so none may get further."""
 
+import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,9 +9,11 @@ from typing import Any
 from jaxserve.checks import brief, is_integer, is_number
 from jaxserve.engine.adapter_library import AdapterLibrary
 from jaxserve.engine.job import Job
+from jaxserve.engine.options import Options
 from jaxserve.engine.rules import RuleMaker
 from jaxserve.errors import RequestError
 from jaxserve.models.adapter import Adapter
+from jaxserve.sampling.adjustments import TokenLists
 from jaxserve.sampling_params import SamplingParams
 from jaxserve.text.guide import Rules
 from jaxserve.text.reasoning import Thinking
@@ -20,6 +23,8 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`."""
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_COUNTED_EXCESS = 2**18  # So that an error can say by how much a prompt is too long.
+_SALT_CHARACTERS = 127
 
 
 def is_token_ids(value: Any) -> bool:
@@ -46,37 +51,49 @@ class Intake:
     eos_token_ids: frozenset[int]
     adapters: AdapterLibrary
 
-    def job(
-        self,
-        prompt: Prompt,
-        params: SamplingParams,
-        request_id: str,
-        priority: int = 0,
-        adapter: Adapter | None = None,
-        thinking: Thinking = Thinking.NEVER,
-    ) -> Job:
+    def options(self, params: SamplingParams, thinking: Thinking = Thinking.NEVER) -> Options:
         """A grammar applies from the end of the model's thinking."""
         if not isinstance(params, SamplingParams):
             raise RequestError("sampling_params", f"must be SamplingParams, not {brief(params)}")
-        if not is_integer(priority):
-            raise RequestError("priority", f"must be an integer, not {brief(priority)}")
         params = replace(params)  # A checked copy: the caller may have edited theirs, or may yet.
-        text, token_ids, cache_salt = self.read_prompt(prompt)
-        stop_token_ids = frozenset(params.stop_token_ids or ())
+        params.stop_token_ids = list(dict.fromkeys(params.stop_token_ids or ()))
+        params.allowed_token_ids = list(dict.fromkeys(params.allowed_token_ids or ())) or None
+        stop_token_ids = frozenset(params.stop_token_ids)
         if not params.ignore_eos:
             stop_token_ids |= self.eos_token_ids
         self._check_params(params, stop_token_ids)
+        return Options(
+            params=params,
+            stop_token_ids=stop_token_ids,
+            token_lists=TokenLists.of(params, stop_token_ids),
+            rules=self._rules(params, thinking) if params.is_guided else None,
+        )
+
+    def job(
+        self,
+        prompt: Prompt,
+        options: Options | SamplingParams,
+        request_id: str,
+        priority: int = 0,
+        adapter: Adapter | None = None,
+    ) -> Job:
+        if not is_integer(priority):
+            raise RequestError("priority", f"must be an integer, not {brief(priority)}")
+        text, token_ids, cache_salt = self.read_prompt(prompt)
+        if not isinstance(options, Options):
+            options = self.options(options)
         return Job(
             request_id=request_id,
             prompt=text,
             prompt_token_ids=token_ids,
-            params=params,
-            max_len=self._max_len(len(token_ids), params),
-            stop_token_ids=stop_token_ids,
+            params=options.params,
+            max_len=self._max_len(len(token_ids), options.params),
+            stop_token_ids=options.stop_token_ids,
             priority=int(priority),
             cache_salt=cache_salt,
             adapter=adapter,
-            rules=self._rules(params, thinking) if params.is_guided else None,
+            rules=options.rules,
+            token_lists=options.token_lists,
         )
 
     @cached_property
@@ -86,15 +103,13 @@ class Intake:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Refuses a text that can't fit the window, without the work of tokenising it."""
         tokenizer = self.require_tokenizer("prompt")
-        if (
-            len(text) > self.max_model_len
-            and len(text) > self.max_model_len * tokenizer.longest_token
-        ):
-            problem = (
-                f"has {len(text)} characters, and max_model_len is {self.max_model_len} tokens"
-            )
-            raise RequestError("prompt", problem)
-        return tokenizer.encode(text, add_special_tokens)
+        most = self.max_model_len
+        if len(text) > most and len(text) > most * tokenizer.longest_token:
+            raise self._too_long("prompt", f"the prompt has {len(text)} characters")
+        token_ids = tokenizer.encode(text, add_special_tokens, most=most + _COUNTED_EXCESS)
+        if len(token_ids) > most + _COUNTED_EXCESS:
+            raise self._too_long("prompt", f"the prompt has at least {len(token_ids)} tokens")
+        return token_ids
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -126,9 +141,9 @@ class Intake:
         if not token_ids:
             raise RequestError("prompt", "must have at least one token")
         if len(token_ids) > self.max_model_len:
-            raise RequestError(
-                "prompt", f"has {len(token_ids)} tokens, and max_model_len is {self.max_model_len}"
-            )
+            raise self._too_long("prompt", f"the prompt has {len(token_ids)} tokens")
+        if cache_salt and len(cache_salt) > _SALT_CHARACTERS:  # Each sample hashes it anew.
+            cache_salt = hashlib.sha512(ascii(cache_salt).encode()).hexdigest()
         self.check_ids("prompt", token_ids)
         return text, list(map(int, token_ids)), cache_salt
 
@@ -163,9 +178,11 @@ class Intake:
         else:
             field, needed = "max_tokens", params.max_tokens
         if prompt_len + needed > self.max_model_len:
-            raise RequestError(
-                field,
-                f"is too long: {prompt_len} prompt tokens and {needed} output tokens "
-                f"exceed max_model_len, which is {self.max_model_len}",
-            )
+            parts = f"{prompt_len} prompt tokens and {needed} output tokens"
+            raise self._too_long(field, f"you requested {prompt_len + needed} tokens: {parts}")
         return self.max_model_len if params.max_tokens is None else prompt_len + params.max_tokens
+
+    def _too_long(self, field: str, asked: str) -> RequestError:
+        """Agents look for these words of OpenAI's, and then shorten their context."""
+        limit = f"This model's maximum context length is {self.max_model_len} tokens"
+        return RequestError(field, f"is too long. {limit} (max_model_len). However, {asked}")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jaxserve.models.adapter import Adapter
+from jaxserve.sampling.adjustments import TokenLists
 from jaxserve.sampling.logprobs import Scores
 from jaxserve.sampling_params import SamplingParams
 from jaxserve.scheduler import FinishReason
@@ -27,6 +28,7 @@ class Job:
     num_scored: int | None = None
     """How many tokens at the prompt's end get `prompt_logprobs`. By default, all that can."""
     rules: Rules | None = None
+    token_lists: TokenLists
     shown_token_ids: frozenset[int] = frozenset()
     """Special tokens that stay in the text."""
     arrival_time: float = field(default_factory=time.monotonic)

@@ -52,9 +52,12 @@ class LLM(TrainerClient):
         batch = as_batch(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
+        each = _one_each("sampling_params", sampling_params, len(batch))
+        distinct = {id(params): params for params in each}  # A grammar is compiled only once.
+        options = {key: self._intake.options(params) for key, params in distinct.items()}
         requests = zip(
             batch,
-            _one_each("sampling_params", sampling_params, len(batch)),
+            (options[id(params)] for params in each),
             self._request_ids,
             _one_each("priority", priority, len(batch)),
             map(self._intake.adapters.find, _one_each("lora_request", lora_request, len(batch))),
@@ -91,7 +94,7 @@ class LLM(TrainerClient):
                 chat_template_kwargs=chat_template_kwargs,
             )
             token_ids = tokenizer.encode(text, add_special_tokens=False, field="messages")
-            prompts.append({"prompt": text, "prompt_token_ids": token_ids})
+            prompts.append({"prompt": str(text), "prompt_token_ids": token_ids})
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def score(

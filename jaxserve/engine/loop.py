@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import accumulate
 from typing import TypeVar
 
 from jaxserve.engine.core import Engine
+from jaxserve.engine.forks import is_forked, refuse_after_fork
 from jaxserve.engine.job import Job, Listener, Update
 from jaxserve.engine.stats import Stats
 from jaxserve.errors import EngineStoppedError
@@ -36,17 +38,31 @@ class EngineLoop:
         self._thread = threading.Thread(target=self._run, name="jaxserve-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, jobs: Sequence[Job], listener: Listener) -> None:
-        """The jobs enter together. The listener hears of each one's end, or of an error."""
+    def submit(
+        self,
+        jobs: Sequence[Job],
+        listener: Listener,
+        on_refusal: Callable[[Exception], None] | None = None,
+    ) -> None:
+        """The jobs enter together, or none does. The listener hears of each one's end.
+
+        If they can't enter, `on_refusal` is told, or else the listener, which may have other jobs.
+        """
 
         def add(engine: Engine) -> None:
-            for job in jobs:
-                engine.add(job)
-                self._listeners[job] = listener
+            try:
+                places = accumulate((job.params.n for job in jobs), initial=0)
+                for job, place in zip(jobs, places, strict=False):
+                    engine.add(job, place)
+            except Exception:
+                for job in jobs:
+                    engine.abort(job)
+                raise
+            self._listeners |= dict.fromkeys(jobs, listener)
 
         def pass_on_failure(added: Future[None]) -> None:
             if isinstance(error := added.exception(), Exception):
-                listener(error)
+                (on_refusal or listener)(error)
 
         self.call(add).add_done_callback(pass_on_failure)
 
@@ -55,6 +71,7 @@ class EngineLoop:
 
     def call(self, function: Callable[[Engine], T]) -> Future[T]:
         """Run a function between steps."""
+        refuse_after_fork()
         future: Future[T] = Future()
         with self._stopping:
             if not self.stopped.done():
@@ -86,6 +103,8 @@ class EngineLoop:
         return self._thread.is_alive()
 
     def close(self, timeout: float | None = None) -> None:
+        if is_forked():  # The engine is the parent's.
+            return
         self._calls.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout)
@@ -150,7 +169,18 @@ class EngineLoop:
             try:
                 future.set_result(function(self._engine))
             except Exception as error:
+                self._end_jobs_if_torn()
                 future.set_exception(error)
+
+    def _end_jobs_if_torn(self) -> None:
+        try:
+            self._engine.residence.require_whole_weights()
+        except EngineStoppedError as error:
+            listeners, self._listeners = self._listeners, {}
+            for job in listeners:
+                self._engine.abort(job)
+            for listener in set(listeners.values()):
+                listener(error)
 
     def _deliver(self, updates: list[Update]) -> None:
         stats = self._engine.take_stats()

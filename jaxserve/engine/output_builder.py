@@ -1,6 +1,7 @@
 """Gathers a job's updates into `RequestOutput`s, on the caller's thread."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -77,7 +78,7 @@ class OutputBuilder:
         return RequestOutput(
             job.request_id,
             job.prompt,
-            job.prompt_token_ids,
+            self._prompt_token_ids,
             prompt_logprobs,
             outputs,
             self.finished,
@@ -85,6 +86,11 @@ class OutputBuilder:
             self._weight_version,
             prompt_states,
         )
+
+    @cached_property
+    def _prompt_token_ids(self) -> list[int]:
+        """The caller may edit it, and samples that are waiting still need the job's."""
+        return list(self._job.prompt_token_ids)
 
     @staticmethod
     def _stack(states: list) -> np.ndarray:
@@ -96,13 +102,17 @@ class OutputBuilder:
         return CompletionOutput(index, "", [], cumulative_logprob, [])
 
     def _logprobs(self, scores: Scores) -> TokenLogprobs:
-        def entry(token_id: int, logprob: float, rank: int) -> tuple[int, Logprob]:
-            text = self._tokenizer.token_text(token_id) if self._tokenizer else None
-            return token_id, Logprob(logprob, rank, text)
+        return as_logprobs(scores, self._tokenizer)
 
-        ranks = range(1, len(scores.top_ids) + 1)
-        top = map(entry, scores.top_ids, scores.top_logprobs, ranks)
-        return dict([entry(scores.token_id, scores.logprob, scores.rank), *top])
+
+def as_logprobs(scores: Scores, tokenizer: Tokenizer | None) -> TokenLogprobs:
+    def entry(token_id: int, logprob: float, rank: int) -> tuple[int, Logprob]:
+        text = tokenizer.token_text(token_id) if tokenizer else None
+        return token_id, Logprob(logprob, rank, text)
+
+    ranks = range(1, len(scores.top_ids) + 1)
+    top = map(entry, scores.top_ids, scores.top_logprobs, ranks)
+    return dict([entry(scores.token_id, scores.logprob, scores.rank), *top])
 
 
 def _snapshot(sample: CompletionOutput) -> CompletionOutput:

@@ -6,12 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxserve.errors import EngineStoppedError
 from jaxserve.models.huge_pages import prefer_huge_pages
 from jaxserve.models.parameters import Flat, Params
 from jaxserve.runner import Runner
 from jaxserve.scheduler import Scheduler
 
-_DISCARDED = "sleep(level=2) discarded the weights: call update_weights first"
+_DISCARDED = "sleep(level=2) or a failed update discarded the weights: call update_weights first"
+_TORN = "update_weights failed midway, and nothing is served until another one succeeds"
 
 
 class Residence:
@@ -21,7 +23,17 @@ class Residence:
         self._on_host: dict[str, Any] = {}
         self._is_discarded = False
 
+    @property
+    def is_torn(self) -> bool:
+        """Whether an update failed midway, and the engine is awake with no weights."""
+        return self._is_discarded and self.sleep_level is None
+
+    def require_whole_weights(self) -> None:
+        if self.is_torn:
+            raise EngineStoppedError(_TORN)
+
     def read_weights(self, then: Callable[[Flat], Flat] = dict) -> Params:
+        self.require_whole_weights()
         if self._is_discarded:
             raise RuntimeError(_DISCARDED)
         if "weights" not in self._on_host:
@@ -33,7 +45,12 @@ class Residence:
 
     def write_weights(self, flat: Flat) -> int:
         self._scheduler.outdate_kv()
-        self._runner.weights.write(flat)
+        try:
+            self._runner.weights.write(flat)
+        except Exception:  # Some layers may be new, and some old.
+            self._executor.release(["weights"])
+            self._is_discarded = "weights" not in self._on_host
+            raise
         self._on_host.pop("weights", None)
         self._is_discarded = False
         self._runner.weight_version += 1

@@ -32,7 +32,7 @@ class Sample:
     def isolate(self) -> None:
         """Go on as a new request that shares no block and takes no draft, which may bring a NaN."""
         old = self.request
-        self._start(old.token_ids, old.seed, cache_salt=uuid.uuid4().hex)
+        self._start(list(old.token_ids), old.seed, cache_salt=uuid.uuid4().hex)
         self.request.takes_drafts = False
         if self.num_reported:
             self.request.num_cached_tokens = old.num_cached_tokens
@@ -45,7 +45,7 @@ class Sample:
         num_scored = prompt_len - 1 if job.num_scored is None else job.num_scored
         self._guide = TokenGuide(job.rules) if job.rules else None
         self.request = Request(
-            token_ids=list(token_ids),
+            token_ids=token_ids,
             prompt_len=prompt_len,
             max_len=job.max_len,
             params=job.params,
@@ -55,6 +55,7 @@ class Sample:
             cache_salt=cache_salt,
             num_unscored=num_scored if scores_prompt else 0,
             guide=self._guide,
+            token_lists=job.token_lists,
             adapter=job.adapter,
         )
 

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +10,15 @@ from jax.sharding import Mesh
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.adapter_library import AdapterLibrary
 from jaxserve.engine.core import Engine
+from jaxserve.engine.forks import refuse_after_fork
 from jaxserve.engine.intake import Intake
 from jaxserve.errors import StartupError
 from jaxserve.models import families
 from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
+from jaxserve.models.files import QUANTIZATION_FILES, ModelFiles, read_json
 from jaxserve.models.generation_config import read_eos_token_ids, read_sampling_defaults
 from jaxserve.models.loading import load_decoder
+from jaxserve.models.overrides import apply_overrides
 from jaxserve.models.saving import Source
 from jaxserve.models.sharding import check_size
 from jaxserve.models.spec import ModelSpec
@@ -45,7 +46,10 @@ logger = logging.getLogger(__name__)
 # a stored program's key.
 _HOST_SETTINGS = {
     "model",
+    "revision",
     "tokenizer",
+    "tokenizer_revision",
+    "allow_control_tokens",
     "skip_tokenizer_init",
     "load_format",
     "generation_config",
@@ -72,21 +76,38 @@ class Started(NamedTuple):
     source: Source
 
 
-def describe_model(config: EngineConfig) -> tuple[Path, dict[str, Any], ModelSpec]:
-    """Its folder, its `config.json` and its shape."""
-    folder = locate(config.model, SMALL_FILES)
-    config_json = read_json(folder / "config.json") | (config.hf_overrides or {})
+def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
+    """Its files, its `config.json` and its shape."""
+    files = ModelFiles.open(config.model, config.revision)
+    if config.load_format != "dummy":
+        for path in (files.folder / name for name in QUANTIZATION_FILES):
+            if path.exists():
+                raise StartupError(f"{path} marks a quantised checkpoint, which is not implemented")
+    config_json = apply_overrides(
+        read_json(files.folder / "config.json"), config.hf_overrides or {}
+    )
     check_size(spec := families.read_spec(config_json), size := config.tensor_parallel_size)
     spec = replace(spec, int8_weights=config.quantization == "int8", num_shards=size)
-    return folder, config_json, spec
+    return files, config_json, spec
 
 
-def load_tokenizer(config: EngineConfig, model_folder: Path | None = None) -> Tokenizer | None:
+def pinned(config: EngineConfig) -> EngineConfig:
+    """For several starts that must be of one commit, whatever is pushed to the Hub meanwhile."""
+    commits = {"revision": describe_model(config)[0].commit}
+    if config.tokenizer or config.tokenizer_revision:
+        name = config.tokenizer or config.model
+        commits["tokenizer_revision"] = ModelFiles.open(name, config.tokenizer_revision).commit
+    return replace(config, **commits)  # type: ignore[arg-type]
+
+
+def load_tokenizer(config: EngineConfig, model: ModelFiles | None = None) -> Tokenizer | None:
     if config.skip_tokenizer_init:
         return None
-    folder = locate(config.tokenizer or str(model_folder or config.model), SMALL_FILES)
+    if config.tokenizer not in (None, config.model) or config.tokenizer_revision:
+        model = ModelFiles.open(config.tokenizer or config.model, config.tokenizer_revision)
+    folder = (model or ModelFiles.open(config.model, config.revision)).folder
     if Tokenizer.exists_in(folder):
-        return Tokenizer(folder)
+        return Tokenizer(folder, config.allow_control_tokens)
     if config.tokenizer:
         raise StartupError(f"{config.tokenizer!r} holds no tokenizer")
     return None
@@ -101,7 +122,9 @@ def start_engine(
     hosts: Hosts | None = None,
 ) -> Started:
     """`taps` are layers whose inputs each step keeps, where no drafter decides that."""
-    folder, config_json, spec = describe_model(config)
+    refuse_after_fork()
+    files, config_json, spec = describe_model(config)
+    folder = files.folder
     sampling_defaults = read_sampling_defaults(
         config.generation_config, folder, config.override_generation_config or {}
     )
@@ -122,14 +145,14 @@ def start_engine(
             config=config,
             speculation=speculation,
             spec=spec,
-            folder=folder,
+            files=files,
             backend_for=backend_for,
         )
         recipe = open_drafter(target)
     companion = recipe.companion if recipe else Companion(taps=taps)
     memory = measure_devices(mesh.local_devices)
     if hosts:
-        memory = hosts.agree(config, config_json, backend, memory)
+        memory = hosts.agree(replace(config, revision=files.commit), config_json, backend, memory)
     samples_in_xla = backend.choice.name == "xla"
     sizing = Sizing(config, spec, backend.dtype, memory, favours_latency, companion, samples_in_xla)
     limits = sizing.limits()
@@ -137,10 +160,12 @@ def start_engine(
         lengths = spec.max_positions, limits.max_model_len
         logger.warning("Lowering max_model_len from %d to the KV pool's %d tokens", *lengths)
 
-    tokenizer = load_tokenizer(config, folder)
+    tokenizer = load_tokenizer(config, files)
     eos_token_ids = read_eos_token_ids(folder, config_json)
     if tokenizer and tokenizer.hugging_face.eos_token_id is not None:
         eos_token_ids.add(tokenizer.hugging_face.eos_token_id)
+    checkpoint = None if config.load_format == "dummy" else Checkpoint(files.with_weights(), spec)
+    reader = checkpoint.read if checkpoint else None
     intake = Intake(
         tokenizer=tokenizer,
         vocab_size=spec.vocab_size,
@@ -149,17 +174,14 @@ def start_engine(
         if config.max_logprobs >= 0
         else spec.vocab_size,
         eos_token_ids=frozenset(token for token in eos_token_ids if 0 <= token < spec.vocab_size),
-        adapters=AdapterLibrary(config, spec, backend.dtype),
+        adapters=AdapterLibrary(config, spec, backend.dtype, reader),
     )
 
-    is_dummy = config.load_format == "dummy"
-    checkpoint = None if is_dummy else Checkpoint(locate(config.model, WEIGHT_FILES), spec)
     drafter = (companion, recipe.facts if recipe else None)
     facts = _device_settings(config), config_json, spec, limits, backend, drafter
-    options = None if memory.is_cpu else gpu_options(backend)
+    options = gpu_options(backend) if device.platform == "gpu" else None
     executor = Executor(mesh, None if backend.is_interpreted else facts, options)
-    reader = checkpoint.read if checkpoint else None
-    decoder = load_decoder(spec, reader, backend.dense, backend.dtype, mesh, config.seed)
+    decoder = load_decoder(spec, reader, backend.dense, backend.dtype, mesh, config.seed or 0)
     executor.state["weights"], structure = jax.tree.flatten(decoder)
     model = Model(spec, backend, limits, structure, companion.taps, limits.window_groups)
     runner = Runner(

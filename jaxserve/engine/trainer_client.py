@@ -8,8 +8,10 @@ from typing import Any, Literal, TypeVar
 
 import jax
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxserve.checks import brief
+from jaxserve.config import EngineConfig
 from jaxserve.engine.adapter_library import NamedAdapter
 from jaxserve.engine.array_adapters import AdapterMaker
 from jaxserve.engine.client import EngineClient, outside_callers_mesh
@@ -17,13 +19,19 @@ from jaxserve.engine.core import Engine
 from jaxserve.errors import RequestError
 from jaxserve.lora_request import LoRARequest
 from jaxserve.models import dense
+from jaxserve.models.new_folder import new_folder
 from jaxserve.models.parameters import Params, as_tensors, check_params
-from jaxserve.models.saving import new_folder, save_model
+from jaxserve.models.saving import save_model
 
 T = TypeVar("T")
 
 
 class TrainerClient(EngineClient):
+    def __init__(self, config: EngineConfig, favours_latency: bool, mesh: Mesh | None) -> None:
+        super().__init__(config, favours_latency, mesh)
+        # Held from now, since a trainer may delete its first checkpoint.
+        self._spares = self._started.source.spare_tensors(self._engine.runner.model.spec)
+
     @property
     def params(self) -> Params:
         """A new copy of the weights, in the engine's type, as a tree of plain arrays."""
@@ -93,7 +101,7 @@ class TrainerClient(EngineClient):
         with new_folder(folder) as draft:
             params = _wait(self._loop.call(lambda e: e.residence.read_weights(jax.device_get)))
             spec, tokenizer = self._engine.runner.model.spec, self._intake.tokenizer
-            save_model(draft, as_tensors(params, spec), spec, self._started.source)
+            save_model(draft, as_tensors(params, spec), self._started.source, self._spares)
             if tokenizer:
                 tokenizer.hugging_face.save_pretrained(draft)
 

@@ -8,6 +8,7 @@ from typing import Any
 from jaxserve.checks import brief, is_integer, is_number
 from jaxserve.errors import StartupError
 from jaxserve.models.family import Family
+from jaxserve.models.overrides import with_one_rope_spelling
 from jaxserve.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from jaxserve.models.spec import Experts, ModelSpec
 
@@ -85,7 +86,11 @@ def _with_defaults(config_json: Options, family: Family) -> Options:
     """transformers knows the defaults, and each way its versions have spelled RoPE's options."""
     import transformers
 
-    options = {key: value for key, value in config_json.items() if key != "model_type"}
+    options = {
+        key: value
+        for key, value in with_one_rope_spelling(config_json).items()
+        if key != "model_type"
+    }
     try:
         config_class = getattr(transformers, family.config_class)
         return config_class.from_dict(copy.deepcopy(options)).to_dict()
@@ -102,6 +107,8 @@ def _windowed_layers(config: Options, family: Family) -> frozenset[int]:
     if _WINDOWED not in kinds or config.get("sliding_window") is None:
         return frozenset()
     if not family.has_windows:
+        if config.get("use_sliding_window") is False:
+            return frozenset()
         _refuse_others(config, {"sliding_window": None})
     return frozenset(index for index, kind in enumerate(kinds) if kind == _WINDOWED)
 

@@ -1,6 +1,9 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import glob
 import json
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,8 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 
 from jaxserve.errors import StartupError
 
+TEMPLATES_FOLDER = "additional_chat_templates"
+QUANTIZATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -18,30 +23,92 @@ SMALL_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    f"{TEMPLATES_FOLDER}/*",
+    *QUANTIZATION_FILES,
 )
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "jaxserve.json", "orbax/*")
+_SINGLE, _INDEX, _MANIFEST = "model.safetensors", "model.safetensors.index.json", "jaxserve.json"
+_A_PATH = re.compile(r"[./~]|.*\.safetensors$")
 
 
-def locate(name: str, patterns: tuple[str, ...]) -> Path:
+@dataclass(frozen=True)
+class ModelFiles:
+    """A folder, or one commit of a model on the Hub, whose weights are fetched on demand."""
+
+    name: str
+    folder: Path
+    commit: str | None
+    """None for a folder."""
+
+    @staticmethod
+    def open(name: str, revision: str | None = None) -> "ModelFiles":
+        folder = locate(name, SMALL_FILES, revision)
+        is_local = Path(name).expanduser().is_dir()
+        return ModelFiles(name, folder, None if is_local else folder.name)
+
+    def with_weights(self) -> Path:
+        """The folder, once it has the files that `weight_files` will name."""
+        if self.commit:
+            self.fetch(_SINGLE, _INDEX, _MANIFEST, "orbax/*")
+            if not (self.folder / _MANIFEST).exists():
+                listed = [glob.escape(name) for name in _listed_weights(self.folder)]
+                self.fetch(*listed or ["*.safetensors"])
+        return self.folder
+
+    def fetch(self, *patterns: str) -> None:
+        if self.commit:
+            locate(self.name, patterns, self.commit)
+
+
+def locate(name: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
     """The folder that `name` is, or else one that holds those of its Hub files that match."""
-    if name and (folder := Path(name).expanduser()).is_dir():
-        return folder
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        if revision not in (None, "main"):
+            raise StartupError(f"{name!r} is a folder, and has no revision {revision!r}")
+        return path
+    if name.endswith(".gguf"):
+        raise StartupError(f"{name!r} is a GGUF file, which is not implemented: use safetensors")
+    if path.is_file():
+        raise StartupError(f"{name!r} is a file: name the folder that holds it")
+    if _A_PATH.match(name):
+        raise StartupError(f"{name!r} is neither a folder nor a Hub model name: it does not exist")
+    what = repr(name) if revision is None else f"{name!r} at revision {revision!r}"
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*patterns])
+        )
     except HFValidationError as error:
         raise StartupError(f"{name!r} is neither a folder nor a Hub model name") from error
     except HfHubHTTPError as error:
         raise StartupError(
-            f"{name!r} is not a folder, and the Hub answered {error.response.status_code} for it: "
+            f"{what} is not a folder, and the Hub answered {error.response.status_code} for it: "
             "check the spelling, or run `hf auth login` if the model is gated"
         ) from error
     except LocalEntryNotFoundError as error:
         raise StartupError(
-            f"{name!r} is not a folder, and the Hub did not supply it: check the spelling and the "
+            f"{what} is not a folder, and the Hub did not supply it: check the spelling and the "
             "connection. If it was downloaded before, HF_HUB_OFFLINE=1 uses that copy"
         ) from error
     except OSError as error:
-        raise StartupError(f"can't download {name!r}: {error}") from error
+        raise StartupError(f"can't download {what}: {error}") from error
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Where a folder holds several sets of weights, this is the one that transformers loads."""
+    if names := _listed_weights(folder):
+        return [folder / name for name in names]
+    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
+
+
+def _listed_weights(folder: Path) -> list[str]:
+    if (folder / _SINGLE).exists():
+        return [_SINGLE]
+    if not (index := folder / _INDEX).exists():
+        return []
+    names = read_json(index).get("weight_map")
+    if not (isinstance(names, dict) and all(isinstance(n, str) for n in names.values())):
+        raise StartupError(f"{index} needs a weight_map from tensor names to file names")
+    return sorted(set(names.values()))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import logging
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,8 +69,10 @@ class OrbaxFiles:
 
 
 def write_orbax_files(folder: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    with _orbax() as orbax:
-        orbax.PyTreeCheckpointer().save((folder / ARRAYS).absolute(), dict(tensors))
+    # On a thread that Ctrl-C waits for. Orbax's own would write on into a folder being removed.
+    with _orbax() as orbax, ThreadPoolExecutor(1) as writer:
+        save = orbax.PyTreeCheckpointer().save
+        writer.submit(save, (folder / ARRAYS).absolute(), dict(tensors)).result()
     entries = {name: Entry.of(tensor)._asdict() for name, tensor in tensors.items()}
     manifest = {"format_version": FORMAT_VERSION, "tensors": entries}
     (folder / MANIFEST).write_text(json.dumps(manifest))

@@ -5,14 +5,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from jaxserve.checks import brief, is_number
 from jaxserve.models.adapter import AdapterError, Pair, pair_tensors
+from jaxserve.models.checkpoint import Reader
 from jaxserve.models.files import read_json
 
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_WHOLE_MATRICES = {".embed_tokens.weight": "embedding", ".lm_head.weight": "head"}
 
 # Read here, plain from the tensors, or of no effect after training. PEFT keeps adding variants,
 # so any other option that is set is refused.
@@ -32,20 +35,33 @@ _IMPLEMENTED_VALUES: dict[str, tuple] = {
 }
 
 
-def read_peft_folder(folder: Path) -> dict[str, Pair]:
-    """Each module's pair, scaled."""
+def read_peft_folder(folder: Path, base: Reader | None = None) -> dict[str, Pair]:
+    """Each module's pair, scaled. `base` reads the model's "embedding" and "head"."""
     config = read_json(folder / CONFIG_FILE)
     for key, value in config.items():
         if value and key not in _UNDERSTOOD and value not in _IMPLEMENTED_VALUES.get(key, ()):
             raise AdapterError(f"sets {key}={brief(value)}, which is not implemented")
     try:
-        pairs = pair_tensors(load_file(folder / WEIGHTS_FILE))
+        pairs = pair_tensors(_without_unchanged(load_file(folder / WEIGHTS_FILE), base))
     except (SafetensorError, OSError, TypeError) as error:
         raise AdapterError(f"has no readable {WEIGHTS_FILE}: {error}") from error
     return {
         module: (a, b.astype("float32") * _scale(config, module, len(a)))
         for module, (a, b) in pairs.items()
     }
+
+
+def _without_unchanged(
+    tensors: dict[str, np.ndarray], base: Reader | None
+) -> dict[str, np.ndarray]:
+    """PEFT may save the embedding and the head beside an adapter that left them as they were."""
+    for name, tensor in list(tensors.items()):
+        parameter = next((p for end, p in _WHOLE_MATRICES.items() if name.endswith(end)), None)
+        if base and parameter:
+            if not np.array_equal(tensor, base(parameter).astype(tensor.dtype)):
+                raise AdapterError(f"holds a {name} that differs from the model's")
+            del tensors[name]
+    return tensors
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:

@@ -1,6 +1,7 @@
 """A checkpoint's tensors, in safetensors or in Orbax, read one at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxserve.errors import StartupError
-from jaxserve.models.files import read_json
+from jaxserve.models.files import weight_files
 from jaxserve.models.orbax_files import OrbaxFiles
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64")
@@ -28,7 +29,10 @@ class TensorFiles:
         self._orbax = OrbaxFiles(folder) if OrbaxFiles.exist_in(folder) else None
         for name, entry in self._orbax.entries.items() if self._orbax else ():
             self._stored[name] = _Stored(folder, entry.shape, entry.dtype)
-        for path in () if self._orbax else _weight_files(folder):
+        paths = [] if self._orbax else weight_files(folder)
+        if not (paths or self._orbax):
+            raise StartupError(f"{folder} has no safetensors files; load_format 'dummy' needs none")
+        for path in paths:
             try:
                 self._index(path)
             except (SafetensorError, OSError) as error:
@@ -46,6 +50,13 @@ class TensorFiles:
         # Opened anew each time: the pages of a file that stayed mapped would be a second copy.
         with safe_open(self._stored[name].path, "np") as file:
             return file.get_tensor(name)
+
+    def hold(self, names: Iterable[str]) -> dict[str, Callable[[], np.ndarray]]:
+        """A way to read each of these tensors even after its file is deleted."""
+        if self._orbax:
+            return {name: self.read(name).view for name in names}
+        opened = cache(lambda path: safe_open(path, "np"))
+        return {name: partial(opened(self._stored[name].path).get_tensor, name) for name in names}
 
     def check(self, expected: Mapping[str, tuple[int, ...]], ignored: tuple[str, ...] = ()) -> None:
         """These float tensors must be all there is, but for names that start as `ignored` do."""
@@ -73,17 +84,3 @@ class TensorFiles:
                     raise StartupError(f"{name} is in both {self._stored[name].path} and {path}")
                 tensor = file.get_slice(name)
                 self._stored[name] = _Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """Where a folder holds several sets of weights, this is the one that transformers loads."""
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if (index := folder / "model.safetensors.index.json").exists():
-        names = read_json(index).get("weight_map")
-        if not (isinstance(names, dict) and all(isinstance(n, str) for n in names.values())):
-            raise StartupError(f"{index} needs a weight_map from tensor names to file names")
-        return sorted({folder / name for name in names.values()})
-    if files := sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors")):
-        return files
-    raise StartupError(f"{folder} has no safetensors files; load_format 'dummy' needs none")

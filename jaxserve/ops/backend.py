@@ -54,6 +54,11 @@ class Backend:
         return getattr(self.attention, "interpret", False)
 
 
+def check_backend_settings(dtype: str, name: str) -> None:
+    if dtype == "float32" and name not in ("auto", "xla"):
+        raise StartupError(f"attention_backend {name!r} needs bfloat16; float32 runs on 'xla'")
+
+
 def choose_backend(
     device: jax.Device,
     dtype: str,
@@ -61,9 +66,12 @@ def choose_backend(
     needs: Needs,
 ) -> Backend:
     """`dtype` and `name` are the settings. A backend that was named is never replaced."""
-    if dtype == "float32" and name not in ("auto", "xla"):
-        raise StartupError(f"attention_backend {name!r} needs bfloat16; float32 runs on 'xla'")
-    choose = _choose_for_cpu if device.platform == "cpu" else _choose_for_gpu
+    check_backend_settings(dtype, name)
+    # AMD's cards count as "gpu" too, and have a capability such as gfx942.
+    is_nvidia = str(getattr(device, "compute_capability", ""))[:1].isdigit()
+    choose = _choose_for_gpu if is_nvidia else _choose_for_other
+    if device.platform == "cpu":
+        choose = _choose_for_cpu
     backend = replace(choose(device, dtype, name, needs), kv_dtype=needs.kv_dtype)
     logger.info("Backend: %s, in %s on %s", backend, backend.dtype, device.device_kind)
     return backend
@@ -91,7 +99,7 @@ def gpu_backend(
 def _choose_for_cpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> Backend:
     if name in _ATTENTION_KERNELS:
         # Its interpreted warpgroups wait for each other on XLA's threads, and would deadlock.
-        if name == "mosaic" and int(os.environ.get("PJRT_NPROC") or _usable_cores()) < 4:
+        if name == "mosaic" and int(os.environ.get("PJRT_NPROC") or _xla_threads()) < 4:
             raise StartupError(
                 "interpreting 'mosaic' on under 4 cores needs PJRT_NPROC=4 to be set"
             )
@@ -119,8 +127,14 @@ def _choose_for_cpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> 
     return Backend(XlaAttention(), XlaDense(), XlaChoice(), chosen_dtype)
 
 
-def _usable_cores() -> int:
+def _xla_threads() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _choose_for_other(device: jax.Device, dtype: str, name: str, needs: Needs) -> Backend:
+    if name not in ("auto", "xla"):
+        raise StartupError(f"attention_backend {name!r} can't run on a {device.device_kind}")
+    return gpu_backend(kernels=(), dtype=_FLOAT32 if dtype == "float32" else _BFLOAT16)
 
 
 def _choose_for_gpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> Backend:

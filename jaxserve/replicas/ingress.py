@@ -57,8 +57,10 @@ class Ingress:
         @app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD"])
         async def forward(http: Request) -> Response:
             body = await http.body()
+            # The origin is checked here, and a replica would take it for a stranger's.
+            headers = [header for header in http.headers.raw if header[0] != b"origin"]
             parcel = Parcel(
-                http.method, "/" + http.path_params["path"], http.headers.raw, body, sketch(body)
+                http.method, "/" + http.path_params["path"], headers, body, sketch(body)
             )
             return Forwarded(self._engines, parcel)
 

@@ -5,7 +5,6 @@ on its own share of the state that is split and on its own copy of the rest.
 """
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
@@ -18,8 +17,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled, Lowered
 
 from jaxserve.caching.programs import ProgramCache
+from jaxserve.container import usable_cores
 from jaxserve.models.sharding import AXIS, on_each_device
-from jaxserve.progress import progress_bar
+from jaxserve.progress import progress_bar, progress_line
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class Executor:
         """Frees state, by default all that doesn't last. Its shapes stay, to compile against."""
 
         def free(name: str, array: Any) -> jax.ShapeDtypeStruct:
-            if isinstance(array, jax.Array):
+            if isinstance(array, jax.Array) and not array.is_deleted():
                 array.block_until_ready().delete()
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding_of(name))
 
@@ -137,7 +137,7 @@ class Executor:
         if command[:2] not in self._compiled:
             if self._is_warm:
                 logger.warning("A step is waiting for the program %s_%d", *command[:2])
-            self._compiled[command[:2]] = self._prepare(command)()
+            self._compiled[command[:2]] = self._prepare(command, announces=True)()
         return self._compiled[command[:2]]
 
     def lower(self, command: Command) -> Lowered:
@@ -172,7 +172,7 @@ class Executor:
         commands = [c for c in self.idle_commands(served_only) if c[:2] not in self._compiled]
         if not commands:
             return
-        pool = ThreadPoolExecutor(threads or os.cpu_count())
+        pool = ThreadPoolExecutor(threads or usable_cores())
         with progress_bar("Compiling", len(commands)) as advance, ExitStack() as on_exit:
             on_exit.callback(pool.shutdown, cancel_futures=True)  # Ctrl-C needn't wait for them.
             # Lowering holds the interpreter's lock, and compiling doesn't.
@@ -185,11 +185,17 @@ class Executor:
         for held in (self.state, self.programs, self.routines, self._compiled, self._allocators):
             held.clear()
 
-    def _prepare(self, command: Command) -> Callable[[], Compiled]:
+    def _prepare(self, command: Command, announces: bool = False) -> Callable[[], Compiled]:
         program = self.programs[command.program]
         state = [self.state[name] for name in (*program.reads, *program.updates)]
         name = f"{command.program}_{command.size}"
-        return self._cache.prepare(name, (command.payload, state), partial(self.lower, command))
+
+        def lower() -> Lowered:
+            if announces:
+                progress_line(f"Compiling {name}")
+            return self.lower(command)
+
+        return self._cache.prepare(name, (command.payload, state), lower)
 
     def idle_commands(self, served_only: bool) -> list[Command]:
         return [

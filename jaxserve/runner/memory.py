@@ -1,16 +1,15 @@
 """How much memory a device has, and how much of it is taken."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import psutil
 
+from jaxserve.container import memory_limit
 from jaxserve.errors import StartupError
 from jaxserve.ops.cuda_driver import CardMemory, card_memory
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _HEADROOM = 0.02
 
 OUTSIDE_POOL = 768 * 2**20
@@ -38,8 +37,7 @@ def allocator_share(utilization: float, card: CardMemory | None = None) -> float
 
 def measure_host() -> DeviceMemory:
     ram = psutil.virtual_memory()
-    cap = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    total = min(ram.total, int(cap)) if cap.isdigit() else ram.total
+    total = min(ram.total, memory_limit() or ram.total)
     free = min(ram.available, total - psutil.Process().memory_info().rss)
     return DeviceMemory("cpu", True, total, free)
 
@@ -58,8 +56,9 @@ def measure_device(device: jax.Device) -> DeviceMemory:
     stats, card = device.memory_stats(), card_memory(device.local_hardware_id)
     if not stats:
         raise StartupError("can't measure the GPU's memory: unset XLA_PYTHON_CLIENT_ALLOCATOR")
-    if card is None:
-        raise StartupError("can't measure the GPU's memory: NVIDIA's driver does not answer")
+    if card is None:  # Not NVIDIA's, so JAX's share is all that is known of it.
+        limit = stats["bytes_limit"]
+        return DeviceMemory(device.device_kind, False, limit, limit - stats["bytes_in_use"])
     pool = stats.get("pool_bytes", stats["bytes_limit"])
     beyond_pool = min(card.free, stats["bytes_limit"] - pool + OUTSIDE_POOL)
     free = pool - stats["bytes_in_use"] + beyond_pool

@@ -4,7 +4,7 @@ They go through the runtime's store. A collective would queue behind the step in
 time out while the server is idle. A message is arrays and names, never code.
 """
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 
 import jax
@@ -20,6 +20,8 @@ _A_YEAR_IN_MS = 365 * 24 * 3600 * 1000
 class Relay:
     def __init__(self, hosts: Hosts) -> None:
         self._ranks, self._numbers = range(1, hosts.count), count()
+        self.failure: Future[Exception] = Future()
+        """Resolves if a command can't be sent. No later one is, and the step will never end."""
         self._sender = ThreadPoolExecutor(1, thread_name_prefix="jaxserve-relay")
 
     def __call__(self, command: Command) -> None:
@@ -31,9 +33,14 @@ class Relay:
         self._sender.shutdown()
 
     def _send(self, message: bytes) -> None:
+        if self.failure.done():
+            return
         number = next(self._numbers)
-        for rank in self._ranks:
-            shared_store().key_value_set_bytes(_key(rank, number), message)
+        try:
+            for rank in self._ranks:
+                shared_store().key_value_set_bytes(_key(rank, number), message)
+        except Exception as error:
+            self.failure.set_result(error)
 
 
 def replay(executor: Executor, rank: int) -> None:

@@ -1,7 +1,6 @@
 """Settles the sizes that settings leave open, from the model's shape and the device's memory."""
 
 import math
-import os
 from bisect import bisect_right
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxserve.config import EngineConfig, Limits
+from jaxserve.container import usable_cores
 from jaxserve.errors import StartupError
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.quantize import kv_dtype
@@ -101,7 +101,7 @@ class Sizing:
         shapes = self.spec.share.parameter_shapes().values()
         each = 4 * max(map(math.prod, shapes)) * self.dtype.itemsize + footprint.working
         spare = self.memory.free - footprint.weights - footprint.drafter
-        return min(max(spare // each, 1), os.cpu_count() or 1)
+        return min(max(spare // each, 1), usable_cores())
 
     @property
     def block_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """Bias, allowed ids, `min_tokens` and the three penalties: changes to single tokens' logits."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -7,9 +8,29 @@ import numpy as np
 from jax import Array
 
 from jaxserve.sampling.settings import Settings
+from jaxserve.sampling_params import SamplingParams
 from jaxserve.scheduler import Request
 
 _IS_STOP, _IN_PROMPT, _ONE_OUTPUT = 1, 2, 4
+
+
+class TokenLists(NamedTuple):
+    """A request's lists as arrays, made once and off the step loop."""
+
+    allowed: np.ndarray
+    biased: np.ndarray
+    biases: np.ndarray
+    stops: np.ndarray
+
+    @staticmethod
+    def of(params: SamplingParams, stop_token_ids: Collection[int]) -> "TokenLists":
+        bias = params.logit_bias or {}
+        return TokenLists(
+            allowed=np.fromiter(params.allowed_token_ids or (), np.intp),
+            biased=np.fromiter(bias, np.intp),
+            biases=np.fromiter(bias.values(), np.float32),
+            stops=np.fromiter(stop_token_ids, np.intp),
+        )
 
 
 class TokenTables(NamedTuple):
@@ -26,13 +47,13 @@ class TokenTables(NamedTuple):
 
     @staticmethod
     def of(request: Request, vocab_size: int) -> "TokenTables":
-        params, tables = request.params, TokenTables.blank(vocab_size)
-        if params.allowed_token_ids:
+        lists: TokenLists = request.token_lists
+        tables = TokenTables.blank(vocab_size)
+        if len(lists.allowed):
             tables.bias[:] = -np.inf
-            tables.bias[params.allowed_token_ids] = 0
-        if params.logit_bias:
-            tables.bias[list(params.logit_bias)] += list(params.logit_bias.values())
-        tables.usage[list(request.stop_token_ids)] |= _IS_STOP
+            tables.bias[lists.allowed] = 0
+        tables.bias[lists.biased] += lists.biases
+        tables.usage[lists.stops] |= _IS_STOP
         tables.usage[request.token_ids[: request.prompt_len]] |= _IN_PROMPT
         np.add.at(tables.usage, request.token_ids[request.prompt_len :], _ONE_OUTPUT)
         return tables

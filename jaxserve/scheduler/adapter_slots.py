@@ -5,6 +5,9 @@ from collections import Counter, OrderedDict
 from jaxserve.scheduler.request import NO_ADAPTER, Adapter, Request
 from jaxserve.scheduler.waiting_queue import WaitingQueue
 
+Gate = tuple[int, int]
+"""A priority and an arrival. No request with an adapter is admitted from there on."""
+
 
 class AdapterSlots:
     """Requests that were waiting already may pass one that lacks a slot, and so share batches.
@@ -17,23 +20,38 @@ class AdapterSlots:
         self._slots: dict[bytes, int] = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()  # Least recently used first.
         self._users: Counter[bytes] = Counter()
-        self._parked: list[Request] = []
-        self._gate: tuple[int, int] | None = None
+        self._parked: dict[Request, Gate | None] = {}
+        """Those that lack a slot have a gate. The others are only behind one."""
+        self._gate: Gate | None = None
+        self._has_lost_a_gate = False
         self._loads: dict[int, Adapter] = {}
 
     def has_room(self, request: Request) -> bool:
         if request.adapter is None:
             return True
-        if self._gate and request.rank >= self._gate:
+        if self._is_behind_gate(request):
             return False
         return request.adapter.digest in self._slots or len(self._users) < self._count
 
     def park(self, request: Request, next_arrival: int) -> None:
-        """Until a slot drains."""
-        gate = request.rank[0], next_arrival
-        self._gate = min(self._gate or gate, gate)
-        self._parked.append(request)
+        """Until a slot drains, or whoever it is behind has left."""
+        self._parked[request] = None
+        if not self._is_behind_gate(request):
+            self._parked[request] = gate = request.rank.priority, next_arrival
+            self._gate = min(self._gate or gate, gate)
         self._waiting.park(request)
+
+    def forget(self, request: Request) -> None:
+        """It has ended while it waited."""
+        self._has_lost_a_gate |= bool(self._parked.pop(request, None))
+
+    def review(self) -> None:
+        """Before each step, so that a thousand aborts cost no more than one."""
+        if self._has_lost_a_gate:
+            self._waiting.unpark(request for request, gate in self._parked.items() if not gate)
+            self._parked = {request: gate for request, gate in self._parked.items() if gate}
+            self._gate = min(filter(None, self._parked.values()), default=None)
+            self._has_lost_a_gate = False
 
     def acquire(self, request: Request) -> None:
         if request.adapter is None:
@@ -55,8 +73,11 @@ class AdapterSlots:
             del self._users[digest]
             self._idle[digest] = None
             self._waiting.unpark(self._parked)
-            self._parked, self._gate = [], None
+            self._parked, self._gate = {}, None
 
     def take_loads(self) -> dict[int, Adapter]:
         loads, self._loads = self._loads, {}
         return loads
+
+    def _is_behind_gate(self, request: Request) -> bool:
+        return bool(self._gate and (request.rank.priority, request.rank.arrival) >= self._gate)

@@ -53,7 +53,7 @@ class Pacer:
 
     def _deal(self, prefills: list[Prefill], tokens: int, seconds: float) -> Quotas:
         oldest = min(prefills, key=lambda prefill: prefill.request.rank)
-        shortest_first = sorted(prefills, key=lambda p: (p.request.rank[0], p.length))
+        shortest_first = sorted(prefills, key=lambda p: (p.request.rank.priority, p.length))
         quotas: Quotas = {}
         for (request, start, length), part in [
             (oldest, _OLDEST_SHARE),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from jaxserve.sampling_params import SamplingParams
 
@@ -11,6 +11,15 @@ Column = tuple[int, ...]
 """One span of positions: a block for each group of windowed layers, or none once it has expired."""
 
 NO_ADAPTER = -1
+
+
+class Rank(NamedTuple):
+    """Lower is admitted sooner and preempted later."""
+
+    priority: int
+    turn: int
+    """A request of many samples takes a few in each turn, so that it holds up no newcomer."""
+    arrival: int
 
 
 class Adapter(Protocol):
@@ -50,11 +59,12 @@ class Request:
     num_unscored: int = 0
     """How many tokens at the prompt's end still need their logprobs."""
     guide: Guide | None = None
+    token_lists: Any = None
+    """The runner reads them. The scheduler only carries them."""
     adapter: Adapter | None = None
     takes_drafts: bool = True
 
-    rank: tuple[int, int] = (0, 0)
-    """Lower is admitted sooner and preempted later."""
+    rank: Rank = Rank(0, 0, 0)  # noqa: RUF009  It is immutable.
     row: int | None = None
     """Its row of device state, held while it runs."""
     blocks: list[int] = field(default_factory=list)
@@ -102,6 +112,8 @@ class Request:
         """Take a sampled token, and say why the request ends with it, if it does."""
         if len(self.token_ids) == self.max_len:  # It asked for prompt logprobs alone.
             return "length"
+        if len(self.token_ids) == self.prompt_len:  # Until now, its job's samples shared the list.
+            self.token_ids = list(self.token_ids)
         self.token_ids.append(token_id)
         if token_id in self.stop_token_ids:
             return "stop"

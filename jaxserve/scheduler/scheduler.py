@@ -11,8 +11,10 @@ from jaxserve.scheduler.pacer import Pacer, Quotas
 from jaxserve.scheduler.plan import Admission, Grant, Scoring, StepPlan
 from jaxserve.scheduler.prefix_cache import Prefix
 from jaxserve.scheduler.quotas import MOST_CONSIDERED, choose_quotas
-from jaxserve.scheduler.request import FinishReason, Request
+from jaxserve.scheduler.request import FinishReason, Rank, Request
 from jaxserve.scheduler.waiting_queue import WaitingQueue
+
+_SAMPLES_PER_TURN = 8
 
 
 class Scheduler:
@@ -28,6 +30,7 @@ class Scheduler:
         self._limits = limits
         self._max_grant = config.long_prefill_token_threshold or limits.max_num_batched_tokens
         self._arrivals = itertools.count()
+        self._turn = 0  # The latest that has been admitted.
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self.waiting = WaitingQueue()
         self.blocks = Blocks(limits, config.enable_prefix_caching, self.waiting)
@@ -42,9 +45,11 @@ class Scheduler:
         num_unheld = len(self.waiting) - len(self._held or ())
         return bool(self.running or num_unheld or self.blocks.host.restores)
 
-    def add(self, request: Request, is_retry: bool = False) -> None:
+    def add(self, request: Request, is_retry: bool = False, place: int = 0) -> None:
+        """`place` is its index among the samples that a caller submitted together."""
         priority = request.priority if self._config.scheduling_policy == "priority" else 0
-        request.rank = (priority, next(self._arrivals))
+        turn = self._turn + 1 + place // _SAMPLES_PER_TURN
+        request.rank = Rank(priority, turn, next(self._arrivals))
         if self._held is None or is_retry:
             self.waiting.push(request)
         else:
@@ -62,6 +67,7 @@ class Scheduler:
     def schedule(self, offers: Offers | None = None) -> StepPlan:
         preemptions_before = self.num_preemptions
         self.blocks.host.finish_restores()
+        self._adapters.review()
         quotas = None
         if self._pacer:
             queues = self.running, self.waiting
@@ -96,6 +102,7 @@ class Scheduler:
         request.finish_reason = reason
         if request.row is None:
             self.waiting.remove(request)
+            self._adapters.forget(request)
             if self._held:
                 self._held.discard(request)
         else:
@@ -202,6 +209,7 @@ class Scheduler:
         if not (fits_budget and self.blocks.take(request, prefix)):
             return None
         self._adapters.acquire(request)
+        self._turn = max(self._turn, request.rank.turn)
         request.has_stale_kv = bool(sibling and sibling.has_stale_kv)
         request.row = self._free_rows.pop()
         self.running[request] = None

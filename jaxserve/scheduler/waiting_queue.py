@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable
 
-from jaxserve.scheduler.request import Request
+from jaxserve.scheduler.request import Rank, Request
 
 
 class WaitingQueue:
@@ -13,8 +13,8 @@ class WaitingQueue:
     """
 
     def __init__(self) -> None:
-        self._heap: list[tuple[int, int]] = []
-        self._by_rank: dict[tuple[int, int], Request] = {}
+        self._heap: list[Rank] = []
+        self._by_rank: dict[Rank, Request] = {}
         self._parked: set[Request] = set()
 
     def __len__(self) -> int:

@@ -1,11 +1,13 @@
 """One sample's text as an assistant's message, whole or in deltas."""
 
-import uuid
+import secrets
+import string
 
 from jaxserve.outputs import CompletionOutput
 from jaxserve.server.encoding import Json
 from jaxserve.server.schemas import ChatRequest
 from jaxserve.server.tools import ToolUse
+from jaxserve.text.messages import CALL_ID_LENGTH
 from jaxserve.text.reasoning import Thinking
 from jaxserve.text.reply import CallPiece, ReplyParser, read_plain
 
@@ -13,7 +15,8 @@ from jaxserve.text.reply import CallPiece, ReplyParser, read_plain
 class AssistantMessage:
     def __init__(self, request: ChatRequest, thinking: Thinking, tools: ToolUse | None) -> None:
         self._request, self._tools = request, tools
-        self._parser = ReplyParser(thinking, tools.read_answer if tools else read_plain)
+        opening = tools.opening if tools else None
+        self._parser = ReplyParser(thinking, tools.read_answer if tools else read_plain, opening)
 
     def add(self, sample: CompletionOutput) -> tuple[Json, str | None]:
         """The fields that the sample's new text adds, and its finish reason."""
@@ -31,6 +34,11 @@ class AssistantMessage:
     def _call(self, piece: CallPiece) -> Json:
         call: Json = {"function": {"arguments": piece.arguments}}
         if piece.name is not None:
-            call |= {"id": f"chatcmpl-tool-{uuid.uuid4().hex}", "type": "function"}
+            call |= {"id": _call_id(), "type": "function"}
             call["function"]["name"] = piece.name
         return {"index": piece.index, **call} if self._request.stream else call
+
+
+def _call_id() -> str:
+    letters = string.ascii_letters + string.digits
+    return "".join(secrets.choice(letters) for _ in range(CALL_ID_LENGTH))

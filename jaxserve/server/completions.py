@@ -8,8 +8,8 @@ from jaxserve.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 from jaxserve.server.encoding import Json
 from jaxserve.server.errors import renaming
 from jaxserve.server.exchange import Exchange
-from jaxserve.server.forms import form_names, requested_form
-from jaxserve.server.logprobs import LogprobWriter, TextOffsets, prompt_logprobs
+from jaxserve.server.forms import form_names, length_names, requested_form
+from jaxserve.server.logprobs import LogprobWriter, TextOffsets
 from jaxserve.server.schemas import CompletionRequest
 from jaxserve.server.served_model import ServedModel
 
@@ -28,19 +28,19 @@ class CompletionExchange(Exchange):
         if len(self._prompts) * n > MAX_SEQUENCES:
             field = "n" if n > 1 else "prompt"
             raise RequestError(field, f"asks for over {MAX_SEQUENCES} samples, over all prompts")
-        self.jobs, num_tokens = [], 0
-        with renaming(form_names(request)):
+        jobs, num_tokens = [], 0
+        with renaming(form_names(request) | length_names(request)):
             arguments["structured_outputs"] = requested_form(request)
-            for prompt in self._prompts:
-                token_ids = self._encode(prompt)
-                job = model.job(
-                    request, request_id, token_ids, arguments, _DEFAULT_MAX_TOKENS, self.adapter
-                )
-                self.jobs.append(job)
-                if (num_tokens := num_tokens + n * len(job.prompt_token_ids)) > MAX_PROMPT_TOKENS:
+            sampling = model.sampling(request, arguments, _DEFAULT_MAX_TOKENS)
+            for index, prompt in enumerate(self._prompts):
+                token_ids = sampling.encode(prompt, request.add_special_tokens)
+                jobs.append(sampling.job(token_ids, request_id, self.adapter))
+                # An echo is of what the model saw, and the body's own list can be freed.
+                if request.truncate_prompt_tokens or not isinstance(prompt, str):
+                    self._prompts[index] = jobs[-1].prompt_token_ids
+                if (num_tokens := num_tokens + n * len(token_ids)) > MAX_PROMPT_TOKENS:
                     raise RequestError("prompt", f"has over {MAX_PROMPT_TOKENS} tokens in all")
-        if request.truncate_prompt_tokens:  # An echo is of what the model saw.
-            self._prompts = [job.prompt_token_ids for job in self.jobs]
+            self.jobs = sampling.within_logprob_limit(jobs, n, model.options.max_reply_logprobs)
         self._logprobs = LogprobWriter(
             model.intake.tokenizer, request.logprobs or 0, request.return_tokens_as_token_ids
         )
@@ -80,11 +80,13 @@ class CompletionExchange(Exchange):
 
     def _add_prompt(self, choice: Json, job_index: int) -> None:
         if self.request.echo:
-            choice["text"] = self._decode(self._prompts[job_index]) + choice["text"]
+            choice["text"] = self._echo(job_index) + choice["text"]
         if self.request.return_token_ids:
-            choice["prompt_token_ids"] = self.jobs[job_index].prompt_token_ids
+            choice["prompt_token_ids"] = lambda: self.jobs[job_index].prompt_token_ids
         if (num_top := self.request.prompt_logprobs) is not None:
-            choice["prompt_logprobs"] = prompt_logprobs(self._prompt_logprobs[job_index], num_top)
+            choice["prompt_logprobs"] = self._logprobs.for_prompt(
+                self._prompt_logprobs[job_index], num_top
+            )
 
     def _add_logprobs(
         self, choice: Json, job_index: int, sample: CompletionOutput, with_prompt: bool
@@ -93,22 +95,17 @@ class CompletionExchange(Exchange):
         token_ids, offsets = sample.token_ids, []
         positions: Sequence[TokenLogprobs | None] = sample.logprobs or []
         if with_prompt:
-            offsets = cursor.of_prompt(job.prompt_token_ids, self._decode(self._prompts[job_index]))
+            offsets = cursor.of_prompt(job.prompt_token_ids, self._echo(job_index))
             token_ids = job.prompt_token_ids + token_ids
             positions = [*self._prompt_logprobs[job_index], *positions]
         offsets += cursor.advance(sample.token_ids, job.params.skip_special_tokens)
         choice["logprobs"] = self._logprobs.for_completion(token_ids, positions, offsets)
 
-    def _encode(self, prompt: str | list[int]) -> list[int]:
-        if not isinstance(prompt, str):
-            return prompt
-        return self.model.encode(prompt, self.request, self.request.add_special_tokens)
-
-    def _decode(self, prompt: str | list[int]) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        tokenizer = self.model.intake.tokenizer
-        return tokenizer.decode(prompt) if tokenizer else ""
+    def _echo(self, job_index: int) -> str:
+        prompt, tokenizer = self._prompts[job_index], self.model.intake.tokenizer
+        if not isinstance(prompt, str):  # Decoded once, for all its samples.
+            prompt = self._prompts[job_index] = tokenizer.decode(prompt) if tokenizer else ""
+        return prompt
 
 
 def _each_prompt(prompt: Any) -> list[str | list[int]]:
@@ -119,7 +116,7 @@ def _each_prompt(prompt: Any) -> list[str | list[int]]:
 def _sampling_arguments(request: CompletionRequest) -> dict[str, Any]:
     arguments = request.sampling_arguments() | {"logprobs": request.logprobs}
     # The engine runs a request for no tokens only if it scores the prompt.
-    if request.echo and (request.logprobs is not None or request.max_tokens == 0):
+    if request.echo and (request.logprobs is not None or arguments.get("max_tokens") == 0):
         least, most = sorted([request.prompt_logprobs or 0, request.logprobs or 0])
         arguments["prompt_logprobs"] = least if least < 0 else most  # -1 is all of them.
     return arguments

@@ -8,7 +8,11 @@ from fastapi import Response
 Json = dict[str, Any]
 
 # ASCII only: some clients split an event stream's lines at U+0085 and U+2028 too.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+# A function stands for what it gives. A large reply is then built a part at a time, and other
+# threads run between the parts.
+to_json = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, check_circular=False, default=lambda part: part()
+).encode
 
 
 def json_response(body: Json, status: int = 200) -> Response:

@@ -14,6 +14,8 @@ from jaxserve.server.schemas import GenerationRequest
 from jaxserve.server.served_model import ServedModel
 from jaxserve.text.guide import GRAMMAR_FAILED
 
+_LIGHT_REPLY = 20_000  # About as many numbers as take 2 ms to write.
+
 
 class Exchange(ABC):
     """One request: the jobs that it asks for, and the shape of its reply.
@@ -39,9 +41,21 @@ class Exchange(ABC):
 
     @property
     def size(self) -> tuple[int, int]:
-        """Its samples, and their prompt tokens."""
-        n = self.jobs[0].params.n
-        return n * len(self.jobs), n * sum(len(job.prompt_token_ids) for job in self.jobs)
+        """Its samples, and their prompt tokens. The ids in its options count as tokens too."""
+        params, lists = self.jobs[0].params, self.jobs[0].token_lists
+        listed = len(lists.allowed) + len(lists.biased) + len(params.stop_token_ids or ())
+        prompt_tokens = sum(len(job.prompt_token_ids) for job in self.jobs)
+        return params.n * len(self.jobs), params.n * prompt_tokens + listed
+
+    def is_large(self, outputs: Sequence[RequestOutput]) -> bool:
+        """Whether writing these would keep the event loop from other streams."""
+        params, request = self.jobs[0].params, self.request
+        samples = [sample for output in outputs for sample in output.outputs]
+        weight = sum(10 + len(sample.token_ids) for sample in samples)
+        weight *= 1 if params.logprobs is None else 10 * (1 + params.logprobs)
+        if request.echo or request.return_token_ids:
+            weight += len(samples) * max(len(output.prompt_token_ids) for output in outputs)
+        return weight > _LIGHT_REPLY or params.prompt_logprobs is not None
 
     async def run(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """Yields (index of a job, its output). One sample's failure ends them all."""

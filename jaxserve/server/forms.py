@@ -30,6 +30,10 @@ def requested_form(request: GenerationRequest) -> StructuredOutputsParams | None
     return StructuredOutputsParams(**{key: given[key] for key in given.keys() & _KEYS})
 
 
+def length_names(request: GenerationRequest) -> dict[str, str]:
+    return {} if request.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+
+
 def form_names(request: GenerationRequest) -> dict[str, str]:
     """The request's name for a field that the engine may complain of."""
     return {} if request.structured_outputs else {"structured_outputs": "response_format"}

@@ -10,11 +10,12 @@ from typing import TypeVar
 
 from fastapi import Request, Response
 
+from jaxserve.errors import RequestError
 from jaxserve.outputs import RequestOutput
 from jaxserve.server.disconnect import unless_client_leaves
 from jaxserve.server.encoding import json_response
 from jaxserve.server.exchange import Exchange
-from jaxserve.server.schemas import GenerationRequest
+from jaxserve.server.schemas import MAX_ID_LENGTH, GenerationRequest
 from jaxserve.server.served_model import ServedModel
 from jaxserve.server.streaming import EventStream
 from jaxserve.server.usage import Usage
@@ -35,9 +36,13 @@ async def generate(
     http: Request,
 ) -> Response:
     request_id = http.headers.get("X-Request-Id") or request.request_id or uuid.uuid4().hex
+    if len(request_id) > MAX_ID_LENGTH:
+        raise RequestError("X-Request-Id", f"has over {MAX_ID_LENGTH} characters")
     make = partial(make_exchange, model, request, request_id)
-    with model.capacity.hold(1, 0):
-        if len(await http.body()) > _LARGE_BODY_BYTES or request.may_need_a_grammar:
+    body_bytes = len(await http.body())
+    # Until its tokens are known, a large body counts for about as many as a text of its size.
+    with model.capacity.hold(1, body_bytes // 4 if body_bytes > _LARGE_BODY_BYTES else 0):
+        if body_bytes > _LARGE_BODY_BYTES or request.may_need_a_grammar:
             threads = _GRAMMAR_THREADS if request.may_need_a_grammar else None
             making = asyncio.get_running_loop().run_in_executor(threads, make)
             exchange = await unless_client_leaves(making, http.receive)
@@ -59,10 +64,9 @@ async def _whole_reply(exchange: Exchange) -> Response:
     async with aclosing(exchange.run()) as finished:
         by_job = {job_index: output async for job_index, output in finished}
     outputs = [by_job[job_index] for job_index in range(len(by_job))]
-    params = exchange.jobs[0].params
-    if params.logprobs is None and params.prompt_logprobs is None:
-        return _write(exchange, outputs)
-    return await asyncio.to_thread(_write, exchange, outputs)  # Logprobs can run to megabytes.
+    if exchange.is_large(outputs):
+        return await asyncio.to_thread(_write, exchange, outputs)
+    return _write(exchange, outputs)
 
 
 def _write(exchange: Exchange, outputs: list[RequestOutput]) -> Response:

@@ -1,9 +1,13 @@
 """Logprobs in the three shapes that the API gives them."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
+from jaxserve.engine.output_builder import OutputBuilder, as_logprobs
 from jaxserve.outputs import Logprob, TokenLogprobs
+from jaxserve.sampling.logprobs import Scores
 from jaxserve.server.encoding import Json
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -33,33 +37,68 @@ class TextOffsets:
         return offsets
 
 
+class ScoresBuilder(OutputBuilder):
+    """Leaves each position as its `Scores`, a quarter of the size, until it is written."""
+
+    def _logprobs(self, scores: Scores) -> Any:
+        return scores
+
+    @property
+    def _prompt_token_ids(self) -> list[int]:
+        return self._job.prompt_token_ids
+
+
+def num_logprobs(positions: int, num_top: int | None) -> int:
+    """For the limit on a reply. A position takes as much memory as about three entries."""
+    return 0 if num_top is None else positions * max(1 + num_top, 4)
+
+
 class LogprobWriter:
+    """Its positions are a `ScoresBuilder`'s."""
+
     def __init__(self, tokenizer: Tokenizer | None, num_top: int, names_by_id: bool) -> None:
         self._tokenizer, self._num_top = tokenizer, num_top
         self._namer = None if names_by_id else tokenizer
 
     def for_completion(
-        self,
-        token_ids: Sequence[int],
-        positions: Sequence[TokenLogprobs | None],
-        offsets: list[int],
+        self, token_ids: Sequence[int], positions: Sequence[Any], offsets: list[int]
     ) -> Json:
         return {
             "text_offset": offsets,
-            "token_logprobs": [
-                position and _finite(position[token_id])
-                for token_id, position in zip(token_ids, positions, strict=True)
-            ],
-            "tokens": list(map(self._name, token_ids)),
-            "top_logprobs": [position and self._by_name(position) for position in positions],
+            "token_logprobs": [scores and max(scores.logprob, _LOWEST) for scores in positions],
+            "tokens": [self._name(token_id) for token_id in token_ids],
+            "top_logprobs": self._each(self._by_name, positions),
         }
 
-    def for_chat(self, token_ids: Sequence[int], positions: Sequence[TokenLogprobs]) -> Json:
-        content = []
-        for token_id, position in zip(token_ids, positions, strict=True):
+    def for_chat(self, positions: Sequence[Any]) -> Json:
+        def describe(position: TokenLogprobs) -> Json:
             top = [self._entry(other, position) for other in _likeliest(position, self._num_top)]
-            content.append(self._entry(token_id, position) | {"top_logprobs": top})
-        return {"content": content}
+            return self._entry(next(iter(position)), position) | {"top_logprobs": top}
+
+        return {"content": self._each(describe, positions)}
+
+    def for_prompt(self, positions: Sequence[Any], num_top: int) -> Callable[[], list]:
+        def by_id(position: TokenLogprobs) -> Json:
+            return {
+                str(token_id): {
+                    "logprob": _finite(position[token_id]),
+                    "rank": position[token_id].rank,
+                    "decoded_token": position[token_id].decoded_token,
+                }
+                for token_id in _chosen_and_likeliest(position, num_top)
+            }
+
+        return self._each(by_id, positions)
+
+    def _each(
+        self, describe: Callable[[TokenLogprobs], Json], positions: Sequence[Scores | None]
+    ) -> Callable[[], list]:
+        """For `to_json`, which then makes one position's objects at a time."""
+
+        def write(scores: Scores) -> Json:
+            return describe(as_logprobs(scores, self._tokenizer))
+
+        return lambda: [scores and partial(write, scores) for scores in positions]
 
     def _by_name(self, position: TokenLogprobs) -> dict[str, float]:
         """Parts of different characters share a name. The likeliest of them keeps it."""
@@ -78,20 +117,6 @@ class LogprobWriter:
 
     def _name(self, token_id: int) -> str:
         return self._namer.token_text(token_id) if self._namer else f"token_id:{token_id}"
-
-
-def prompt_logprobs(positions: Sequence[TokenLogprobs | None], num_top: int) -> list[Json | None]:
-    def by_id(position: TokenLogprobs) -> Json:
-        return {
-            str(token_id): {
-                "logprob": _finite(position[token_id]),
-                "rank": position[token_id].rank,
-                "decoded_token": position[token_id].decoded_token,
-            }
-            for token_id in _chosen_and_likeliest(position, num_top)
-        }
-
-    return [None if position is None else by_id(position) for position in positions]
 
 
 def _likeliest(position: TokenLogprobs, count: int) -> list[int]:

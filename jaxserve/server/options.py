@@ -1,8 +1,14 @@
 """The server's own settings. Each is a flag of `jaxserve serve`."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from jaxserve.errors import StartupError
+
+# As shells, Kubernetes, Windows and templates spell a variable.
+_UNFILLED = re.compile(r".*\$\{.*\}.*|\$[A-Z_][A-Z0-9_]*|\$\(\w+\)|%\w+%|\{\{.*\}\}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +29,7 @@ class ServerOptions:
     parses_reasoning: bool = False
     max_queued_samples: int = 16_384
     max_queued_tokens: int = 2**26
+    max_reply_logprobs: int = 2**20
     step_timeout: float = 300
     drain_timeout: float = 10
     logs_stats: bool = True
@@ -31,3 +38,13 @@ class ServerOptions:
     has_dev_routes: bool = False
     replica: int = 0
     """The `engine` label of its metrics."""
+
+    def __post_init__(self) -> None:
+        if not self.host.strip():
+            raise StartupError("host can't be empty: 0.0.0.0 lets other machines in")
+        if not all(self.api_keys):
+            raise StartupError("an API key can't be empty")
+        if any(map(_UNFILLED.fullmatch, self.api_keys)):
+            raise StartupError(
+                "an API key looks like a variable that nothing filled in: set VLLM_API_KEY instead"
+            )

@@ -12,11 +12,13 @@ class Port:
 
     def __init__(self, host: str, number: int) -> None:
         self._host, self._number = host, number
+        if not host.strip():
+            raise StartupError("an address to listen on can't be empty")
         if not 0 <= number <= 65535:
             raise StartupError(f"port must be from 0 to 65535, not {number}")
         with self._explaining_failure():
             family, kind, protocol, _, address = socket.getaddrinfo(
-                host or None, number, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+                host, number, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
             )[0]
             self.socket = socket.socket(family, kind, protocol)
             # With reuse allowed, a second server could bind too, as long as neither listens.

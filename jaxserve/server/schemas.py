@@ -1,11 +1,12 @@
 """The shapes of request bodies. Ranges are for `SamplingParams` and `Intake` to check."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    FailFast,
     Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -15,7 +16,8 @@ from pydantic import (
 
 from jaxserve.checks import brief
 from jaxserve.errors import RequestError
-from jaxserve.server.unsupported import refuse_unsupported
+from jaxserve.sampling_params import MAX_STOPS
+from jaxserve.server.unsupported import note_ignored, refuse_unsupported
 
 
 def _must_be(expected: str) -> WrapValidator:
@@ -30,6 +32,15 @@ def _must_be(expected: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def _without_a_copy(prompt: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    """A batch may have millions of token ids."""
+    if not (isinstance(prompt, list) and all(isinstance(one, list) for one in prompt)):
+        return handler(prompt)
+    for one in prompt:
+        handler([one])
+    return prompt
+
+
 def _without_lone_surrogates(text: str) -> str:
     try:
         text.encode()
@@ -39,6 +50,11 @@ def _without_lone_surrogates(text: str) -> str:
 
 
 Text = Annotated[str, AfterValidator(_without_lone_surrogates)]
+T = TypeVar("T")
+List = Annotated[list[T], FailFast()]
+"""One error, and not one for each item."""
+Texts = Annotated[List[Text], Field(max_length=MAX_STOPS)]
+MAX_TOOLS, MAX_ID_LENGTH = 4096, 1024
 
 
 def _whole(value: Any) -> Any:
@@ -55,6 +71,8 @@ class _Schema(BaseModel):
         """Null is absent, and 3.0 is 3."""
         if not isinstance(body, dict):
             return body
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        note_ignored(name for name in body if name not in known and body[name] is not None)
         return {name: _whole(value) for name, value in body.items() if value is not None}
 
 
@@ -75,13 +93,16 @@ class SamplingFields(_Schema):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[Text] | None = None
+    logit_bias: Annotated[dict[str, float], FailFast()] | None = None
+    allowed_token_ids: List[int] | None = None
+    bad_words: Texts | None = None
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     min_tokens: int | None = None
-    stop: Annotated[Text | list[Text] | None, _must_be("one or more Unicode strings")] = None
-    stop_token_ids: list[int] | None = None
+    stop: Annotated[
+        Text | Texts | None, _must_be(f"one or more Unicode strings, up to {MAX_STOPS}")
+    ] = None
+    stop_token_ids: List[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -91,6 +112,8 @@ class SamplingFields(_Schema):
         """Those that the request gave."""
         given = self.model_fields_set & SamplingFields.model_fields.keys()
         arguments = {name: getattr(self, name) for name in given}
+        if "max_completion_tokens" in arguments:
+            arguments["max_tokens"] = arguments.pop("max_completion_tokens")
         if self.logit_bias is not None:
             arguments["logit_bias"] = {_token_id(k): v for k, v in self.logit_bias.items()}
         return arguments
@@ -113,6 +136,7 @@ class Function(_Schema):
     name: Annotated[Text, Field(min_length=1)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = Field(False, exclude=True)  # The chat template is not told.
 
 
 class Tool(_Schema):
@@ -134,9 +158,10 @@ class _ModelRequest(_Schema):
 class Conversation(_ModelRequest):
     """What a chat template is given."""
 
-    messages: list[dict[str, Any]]
-    tools: list[Tool] = []
-    documents: list[dict[str, str]] | None = None
+    messages: List[dict[str, Any]]
+    tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] = []
+    documents: List[Annotated[dict[str, str], FailFast()]] | None = None
+    reasoning_effort: Text | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -150,16 +175,16 @@ class Conversation(_ModelRequest):
 
 class TokenizeRequest(Conversation):
     prompt: str | None = None
-    messages: list[dict[str, Any]] = []
+    messages: List[dict[str, Any]] = []
     return_token_strs: bool = False
 
 
 class DetokenizeRequest(_ModelRequest):
-    tokens: list[int]
+    tokens: List[int]
 
 
 class GenerationRequest(_ModelRequest, SamplingFields):
-    request_id: Text | None = None
+    request_id: Annotated[Text, Field(max_length=MAX_ID_LENGTH)] | None = None
     priority: int = 0
     cache_salt: Text | None = None
     stream: bool = False
@@ -185,7 +210,8 @@ class GenerationRequest(_ModelRequest, SamplingFields):
 
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[
-        str | list[int] | list[str] | list[list[int]],
+        str | List[int] | List[str] | List[List[int]],
+        WrapValidator(_without_a_copy),
         _must_be("a string, a list of token ids, or a list of either"),
     ]
     logprobs: int | None = None
@@ -193,14 +219,14 @@ class CompletionRequest(GenerationRequest):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_tools(cls, body: Any) -> Any:
-        if isinstance(body, dict) and body.get("tools"):
-            raise RequestError("tools", "need /v1/chat/completions")
+    def _refuse_what_is_for_chat(cls, body: Any) -> Any:
+        for name in ("tools", "messages", "documents", "top_logprobs", "reasoning_effort"):
+            if isinstance(body, dict) and body.get(name):
+                raise RequestError(name, "is only for /v1/chat/completions")
         return body
 
 
 class ChatRequest(GenerationRequest, Conversation):
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     tool_choice: Annotated[
@@ -209,6 +235,13 @@ class ChatRequest(GenerationRequest, Conversation):
     ] = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_a_prompt(cls, body: Any) -> Any:
+        if isinstance(body, dict) and body.get("prompt") and "messages" in body:
+            raise RequestError("prompt", "is only for /v1/completions")
+        return body
 
 
 class UnloadAdapterRequest(_Schema):

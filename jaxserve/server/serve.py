@@ -18,6 +18,7 @@ from jaxserve.engine.startup import Started, start_engine
 from jaxserve.errors import EngineStoppedError, StartupError
 from jaxserve.profiling import make_profile_folder
 from jaxserve.server.app import create_app
+from jaxserve.server.connections import Sockets
 from jaxserve.server.options import ServerOptions
 from jaxserve.server.port import Port
 from jaxserve.server.served_model import ServedModel
@@ -53,6 +54,10 @@ def check_options(options: ServerOptions) -> None:
 def open_model(options: ServerOptions, started: Started) -> ServedModel:
     for _, path in options.lora_modules:  # A bad one is refused before the long wait.
         started.intake.adapters.read(path)
+    seed = started.config.seed  # Replicas differ even with one.
+    started.engine.reseed(
+        f"{seed} {options.replica}" if seed is not None and options.replica else seed
+    )
     started.engine.runner.warm_up()
     index_vocabulary(started.intake)
     # Start-up leaves so many objects that a full collection would stall every stream.
@@ -122,6 +127,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(model),
             lifespan="off",
+            http=Sockets().connection,  # type: ignore[arg-type]
             ws="none",
             log_config=None,
             access_log=False,

@@ -2,12 +2,12 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import Any
 
 from jaxserve.checks import brief
 from jaxserve.engine.adapter_library import NamedAdapter
 from jaxserve.engine.async_streams import AsyncStreams
-from jaxserve.engine.job import Job
 from jaxserve.engine.loop import EngineLoop
 from jaxserve.engine.startup import Started
 from jaxserve.engine.stats import Stats
@@ -17,8 +17,10 @@ from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.server.capacity import Capacity
 from jaxserve.server.encoding import Json
 from jaxserve.server.errors import UnknownModelError
+from jaxserve.server.logprobs import ScoresBuilder
 from jaxserve.server.metrics import Metrics
 from jaxserve.server.options import ServerOptions
+from jaxserve.server.sampling import Sampling
 from jaxserve.server.schemas import Conversation, GenerationRequest
 from jaxserve.server.trace_recorder import TraceRecorder
 from jaxserve.text.reasoning import Thinking
@@ -44,7 +46,7 @@ class ServedModel:
         trace = options.trace_file
         self._recorder = TraceRecorder(trace, self.limits.block_size) if trace else None
         self.loop.observer = self._observe
-        self.streams = AsyncStreams(self.loop, started.intake.tokenizer)
+        self.streams = AsyncStreams(self.loop, partial(ScoresBuilder, tokenizer=None))
         self._sampling_defaults = started.sampling_defaults
         # A length that the operator chose is a cap. The model's own is only a default.
         overrides = config.override_generation_config or {}
@@ -93,7 +95,10 @@ class ServedModel:
         library.named[name] = NamedAdapter(library.read(path), path)
 
     def render_chat(self, chat: Conversation) -> str:
-        variables = self.options.template_variables | chat.chat_template_kwargs
+        variables = dict(self.options.template_variables)
+        if (effort := chat.reasoning_effort) is not None:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        variables |= chat.chat_template_kwargs
         if chat.documents is not None:
             variables["documents"] = chat.documents
         return self.intake.require_tokenizer("messages").render_chat(
@@ -105,40 +110,24 @@ class ServedModel:
             chat_template_kwargs=variables,
         )
 
-    def encode(self, text: str, request: GenerationRequest, add_special_tokens: bool) -> list[int]:
-        if request.truncate_prompt_tokens is None:
-            return self.intake.encode(text, add_special_tokens)
-        return self.intake.require_tokenizer("prompt").encode(text, add_special_tokens)
-
-    def job(
+    def sampling(
         self,
         request: GenerationRequest,
-        request_id: str,
-        token_ids: list[int],
         arguments: dict[str, Any],
         default_max_tokens: int | None,
-        adapter: Adapter | None,
         thinking: Thinking = Thinking.NEVER,
-    ) -> Job:
+    ) -> Sampling:
         """The request's own arguments beat the generation config, which beats neutral values."""
         defaults: dict[str, Any] = {"max_tokens": default_max_tokens} | self._sampling_defaults
+        chosen = defaults | arguments
         if self._most_tokens and arguments.get("max_tokens", 0) > self._most_tokens:
-            arguments = arguments | {"max_tokens": self._most_tokens}
-        if request.truncate_prompt_tokens is not None:
-            output_len = arguments.get("max_tokens", default_max_tokens or 1)
-            token_ids = _truncate(token_ids, request, self.limits.max_model_len - output_len)
-        # A request is refused for a limit of its own that can't be met, but not for a default.
-        if len(token_ids) + (defaults["max_tokens"] or 0) > self.limits.max_model_len:
-            defaults["max_tokens"] = None
+            chosen["max_tokens"] = self._most_tokens
+        if "min_tokens" not in arguments and chosen["max_tokens"] is not None:
+            chosen["min_tokens"] = max(min(chosen.get("min_tokens", 0), chosen["max_tokens"]), 0)
+        if "logit_bias" in defaults:
+            chosen["logit_bias"] = defaults["logit_bias"] | arguments.get("logit_bias", {})
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
-        params = SamplingParams(**defaults | arguments, output_kind=kind)
-        prompt = {"prompt_token_ids": token_ids, "cache_salt": request.cache_salt}
-        return self.intake.job(prompt, params, request_id, request.priority, adapter, thinking)
-
-
-def _truncate(token_ids: list[int], request: GenerationRequest, room: int) -> list[int]:
-    length = room if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens or 0
-    if not 0 < length <= room:
-        problem = f"must be -1 or from 1 to {room}, which is what the output leaves of the window"
-        raise RequestError("truncate_prompt_tokens", problem)
-    return token_ids[-length:] if request.truncation_side == "left" else token_ids[:length]
+        options = self.intake.options(SamplingParams(**chosen, output_kind=kind), thinking)
+        has_own_length = "max_tokens" in arguments
+        output_len = chosen["max_tokens"] if has_own_length else default_max_tokens or 1
+        return Sampling(self.intake, request, options, has_own_length, output_len)

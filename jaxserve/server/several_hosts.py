@@ -3,11 +3,13 @@
 import logging
 import os
 import signal
+from concurrent.futures import Future
 from typing import NoReturn
 
 import jax
 
 from jaxserve.config import EngineConfig
+from jaxserve.engine.loop import EngineLoop
 from jaxserve.engine.startup import describe_model, start_engine
 from jaxserve.errors import EngineStoppedError
 from jaxserve.runner.hosts import Hosts
@@ -34,11 +36,21 @@ def _lead(config: EngineConfig, options: ServerOptions, hosts: Hosts) -> None:
     _join(hosts, options)
     started = start_engine(config, favours_latency=True, hosts=hosts)
     started.engine.runner.executor.relay = relay = Relay(hosts)
+    model = open_model(options, started)
+    stop_on_failure(model.loop, relay)
     try:
-        run_server(open_model(options, started), port)
+        run_server(model, port)
     except EngineStoppedError as error:
         _abandon(f"{error}. Another host may have died")
     relay.close()
+
+
+def stop_on_failure(loop: EngineLoop, relay: Relay) -> None:
+    def stop(failure: Future[Exception]) -> None:
+        cause = f"a command could not be sent to another host: {failure.result()}"
+        loop.abandon(EngineStoppedError(f"the step loop stopped, since {cause}"))
+
+    relay.failure.add_done_callback(stop)
 
 
 def _follow(config: EngineConfig, options: ServerOptions, hosts: Hosts) -> None:

@@ -1,12 +1,15 @@
 """A reply as server-sent events. This runs for every token, and shares the GIL with the engine."""
 
+import asyncio
 import logging
 from contextlib import ExitStack, aclosing
+from functools import partial
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from jaxserve.errors import EngineStoppedError
+from jaxserve.outputs import RequestOutput
 from jaxserve.server.disconnect import unless_client_leaves
 from jaxserve.server.encoding import Json, to_json
 from jaxserve.server.errors import GenerationError, error_body
@@ -56,12 +59,8 @@ class EventStream(Response):
         async with aclosing(exchange.run()) as outputs:
             async for job_index, output in outputs:
                 usage.add(job_index, output)
-                events = ""
-                for chunk in exchange.chunks(job_index, output):
-                    chunk["weight_version"] = output.weight_version
-                    if always_counts:
-                        chunk["usage"] = usage.as_json()
-                    events += self._event(chunk)
+                write = partial(self._events, job_index, output, usage if always_counts else None)
+                events = await asyncio.to_thread(write) if exchange.is_large([output]) else write()
                 num_unfinished -= output.finished
                 if num_unfinished:
                     body = events.encode()
@@ -69,6 +68,13 @@ class EventStream(Response):
         if options.include_usage:
             events += self._event({"choices": [], "usage": usage.as_json()})
         return events
+
+    def _events(self, job_index: int, output: RequestOutput, usage: Usage | None) -> str:
+        ending: Json = {"weight_version": output.weight_version}
+        if usage:
+            ending["usage"] = usage.as_json()
+        chunks = self._exchange.chunks(job_index, output)
+        return "".join([self._event(chunk | ending) for chunk in chunks])
 
     def _event(self, chunk: Json) -> str:
         return f"{self._opening}{to_json(chunk)[1:]}\n\n"

@@ -1,8 +1,11 @@
 """/tokenize, /detokenize and /tokenizer_info. FastAPI runs these on threads."""
 
+from functools import cache
+
 from fastapi import APIRouter, Response
 
 from jaxserve.errors import RequestError
+from jaxserve.server.body_limits import ParsingAside
 from jaxserve.server.encoding import json_response
 from jaxserve.server.schemas import DetokenizeRequest, TokenizeRequest
 from jaxserve.server.served_model import ServedModel
@@ -11,7 +14,7 @@ MAX_TOKENS = 2**21
 
 
 def tokenizer_routes(model: ServedModel) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=ParsingAside)
 
     @router.post("/tokenize")
     def tokenize(request: TokenizeRequest) -> Response:
@@ -23,9 +26,12 @@ def tokenizer_routes(model: ServedModel) -> APIRouter:
         adds_special = request.add_special_tokens
         if adds_special is None:
             adds_special = request.prompt is not None
-        tokens = tokenizer.encode(text, adds_special)
+        tokens = tokenizer.encode(text, adds_special, most=MAX_TOKENS)
         _check_count("prompt", tokens)
-        spellings = list(map(tokenizer.spelling, tokens)) if request.return_token_strs else None
+        spellings = None
+        if request.return_token_strs:
+            spell = cache(tokenizer.spelling)
+            spellings = [spell(token) for token in tokens]
         counts = {"count": len(tokens), "max_model_len": model.limits.max_model_len}
         return json_response(counts | {"tokens": tokens, "token_strs": spellings})
 
@@ -54,4 +60,6 @@ def tokenizer_routes(model: ServedModel) -> APIRouter:
 
 def _check_count(field: str, tokens: list[int]) -> None:
     if len(tokens) > MAX_TOKENS:
-        raise RequestError(field, f"has {len(tokens)} tokens, and the limit is {MAX_TOKENS}")
+        raise RequestError(
+            field, f"has at least {len(tokens)} tokens, and the limit is {MAX_TOKENS}"
+        )

@@ -6,20 +6,40 @@ from typing import NamedTuple
 
 from jaxserve.checks import brief
 from jaxserve.errors import RequestError
+from jaxserve.server.forms import requested_form
 from jaxserve.server.schemas import ChatRequest, Tool
 from jaxserve.structured_outputs import StructuredOutputsParams
-from jaxserve.text.json_grammar import arguments_grammar, calls_grammar
+from jaxserve.text.json_grammar import (
+    arguments_grammar,
+    bare_calls_or_text_grammar,
+    calls_grammar,
+    calls_or_json_grammar,
+    tagged_calls_grammar,
+)
 from jaxserve.text.reply import AnswerFormat
-from jaxserve.text.tool_calls import TOOL_PARSERS, read_arguments, read_json_calls
+from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tool_calls import (
+    CALL_MARKERS,
+    PYTHON_TAG,
+    TOOL_PARSERS,
+    read_arguments,
+    read_json_calls,
+)
+
+_ANY_OBJECT = {"additionalProperties": True}
 
 
 class ToolUse(NamedTuple):
     read_answer: AnswerFormat
     form: StructuredOutputsParams | None = None
     finish_reason: str = "tool_calls"
+    covers_thought: bool = False
+    """Whether a thought is, to the form, text like any other."""
+    opening: str | None = None
+    """What opens a call anywhere in the text, even in a thought."""
 
 
-def tool_use(request: ChatRequest, parser_name: str | None) -> ToolUse | None:
+def tool_use(request: ChatRequest, parser_name: str | None, tokenizer: Tokenizer) -> ToolUse | None:
     tools = {tool.function.name: tool.function.parameters for tool in request.tools}
     choice = request.tool_choice
     if len(tools) < len(request.tools):
@@ -38,7 +58,27 @@ def tool_use(request: ChatRequest, parser_name: str | None) -> ToolUse | None:
     if parser_name is None:
         advice = 'start the server with --tool-call-parser, or use "required" or a named tool'
         raise RequestError("tool_choice", f'is "auto", the default with tools: {advice}')
-    return ToolUse(partial(TOOL_PARSERS[parser_name], tools))
+    return _as_the_model_likes(request, parser_name, tokenizer)
+
+
+def _as_the_model_likes(request: ChatRequest, parser_name: str, tokenizer: Tokenizer) -> ToolUse:
+    """Only a strict tool's arguments are held to its schema."""
+    functions = [tool.function for tool in request.tools]
+    tools = {f.name: f.parameters if f.strict else _ANY_OBJECT for f in functions}
+    opening = CALL_MARKERS[0] if parser_name == "hermes" else None
+    use = ToolUse(partial(TOOL_PARSERS[parser_name], tools), opening=opening)
+    symbols: list[str | None] = [tokenizer.grammar_symbol(PYTHON_TAG), None]
+    if opening:
+        symbols = list(map(tokenizer.grammar_symbol, CALL_MARKERS))
+    if asked := requested_form(request):
+        if request.structured_outputs:  # It is of the whole reply, calls and all.
+            return use
+        return use._replace(form=_form(calls_or_json_grammar, tools, asked, *symbols))
+    if not any(function.strict for function in functions):
+        return use
+    if opening:
+        return use._replace(form=_form(tagged_calls_grammar, tools, *symbols), covers_thought=True)
+    return use._replace(form=_form(bare_calls_or_text_grammar, tools))
 
 
 def _form(write_grammar: Callable[..., str], *arguments: object) -> StructuredOutputsParams:

@@ -1,5 +1,6 @@
 """Writes a trace of what is served: lengths, times and salted hashes, and no text."""
 
+import errno
 import hashlib
 import json
 import logging
@@ -8,22 +9,25 @@ import time
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
+from jaxserve.checks import require_local
 from jaxserve.engine.stats import FinishedSample, Stats
 from jaxserve.errors import StartupError
+from jaxserve.traces.recorded import OPENING
 
 logger = logging.getLogger(__name__)
 
-_OPENING = b'{"timestamp"'
 _ID_BYTES = 6  # At most 15 digits, which a spreadsheet keeps.
 
 
 def check_trace_file(path: Path) -> None:
     """A trace from an earlier run is added to. No other file is."""
+    require_local(path)
     try:
         with path.open("a+b") as file:
             file.seek(0)
-            if file.read(len(_OPENING)) not in (b"", _OPENING):
+            if not OPENING.encode().startswith(file.read(len(OPENING))):
                 raise StartupError(f"--record-trace: {path} holds something other than a trace")
     except OSError as error:
         raise StartupError(f"--record-trace: can't write {path}: {error.strerror}") from error
@@ -46,8 +50,9 @@ class TraceRecorder:
 
     def _write(self, samples: list[FinishedSample]) -> None:
         try:
-            with self._path.open("a") as file:
-                file.write("".join(map(self._line, samples)))
+            with self._path.open("a+b", buffering=0) as file:
+                for sample in samples:
+                    _append(file, self._line(sample).encode())
         except OSError as error:
             if not self._has_failed:
                 logger.error("Requests are missing from %s: %s", self._path, error.strerror)
@@ -68,3 +73,13 @@ class TraceRecorder:
             "hash_ids": ids,
         }
         return json.dumps(record) + "\n"
+
+
+def _append(file: BinaryIO, line: bytes) -> None:
+    """All of it on a line of its own, or none."""
+    end = file.seek(0, os.SEEK_END)
+    if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
+        line = b"\n" + line
+    if file.write(line) < len(line):
+        file.truncate(end)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -1,9 +1,14 @@
 """Options of OpenAI's and vLLM's that would change the output, so that ignoring one is wrong."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
+from jaxserve.checks import brief
 from jaxserve.errors import RequestError
+
+logger = logging.getLogger(__name__)
 
 # Each option, with the values that ask for nothing. Clients often send those by default.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -22,7 +27,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logprob_token_ids": ([],),
     "modalities": (["text"],),
     "prompt_embeds": (),
-    "reasoning_effort": (),
     "repetition_detection": (),
     "structural_tag": (),
     "suffix": ("",),
@@ -30,23 +34,67 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
     "web_search_options": (),
+    # Of other servers, and of vLLM's Python API.
+    "do_sample": (True,),
+    "length_penalty": (1,),
+    "mirostat": (0,),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "top_a": (0,),
+    "typical_p": (1,),
+    "verbosity": ("medium",),
 }
-_INSTEAD = {
-    "best_of": "n, and pick by logprobs",
-    "chat_template": "the server's --chat-template",
-    "function_call": "tool_choice",
-    "functions": "tools",
-    "logits_processors": "logit_bias, allowed_token_ids, bad_words or structured_outputs",
-    "reasoning_effort": "chat_template_kwargs",
-} | {
-    name: f"structured_outputs.{name.removeprefix('guided_')}"
-    for name in UNSUPPORTED
-    if name.startswith("guided_")
+# Other names for what we have.
+_OURS = {
+    "ebnf": "structured_outputs.grammar",
+    "enable_thinking": "chat_template_kwargs",
+    "grammar": "structured_outputs.grammar",
+    "guided_decoding": "structured_outputs",
+    "json_schema": "response_format",
+    "lora_path": "model",
+    "lora_request": "model",
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "n_predict": "max_tokens",
+    "reasoning": "reasoning_effort",
+    "regex": "structured_outputs.regex",
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+    "system": "a message with that role",
+    "thinking": "reasoning_effort",
 }
+UNSUPPORTED |= dict.fromkeys(_OURS, ("", [], {}))
+_INSTEAD = (
+    {
+        "best_of": "n, and pick by logprobs",
+        "chat_template": "the server's --chat-template",
+        "function_call": "tool_choice",
+        "functions": "tools",
+        "logits_processors": "logit_bias, allowed_token_ids, bad_words or structured_outputs",
+    }
+    | {
+        name: f"structured_outputs.{name.removeprefix('guided_')}"
+        for name in UNSUPPORTED
+        if name.startswith("guided_")
+    }
+    | _OURS
+)
+_MOST_NOTED = 256
+_noted: set[str] = set()
 
 
 def refuse_unsupported(body: Mapping[str, Any]) -> None:
-    for name, value in body.items():
-        if name in UNSUPPORTED and value is not None and value not in UNSUPPORTED[name]:
+    for name, neutral in UNSUPPORTED.items():
+        if body.get(name) is not None and body[name] not in neutral:
             advice = f": use {_INSTEAD[name]}" if name in _INSTEAD else ""
             raise RequestError(name, f"is not supported{advice}")
+
+
+def note_ignored(names: Iterable[str]) -> None:
+    """Each is logged once."""
+    for name in islice(names, _MOST_NOTED):
+        shown = brief(name)
+        if name not in UNSUPPORTED and shown not in _noted and len(_noted) < _MOST_NOTED:
+            _noted.add(shown)
+            logger.warning("Requests have the field %s, which is unknown and ignored", shown)

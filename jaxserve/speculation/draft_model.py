@@ -18,7 +18,7 @@ from jaxserve.errors import StartupError
 from jaxserve.models import families
 from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
+from jaxserve.models.files import ModelFiles, read_json
 from jaxserve.models.loading import load_whole
 from jaxserve.ops.interface import LayerKV, RaggedBatch
 from jaxserve.runner import Runner
@@ -36,21 +36,20 @@ from jaxserve.text.tokenizer import Tokenizer
 
 
 def open_draft_model(target: Target) -> Recipe:
-    name = str(target.speculation.model)
-    folder = locate(name, SMALL_FILES)
-    spec = families.read_spec(read_json(folder / "config.json"))
+    files = ModelFiles.open(str(target.speculation.model))
+    spec = families.read_spec(read_json(files.folder / "config.json"))
     if spec.vocab_size != target.spec.vocab_size:
         raise StartupError(
             f"the draft model's vocabulary has {spec.vocab_size} tokens, "
             f"and the target's {target.spec.vocab_size}"
         )
-    _check_spellings(folder, target.folder)
+    _check_spellings(files.folder, target.files.folder)
     backend = target.backend_for(spec)
     is_dummy = target.config.load_format == "dummy"
-    reader = None if is_dummy else Checkpoint(locate(name, WEIGHT_FILES), spec).read
+    reader = None if is_dummy else Checkpoint(files.with_weights(), spec).read
 
     def build(runner: Runner) -> Drafter:
-        executor, seed = runner.executor, target.config.seed
+        executor, seed = runner.executor, target.config.seed or 0
         create, shapes = partial(Decoder.of, spec, backend.dense), spec.parameter_shapes()
         decoder = load_whole(create, spec, shapes, reader, backend.dtype, executor.mesh, seed)
         executor.state["draft_weights"], structure = jax.tree.flatten(decoder)

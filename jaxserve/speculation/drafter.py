@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from jaxserve.config import EngineConfig
+from jaxserve.models.files import ModelFiles
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend
 from jaxserve.runner import Runner
@@ -45,6 +45,9 @@ class Drafter:
     def observe(self, plan: StepPlan) -> None:
         """Take in what the target's launches have left on the device."""
 
+    def release(self, request: Request) -> None:
+        """The request has ended."""
+
     def forget(self, blocks: Sequence[int]) -> None:
         """These blocks are being filled from host memory."""
 
@@ -56,7 +59,7 @@ class Target:
     config: EngineConfig
     speculation: SpeculativeConfig
     spec: ModelSpec
-    folder: Path
+    files: ModelFiles
     backend_for: Callable[[ModelSpec], Backend]
     """Chooses and checks kernels for a drafter's own heads."""
 

@@ -1,11 +1,14 @@
 """Prompt lookup: drafts what followed the last few tokens when they occurred before."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from itertools import count, cycle, islice
 
 from jaxserve.runner.sizing import Companion
 from jaxserve.scheduler import Offers, Request, StepPlan
 from jaxserve.speculation.drafter import Drafter, Recipe, Target
+
+_MOST_WORK = 2**14  # Tokens hashed at once: about a millisecond.
 
 
 def open_ngram(target: Target) -> Recipe:
@@ -21,14 +24,19 @@ class NgramIndex:
         self._ends: dict[int, int] = {}  # By hash: a collision costs only a bad draft.
         self._next_end = 0
 
-    def find(self, token_ids: list[int]) -> int | None:
-        """What follows the latest earlier occurrence of the longest suffix starts here."""
+    def extend(self, token_ids: list[int]) -> None:
+        """By a bounded number of tokens, since every request waits meanwhile."""
+        stop = min(len(token_ids), self._next_end + max(_MOST_WORK // sum(self._sizes), 64))
         for size in self._sizes:
             first_end = max(self._next_end, size)
-            fresh = token_ids[first_end - size : -1]
+            fresh = token_ids[first_end - size : stop - 1]
             ngrams = zip(*[fresh[shift:] for shift in range(size)], strict=False)
             self._ends.update(zip(map(hash, ngrams), count(first_end)))
-        self._next_end = len(token_ids)
+        self._next_end = stop
+
+    def find(self, token_ids: list[int]) -> int | None:
+        """What follows the latest earlier occurrence of the longest suffix starts here."""
+        self.extend(token_ids)
         for size in self._sizes:
             if end := self._ends.get(hash(tuple(token_ids[-size:]))):
                 return end
@@ -39,8 +47,7 @@ class NgramDrafter(Drafter):
     needs_last_token = True
 
     def __init__(self, shortest: int, longest: int) -> None:
-        self._bounds = shortest, longest
-        self._indexes: dict[int | None, NgramIndex] = {}  # By row.
+        self._indexes = defaultdict[Request, NgramIndex](lambda: NgramIndex(shortest, longest))
 
     def has_guess(self, request: Request) -> bool:
         return self._find(request) is not None
@@ -54,8 +61,12 @@ class NgramDrafter(Drafter):
         }
 
     def observe(self, plan: StepPlan) -> None:
-        for admission in plan.admissions:
-            self._indexes[admission.request.row] = NgramIndex(*self._bounds)
+        for grant in plan.grants:
+            if not grant.samples:
+                self._indexes[grant.request].extend(grant.request.token_ids)
+
+    def release(self, request: Request) -> None:
+        self._indexes.pop(request, None)
 
     def _find(self, request: Request) -> int | None:
-        return self._indexes[request.row].find(request.token_ids)
+        return self._indexes[request].find(request.token_ids)

@@ -1,21 +1,22 @@
 """Compiles structured output with llguidance. This runs on the caller's thread, not the loop's."""
 
 import json
+import re
 import threading
 from collections.abc import Collection
-from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from jaxserve.errors import RequestError
 from jaxserve.structured_outputs import StructuredOutputsParams
-from jaxserve.text.grammar_trial import try_grammar
-from jaxserve.text.json_grammar import json_rule
+from jaxserve.text.grammar_trial import may_force_much, try_grammar
+from jaxserve.text.json_grammar import form_rule
 from jaxserve.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from jaxserve.text.tokenizer import Tokenizer
 
 # An optional property takes four items of a row. A verbose error quotes the reply so far.
 _LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
+_TAG = re.compile(r"<[^<>\s]{1,80}>")
 
 
 class GrammarCompiler:
@@ -26,11 +27,16 @@ class GrammarCompiler:
 
     def compile(self, form: StructuredOutputsParams, thinking: Thinking) -> LLMatcher:
         try:
-            grammars = [{"name": "answer", "lark_grammar": _lark(form)}]
+            grammars = [{"name": "answer", "lark_grammar": (lark := _lark(form))}]
             if thinking is not Thinking.NEVER:
                 grammars.insert(0, {"lark_grammar": self._thought_then_answer(thinking)})
+            is_risky = may_force_much(lark)
+            # llguidance writes out all the text that is forced, and would split a tag's token.
+            if is_risky or self._spells_a_tag(lark):
+                for grammar in grammars:
+                    grammar["lark_grammar"] += '\n%llguidance {"no_forcing": true}'
             source = json.dumps({"grammars": grammars})
-            try_grammar(source)
+            try_grammar(source, is_risky)
             matcher = LLMatcher(self.vocabulary(), source, log_level=0, limits=_LIMITS)
             matcher.compute_bitmask()  # A grammar that allows no text fails only here.
             if matcher.is_error():
@@ -46,12 +52,16 @@ class GrammarCompiler:
             if self._vocabulary is None:
                 if not self._eos_ids:
                     raise ValueError("the model has no end-of-text token")
-                source = self._tokenizer.as_json()
-                self._vocabulary = LLTokenizer(source, self._vocab_size, self._eos_ids)
+                source, size = _with_added_tokens_as_text(self._tokenizer.as_json())
+                self._vocabulary = LLTokenizer(source, max(size, self._vocab_size), self._eos_ids)
             return self._vocabulary
 
+    def _spells_a_tag(self, lark: str) -> bool:
+        tags = self._tokenizer.ids_of(_TAG.findall(lark.replace("\\", "")))
+        return bool(tags - self._tokenizer.special_ids)
+
     def _thought_then_answer(self, thinking: Thinking) -> str:
-        opening, closing = self._marker(THINK_OPEN), self._marker(THINK_CLOSE)
+        opening, closing = map(self._tokenizer.grammar_symbol, (THINK_OPEN, THINK_CLOSE))
         # llguidance matches a marker's own token apart from text, and text only lazily.
         thought = "thought" if closing.startswith("<[") else "thought[lazy]"
         before = f"({opening} thought SPACE?)?" if thinking is Thinking.MAY else "thought SPACE?"
@@ -60,27 +70,34 @@ class GrammarCompiler:
                 f"start: {before} @answer",
                 f"{thought}: TEXT {closing}",
                 r"TEXT: /(?s:.*)/",
-                r"SPACE: /\s{1,4}/",
+                r"SPACE: /[ \t\r\n]{1,4}/",
             ]
         )
 
-    def _marker(self, text: str) -> str:
-        vocabulary = self.vocabulary()
-        match vocabulary.tokenize_str(text, parse_special=True):
-            case [token_id] if vocabulary.is_special_token(token_id):
-                return f"<[{token_id}]>"
-        return json.dumps(text)
+
+def _with_added_tokens_as_text(source: str) -> tuple[str, int]:
+    """A tokenizer's JSON, and its size, which may exceed the model's vocabulary.
+
+    llguidance takes any added token in angle brackets for a special one, which no text matches.
+    """
+    tokenizer = json.loads(source)
+    added, vocabulary = tokenizer["added_tokens"], tokenizer["model"]["vocab"]
+    size = max([len(vocabulary), *(token["id"] + 1 for token in added)])
+    tags = {t["id"] for t in added if not t["special"] and _TAG.fullmatch(t["content"])}
+    if tags and isinstance(vocabulary, dict):
+        # All go into the vocabulary, since an added token outside it takes the next free id.
+        vocabulary |= {token["content"]: token["id"] for token in added}
+        tokenizer["added_tokens"] = [token for token in added if token["id"] not in tags]
+        source = json.dumps(tokenizer)
+    return source, size
 
 
 def _lark(form: StructuredOutputsParams) -> str:
     if form.choice is not None:
         strings = (json.dumps(text, ensure_ascii=False) for text in form.choice)
-        return "start: " + " | ".join(strings).replace("\x7f", r"\u007f")
+        return "start: CHOICE\nCHOICE: " + " | ".join(strings).replace("\x7f", r"\u007f")
     if form.regex is not None:
         return json.loads(grammar_from("regex", form.regex))["grammars"][0]["lark_grammar"]
     if form.grammar is not None:
         return grammar_from("grammar", form.grammar)
-    schema: Any = {"type": "object"} if form.json is None else form.json
-    if isinstance(schema, str) and not isinstance(schema := json.loads(schema), dict):
-        raise ValueError("a schema must be a JSON object")
-    return f"start: {json_rule(schema, form.whitespace_pattern, form.disable_any_whitespace)}"
+    return f"start: {form_rule(form)}"

@@ -1,13 +1,16 @@
 """Chat messages as clients send them, turned into what chat templates expect."""
 
+import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from jaxserve.checks import brief
 from jaxserve.errors import RequestError
 
 Message = Mapping[str, Any]
+CALL_ID_LENGTH = 9
 
 
 def for_template(message: Message) -> dict[str, Any]:
@@ -24,10 +27,29 @@ def for_template(message: Message) -> dict[str, Any]:
     return plain
 
 
+def for_strict_template(message: dict[str, Any]) -> dict[str, Any]:
+    """Mistral's wants call ids of 9 letters or digits, and others arguments that are an object."""
+
+    def plain_call(call: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(arguments := call["function"]["arguments"], Mapping):
+            call = call | {"function": call["function"] | {"arguments": {"arguments": arguments}}}
+        return with_short_id(call, "id")
+
+    def with_short_id(holder: dict[str, Any], key: str) -> dict[str, Any]:
+        if key not in holder:
+            return holder
+        digest = hashlib.sha256(ascii(holder[key]).encode()).hexdigest()
+        return holder | {key: digest[:CALL_ID_LENGTH]}
+
+    if "tool_calls" in message:
+        message = message | {"tool_calls": list(map(plain_call, message["tool_calls"]))}
+    return with_short_id(message, "tool_call_id")
+
+
 def plain_content(message: Message) -> str:
     content = message.get("content")
-    if content is None and message["role"] in ("assistant", "tool"):
-        return ""
+    if content is None and message["role"] in ("assistant", "tool", "function"):
+        content = message.get("refusal") or ""
     if isinstance(content, list):
         texts = list(map(_text_of_part, content))
         if all(isinstance(text, str) for text in texts):
@@ -51,8 +73,9 @@ def _with_parsed_arguments(call: Any) -> dict[str, Any]:
     try:
         arguments = call["function"].get("arguments") or {}
         if isinstance(arguments, str):
-            arguments = json.loads(arguments)
+            with suppress(ValueError):  # A call that `max_tokens` cut short stays as it is.
+                arguments = json.loads(arguments)
         return {**call, "function": {**call["function"], "arguments": arguments}}
-    except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
-        problem = f"hold a tool call without a function that has JSON arguments: {brief(call)}"
+    except (TypeError, KeyError, AttributeError, RecursionError):
+        problem = f"hold a tool call without a function: {brief(call)}"
         raise RequestError("messages", problem) from None

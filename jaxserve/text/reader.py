@@ -4,7 +4,7 @@ Each method is a generator that yields while it needs more text: call it with `y
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -33,15 +33,17 @@ class Reader:
             yield
         return self._cut(len(self.text) - len(self.text.lstrip(characters)))
 
-    def pass_until(self, marker: str, emit: Callable[[str], None]) -> Waiting[bool]:
-        """Emits the text before a marker, and takes the marker. False if the text ends first."""
-        while (start := self.text.find(marker)) < 0 and not self.has_ended:
-            held = max(n for n in range(len(marker)) if self.text.endswith(marker[:n]))
+    def pass_until(self, markers: Sequence[str], emit: Callable[[str], None]) -> Waiting[str]:
+        """Emits the text before the first of the markers, and takes that one, if any comes."""
+        while True:
+            found = [(at, marker) for marker in markers if (at := self.text.find(marker)) >= 0]
+            if found or self.has_ended:
+                start, marker = min(found, default=(len(self.text), ""))
+                emit(self._cut(start))
+                return self._cut(len(marker))
+            held = max(n for m in markers for n in range(len(m)) if self.text.endswith(m[:n]))
             emit(self._cut(len(self.text) - held))
             yield
-        emit(self._cut(len(self.text) if start < 0 else start))
-        self._cut(len(marker))
-        return start >= 0
 
     def pass_rest(self, emit: Callable[[str], None]) -> Waiting[None]:
         while True:

@@ -22,12 +22,23 @@ class Thinking(enum.Enum):
         return Thinking.BEGUN if ending.endswith(THINK_OPEN) else Thinking.MAY
 
 
-def read_thought(reader: Reader, thinking: Thinking, emit: Callable[[str], None]) -> Waiting[None]:
+def read_thought(
+    reader: Reader, thinking: Thinking, emit: Callable[[str], None], call_opening: str | None
+) -> Waiting[None]:
+    """Models go from a thought straight to a tool call too, so a call's opening ends one."""
     if thinking is Thinking.NEVER:
         return
     space = yield from reader.take_run()
-    if (yield from reader.take(THINK_OPEN)) or thinking is Thinking.BEGUN:
-        yield from reader.pass_until(THINK_CLOSE, emit)
-        yield from reader.take_run()
-    else:
+    if not ((yield from reader.take(THINK_OPEN)) or thinking is Thinking.BEGUN):
         reader.text = space + reader.text
+        return
+    endings = [THINK_CLOSE, call_opening] if call_opening else [THINK_CLOSE]
+    while True:
+        ending = yield from reader.pass_until(endings, emit)
+        space = yield from reader.take_run()
+        if ending != call_opening:
+            return
+        if (yield from reader.sees("{")):
+            reader.text = ending + space + reader.text
+            return
+        emit(ending + space)  # The thought only mentions it.

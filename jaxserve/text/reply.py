@@ -23,10 +23,12 @@ class Parts:
 
 
 class ReplyParser:
-    def __init__(self, thinking: Thinking, read_answer: "AnswerFormat") -> None:
+    def __init__(
+        self, thinking: Thinking, read_answer: "AnswerFormat", call_opening: str | None = None
+    ) -> None:
         self.reader, self.num_calls = Reader(), 0
         self._parts = Parts()
-        self._progress = self._read(thinking, read_answer)
+        self._progress = self._read(thinking, read_answer, call_opening)
 
     def feed(self, text: str, is_last: bool) -> Parts:
         """What this text settles."""
@@ -52,8 +54,10 @@ class ReplyParser:
     def _add_reasoning(self, text: str) -> None:
         self._parts.reasoning += text
 
-    def _read(self, thinking: Thinking, read_answer: "AnswerFormat") -> Waiting[None]:
-        yield from read_thought(self.reader, thinking, self._add_reasoning)
+    def _read(
+        self, thinking: Thinking, read_answer: "AnswerFormat", call_opening: str | None
+    ) -> Waiting[None]:
+        yield from read_thought(self.reader, thinking, self._add_reasoning, call_opening)
         yield from read_answer(self)
         yield from read_plain(self)
 

@@ -1,22 +1,29 @@
 """A model's tokenizer and chat template."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+import json
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jaxserve.errors import RequestError, StartupError
-from jaxserve.text.messages import Message, for_template
+from jaxserve.text.chat import render_chat
+from jaxserve.text.control_tokens import ChatText, ControlTokens
+from jaxserve.text.long_text import token_runs
+from jaxserve.text.messages import Message
 from jaxserve.text.token_bytes import TokenBytes
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_MARGIN_TOKENS = 1024  # Those just after a cut may differ from the whole text's.
 
 
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, allows_control_tokens: bool = False) -> None:
         from transformers import AutoTokenizer
 
         try:
@@ -34,23 +41,56 @@ class Tokenizer:
             if token.special
         )
         self.token_bytes = TokenBytes(self._backend)
+        self._allows_control_tokens = allows_control_tokens
+        self._control_tokens = ControlTokens(self._backend, str(self.hugging_face.chat_template))
 
     @staticmethod
     def exists_in(folder: Path) -> bool:
         return any((folder / name).exists() for name in _VOCABULARY_FILES)
 
     def encode(
-        self, text: str, add_special_tokens: bool = True, field: str = "prompt"
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        field: str = "prompt",
+        most: int = sys.maxsize,
     ) -> list[int]:
+        """Once it has more than `most` tokens it may stop, and give only those."""
+        _check_unicode(field, text)
+        before, after = self._framing if add_special_tokens else ([], [])
+        token_ids = list(before)
+        for run in self._runs(text, field):
+            token_ids += run
+            if len(token_ids) > most:
+                return token_ids
+        return token_ids + after
+
+    def encode_end(self, text: str, add_special_tokens: bool, count: int) -> list[int]:
+        """The last `count` tokens. No more of the text is read than those can span."""
+        _check_unicode("prompt", text)
+        span = (count + _MARGIN_TOKENS) * self.longest_token
+        before, after = self._framing if add_special_tokens else ([], [])
+        last = deque(before, count)
+        for run in self._runs(text, "prompt", span):
+            last += run
+        last += after
+        return list(last)
+
+    def _runs(self, text: str, field: str, last: int = 0) -> Iterator[list[int]]:
+        """Of the `last` characters, or of all."""
         try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(field, f"has a lone surrogate at index {error.start}") from error
-        # Unlike `encode`, the batch call lets other threads run meanwhile.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            if isinstance(text, ChatText):
+                control, growth = self._control_tokens, max(len(text.renamed) - len(text), 0)
+                renamed = text.renamed[-(last + growth) :] if last else text.renamed
+                yield from map(control.original_ids, token_runs(control.backend, renamed))
+            else:
+                yield from token_runs(self._backend, text[-last:])
+        except ValueError as error:
+            raise RequestError(field, str(error)) from error
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+        # Unlike `decode`, the batch call lets other threads run meanwhile.
+        return self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes[token_id].decode(errors="replace")
@@ -62,6 +102,11 @@ class Tokenizer:
     def ids_of(self, spellings: Iterable[str]) -> frozenset[int]:
         return frozenset(i for i in map(self._backend.token_to_id, spellings) if i is not None)
 
+    def grammar_symbol(self, marker: str) -> str:
+        """A marker, in a grammar. llguidance matches a special token by its id, and not as text."""
+        token_id = self._backend.token_to_id(marker)
+        return f"<[{token_id}]>" if token_id in self.special_ids else json.dumps(marker)
+
     @cached_property
     def longest_token(self) -> int:
         """In characters."""
@@ -70,53 +115,28 @@ class Tokenizer:
     def as_json(self) -> str:
         return self._backend.to_str()
 
-    def render_chat(
-        self,
-        messages: Sequence[Message],
-        *,
-        chat_template: str | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> str:
-        """The template writes its own special tokens, so encode the result without adding any."""
-        if not (chat_template or self.hugging_face.chat_template):
-            raise RequestError("messages", "need a chat template, and this model has none")
-        if add_generation_prompt and continue_final_message:
-            raise RequestError("continue_final_message", "needs add_generation_prompt to be false")
-        if not isinstance(messages, Sequence) or not messages:
-            raise RequestError("messages", "must be a non-empty list")
-        conversation = [for_template(message) for message in messages]
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise RequestError("chat_template_kwargs", "must be a dict")
-        variables = dict(chat_template_kwargs or {})
-        if clash := _RESERVED_NAMES.intersection(variables):
-            raise RequestError("chat_template_kwargs", f"can't set {min(clash)}")
-        try:
-            return self.hugging_face.apply_chat_template(
-                conversation,
-                chat_template=chat_template,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tools=tools,
-                tokenize=False,
-                **variables,
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise RequestError("messages", f"don't suit the chat template: {error}") from error
+    def render_chat(self, messages: Sequence[Message], **options: Any) -> str:
+        """The template writes its own special tokens, so encode the result without adding any.
+
+        `options` are those of `chat.render_chat`.
+        """
+        control_tokens = None if self._allows_control_tokens else self._control_tokens
+        return render_chat(self.hugging_face, control_tokens, messages, **options)
+
+    def template_thinks(self, chat_template: str | None = None) -> bool:
+        """Whether the model knows of thoughts, as far as its chat template tells."""
+        return "think" in str(chat_template or self.hugging_face.chat_template)
+
+    @cached_property
+    def _framing(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before a text, and after it."""
+        found = self._backend.encode("a")
+        own = [index for index, is_added in enumerate(found.special_tokens_mask) if not is_added]
+        return found.ids[: own[0]], found.ids[own[-1] + 1 :]
 
 
-# `apply_chat_template` would take these as its own arguments, not as the template's variables.
-_RESERVED_NAMES = frozenset(
-    {
-        "add_generation_prompt",
-        "chat_template",
-        "continue_final_message",
-        "conversation",
-        "return_assistant_tokens_mask",
-        "return_dict",
-        "tokenize",
-        "tools",
-    }
-)
+def _check_unicode(field: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(field, f"has a lone surrogate at index {error.start}") from error

@@ -6,14 +6,14 @@ from collections.abc import Collection
 from jaxserve.text.reader import Waiting
 from jaxserve.text.reply import ReplyParser
 
-_CALL_OPEN, _CALL_CLOSE, _PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
+_CALL_OPEN, _CALL_CLOSE, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
 CALL_MARKERS = (_CALL_OPEN, _CALL_CLOSE)
 
 
 def read_hermes(names: Collection[str], reply: ReplyParser) -> Waiting[None]:
     """Calls between tags, anywhere in the text. The tags leave no doubt, so any name will do."""
     reader = reply.reader
-    while (yield from reader.pass_until(_CALL_OPEN, reply.add_content)):
+    while (yield from reader.pass_until([_CALL_OPEN], reply.add_content)):
         space = yield from reader.take_run()
         source = yield from reader.take_object()
         if call := _parse(source):
@@ -28,7 +28,7 @@ def read_hermes(names: Collection[str], reply: ReplyParser) -> Waiting[None]:
 def read_json_calls(names: Collection[str], reply: ReplyParser) -> Waiting[None]:
     """Bare objects that open the reply. Only a tool's name tells one from an answer in JSON."""
     reader = reply.reader
-    before = (yield from reader.take_run()) + (yield from reader.take(_PYTHON_TAG))
+    before = (yield from reader.take_run()) + (yield from reader.take(PYTHON_TAG))
     while True:
         source = yield from reader.take_object()
         if not (call := _parse(source)) or call[0] not in names:

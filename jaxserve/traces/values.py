@@ -17,6 +17,9 @@ _DAY_AND_MONTH = re.compile(r"\s*(\d\d?)([/.-])(\d\d?)\2\d{2,4}\b")
 _SECONDS_SINCE_1970 = 1e9, 4e9
 _SPREADSHEET_DAYS = 36526, 73051  # The years 2000 to 2099.
 _MOST_DAYS = 366
+_DIGITS_OF_A_DATE = re.compile(r"20\d\d(0[1-9]|1[012])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6}|\d{9})?")
+_TIME_OF_DAY = re.compile(r"\s*T?\d\d?:\d\d")
+_HALF_A_DAY = 12 * 3600
 
 
 def number(row: Row, field: str) -> float | None:
@@ -80,6 +83,17 @@ def _numbers(rows: Sequence[Row], field: str) -> list[float]:
             "since 1970; name it timestamp_s or timestamp_ms"
         )
     first, last = min(values), max(values)
+    if all(_DIGITS_OF_A_DATE.fullmatch(f"{value:.0f}") for value in values):
+        raise InputFileError(
+            f"{rows[0].place}: {field} {values[0]:.0f} looks like a date; "
+            "write it as 2026-01-31 14:05:09"
+        )
+    if last * TIME_FIELDS[field] / 1000 > _SECONDS_SINCE_1970[1]:
+        unit = "seconds" if field == "timestamp_s" else "milliseconds"
+        raise InputFileError(
+            f"{rows[values.index(last)].place}: {field} is in {unit}, "
+            f"but {last:.0f} looks like a smaller unit, such as microseconds"
+        )
     is_days = _SPREADSHEET_DAYS[0] <= first < last < min(first + _MOST_DAYS, _SPREADSHEET_DAYS[1])
     if field == "timestamp" and is_days:
         raise InputFileError(
@@ -106,6 +120,10 @@ def _dates(rows: Sequence[Row], field: str) -> list[float]:
         if has_zone not in (None, has_zone := bool(time.tzinfo)):
             raise InputFileError(f"{row.place}: only some of the dates have a time zone")
         times.append(time.replace(tzinfo=time.tzinfo or UTC).timestamp())
+        if _TIME_OF_DAY.match(text) and times[-1] < times[max(len(times) - 2, 0)] - _HALF_A_DAY:
+            raise InputFileError(
+                f"{row.place}: {field} {text.strip()} may be past midnight; give each time its date"
+            )
     return times
 
 

@@ -12,16 +12,16 @@ import numpy as np
 import psutil
 
 from jaxserve.config import EngineConfig
-from jaxserve.engine.startup import start_engine
+from jaxserve.engine.startup import describe_model, load_tokenizer, pinned, start_engine
 from jaxserve.errors import InputFileError, StartupError
 from jaxserve.models import families
 from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
+from jaxserve.models.files import ModelFiles
+from jaxserve.models.new_folder import check_new_folder, new_folder
 from jaxserve.models.spec import ModelSpec
 from jaxserve.sampling_params import SamplingParams
 from jaxserve.speculation.heads.eagle3 import default_taps
 from jaxserve.speculative_config import SpeculativeConfig
-from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.training.corpus import Corpus, record_replies
 from jaxserve.training.distil import Teacher, distil
 from jaxserve.training.export import write_head
@@ -52,9 +52,10 @@ def train_drafter(config: EngineConfig, training: Training) -> list[float]:
     if config.speculative_config or config.load_format == "dummy":
         raise StartupError("train-drafter takes no speculative_config and no dummy weights")
     _claim(training.output)
-    config_json = read_json(locate(config.model, SMALL_FILES) / "config.json")
-    spec = families.read_spec(config_json | (config.hf_overrides or {}))
-    tokenizer = Tokenizer(locate(config.tokenizer or config.model, SMALL_FILES))
+    config, seed = pinned(config), config.seed or 0
+    files, _, spec = describe_model(config)
+    if (tokenizer := load_tokenizer(config, files)) is None:
+        raise StartupError("train-drafter needs the model's tokenizer")
     prompts = read_prompts(training.prompts, tokenizer)
     taps = tuple(min(max(layer, 0), spec.num_layers) for layer in default_taps(spec))
 
@@ -62,32 +63,28 @@ def train_drafter(config: EngineConfig, training: Training) -> list[float]:
         replace(config, enable_prefix_caching=False), favours_latency=False, taps=taps
     )
     with closing(started.engine.runner):
-        held_out, prompts = _split(prompts, started.limits.max_model_len, training, config.seed)
+        held_out, prompts = _split(prompts, started.limits.max_model_len, training, seed)
         params = SamplingParams(temperature=_TEMPERATURE, max_tokens=training.max_tokens)
         room = psutil.virtual_memory().available // 4
         corpus = record_replies(started, prompts, params, _WRITING_SHARE * seconds, room)
     logger.info("Training on %s tokens", f"{len(corpus.next_ids):,}")
 
     vocabulary = _commonest(corpus, spec, training.draft_vocab_size)
-    teacher = _teacher(config, spec, vocabulary)
+    teacher = _teacher(files, spec, vocabulary)
     head_spec = replace(spec.one_plain_layer(), family=families.LLAMA)
     seconds_left = max(deadline - time.monotonic(), seconds / 4)
-    parameters = distil(head_spec, teacher, corpus, seconds_left, training.epochs, config.seed)
-    write_head(
-        training.output,
-        head_spec,
-        taps,
-        parameters | {"lm_head.weight": teacher.output},
-        vocabulary,
-    )
+    parameters = distil(head_spec, teacher, corpus, seconds_left, training.epochs, seed)
+    with new_folder(training.output) as draft:
+        write_head(
+            draft, head_spec, taps, parameters | {"lm_head.weight": teacher.output}, vocabulary
+        )
     return _acceptance(config, training, held_out)
 
 
 def _claim(folder: Path) -> None:
+    """So that a folder which can't be written is known before the training."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise StartupError(f"{folder} is not empty: name a new folder for the drafter")
+        check_new_folder(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise StartupError(f"can't make {folder}: {error.strerror}") from error
 
@@ -115,8 +112,8 @@ def _commonest(corpus: Corpus, spec: ModelSpec, size: int) -> np.ndarray:
     return np.sort(np.argsort(-counts, kind="stable")[:size])
 
 
-def _teacher(config: EngineConfig, spec: ModelSpec, vocabulary: np.ndarray) -> Teacher:
-    read = Checkpoint(locate(config.model, WEIGHT_FILES), spec).read
+def _teacher(files: ModelFiles, spec: ModelSpec, vocabulary: np.ndarray) -> Teacher:
+    read = Checkpoint(files.with_weights(), spec).read
     output = read("embedding" if spec.tied_embeddings else "head")[vocabulary]
     norm = read("final_norm").astype(np.float32) + spec.family.norm_offset
     return Teacher._make(array.astype(np.float32) for array in (read("embedding"), norm, output))

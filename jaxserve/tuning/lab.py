@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 _REPEATS, _USUAL_TRIALS = 3, 9
 _CLOSING_TRIALS = 2.5  # The time kept for the held-back part and the search for a rate.
+_SPARE_SHARE = 0.8  # Of the time that is left, since a replay may overrun its plan.
 _PATIENCE = 5  # A replay may take this many times what was planned for it.
 _PROBES, _PROBE_TOKENS = 4, 256
 _RATE_SHARES = (0.8, 0.6, 0.4, 0.25, 0.1)
@@ -73,6 +74,18 @@ class Lab:
         self.parts = cut_parts(self._entries, speed, self._reference["run_seconds"])
         tokens = self._reference["answers"][0]["tokens"]
         return _OPENING + self._tokenizer.decode([int(name.rpartition(":")[2]) for name in tokens])
+
+    def lengthen_held_back_part(self, num_trials: int) -> None:
+        """The time that the search has left goes to more requests, in that many closing trials."""
+        usual, last = self._reference["run_seconds"], self._journal.last_duration
+        starting = max(last - _REPEATS * usual, last / _REPEATS)
+        each = _SPARE_SHARE * (self._journal.deadline - time.monotonic()) / num_trials
+        # Remembered, so that a run which resumes has the part that its trials were made on.
+        seconds = self._journal.remember(
+            "held-back seconds", lambda: max(usual, (each - starting) / (_REPEATS - 1))
+        )
+        _, held_back = cut_parts(self._entries, Speed(*self._reference["speed"]), seconds)
+        self.parts = self.parts[0], held_back
 
     def has_time_for(self, settings: Settings) -> bool:
         needed = (1 + _CLOSING_TRIALS) * self._journal.last_duration

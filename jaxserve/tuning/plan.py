@@ -11,8 +11,12 @@ import numpy as np
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import describe_model
 from jaxserve.errors import StartupError
+from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.files import ModelFiles, weight_files
+from jaxserve.models.generation_config import read_sampling_defaults
 from jaxserve.models.sharding import sizes_that_work
-from jaxserve.ops.backend import Backend
+from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.backend import Backend, check_backend_settings
 from jaxserve.runner.memory import DeviceMemory
 from jaxserve.runner.sizing import Companion, Sizing
 from jaxserve.speculation.drafter import Target
@@ -32,7 +36,8 @@ _LENGTH_STEP = 256
 
 class Planner:
     def __init__(self, config: EngineConfig, memory: DeviceMemory) -> None:
-        folder, _, self.spec = describe_model(config)
+        files, _, self.spec = describe_model(config)
+        _refuse_what_serve_would(config, files, self.spec)
         self._config, self._memory, self._companion = config, memory, Companion()
         is_float32 = config.dtype == "float32" or (
             config.dtype == "auto" and not has_bfloat16(memory)
@@ -43,14 +48,18 @@ class Planner:
                 config=replace(config, load_format="dummy"),
                 speculation=speculation,
                 spec=self.spec,
-                folder=folder,
+                files=files,
                 backend_for=lambda spec: cast(
                     Backend, None
                 ),  # Only a drafter that is built uses it.
             )
             self._companion = open_drafter(target).companion
 
-    def plan(self, entries: Sequence[Entry], concurrency: int | None) -> Plan:
+    def plan(
+        self, entries: Sequence[Entry], concurrency: int | None, knows_lengths: bool = True
+    ) -> Plan:
+        """No limit is suggested from lengths that were only assumed."""
+        knows_lengths &= all(entry.output_length is not None for entry in entries)
         lengths = _spread([entry.length for entry in entries])
         changes = [c for c in _CHANGES if replace(self._config, **c) != self._config]
         splits: list[Settings] = [{"tensor_parallel_size": n} for n in self._more_cards()]
@@ -63,6 +72,7 @@ class Planner:
         enough = [o for o in usable if o["requests_that_fit"]["p95"] >= (concurrency or 1)]
         roomiest = sorted(usable, key=lambda option: -option["kv_cache_tokens"])
         chosen = next(iter(enough or roomiest), None)
+        longest = lengths["max"] if knows_lengths else None
         return {
             "model": self._config.model,
             "device": {"name": self._memory.kind, "bytes": self._memory.total},
@@ -74,7 +84,7 @@ class Planner:
             "concurrency": concurrency,
             "meets_concurrency": bool(enough),
             "alternatives": [o for o in others if o["change"] in changes + splits or o is chosen],
-            "settings": chosen and self._settings(chosen, lengths["max"], concurrency),
+            "settings": chosen and self._settings(chosen, longest, concurrency),
         }
 
     def _option(self, change: Settings, lengths: dict[str, int]) -> Plan:
@@ -114,14 +124,24 @@ class Planner:
         sizes = [] if self._memory.is_cpu else sizes_that_work(self.spec)
         return [cards for cards in _CARDS if cards in sizes and cards > self.spec.num_shards]
 
-    def _settings(self, option: Plan, longest: int, concurrency: int | None) -> Settings:
+    def _settings(self, option: Plan, longest: int | None, concurrency: int | None) -> Settings:
         settings = changed_settings(self._config) | option["change"]
-        rounded = math.ceil(longest / _LENGTH_STEP) * _LENGTH_STEP
-        room = min(self.spec.max_positions, option["kv_cache_tokens"])
-        settings.setdefault("max_model_len", max(min(rounded, room), longest))
+        if longest:
+            rounded = math.ceil(longest / _LENGTH_STEP) * _LENGTH_STEP
+            room = min(self.spec.max_positions, option["kv_cache_tokens"])
+            settings.setdefault("max_model_len", max(min(rounded, room), longest))
         if (concurrency or 0) > option["max_num_seqs"]:
             settings["max_num_seqs"] = concurrency
         return settings
+
+
+def _refuse_what_serve_would(config: EngineConfig, files: ModelFiles, spec: ModelSpec) -> None:
+    """Weights are looked at only if they are in a folder here."""
+    overrides = config.override_generation_config
+    read_sampling_defaults(config.generation_config, files.folder, overrides)
+    check_backend_settings(config.dtype, config.attention_backend)
+    if config.load_format != "dummy" and files.commit is None and weight_files(files.folder):
+        Checkpoint(files.folder, spec)
 
 
 def _spread(lengths: list[int]) -> dict[str, int]:

@@ -129,6 +129,8 @@ class Search:
     def _confirm(self, sample: str) -> Outcome:
         logger.info("Checking on the part of the trace that was held back")
         settings, best = self._settings, self._best
+        num_trials = 1 + (settings != self._plain) + (not best.meets(self._slos))
+        self._lab.lengthen_held_back_part(num_trials)
         final = self._lab.trial(settings, held_back=True)
         checks, notes = [Step("Chosen", {}, final, True, final.failure or "")], []
         if settings != self._plain:
@@ -161,7 +163,7 @@ class Search:
 
     def _verdict(self, settings: Settings, best: Trial, final: Trial, is_met: bool) -> str:
         if is_met:
-            return "The target is met, on the held-back part of the trace too."
+            return self._verdict_if_met(final)
         if best.meets(self._slos) and final.failure:
             return f"The target was met, but not confirmed on the held-back part: {final.failure}"
         is_later = best.meets(self._slos)  # Then it is the held-back part that missed.
@@ -174,6 +176,17 @@ class Search:
         rate = self._lab.highest_rate(settings, self._slos, reached, is_later)
         ending = rate if isinstance(rate, str) else f"It could be at {rate:.2g} requests a second."
         return f"The target can't be met at the trace's rate. {ending}"
+
+    def _verdict_if_met(self, final: Trial) -> str:
+        for slo in self._slos:
+            if len(final.runs[0][slo.latency]) < slo.least_samples:
+                count = len(self._lab.parts[1])
+                return (
+                    f"The target is met only as far as {count} held-back requests "
+                    f"can show, and they are too few for {slo.name}, which takes "
+                    f"{slo.least_samples}. Give a longer trace, or more --minutes."
+                )
+        return "The target is met, on the held-back part of the trace too."
 
     def _skip(self, name: str, reason: str) -> None:
         self._note(Step(name, {}, None, False, reason))

@@ -1,5 +1,6 @@
 """Targets for tail latency."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -31,6 +32,11 @@ class Slo(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.latency.upper()} p{self.percentile:g}"
+
+    @property
+    def least_samples(self) -> int:
+        """With fewer, the percentile lies beyond the worst one."""
+        return math.ceil(round(100 / (100 - self.percentile), 6)) if self.percentile < 100 else 1
 
     def value(self, runs: Sequence[Latencies]) -> float:
         values = [value for run in runs for value in run[self.latency]]

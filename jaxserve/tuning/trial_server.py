@@ -18,6 +18,13 @@ _READY = re.compile(
     r"Serving .* on (?P<url>\S+)\n",
     re.DOTALL,
 )
+# Its standard input closes when this process ends, in whatever way.
+_SERVE = """
+import os, threading
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+from jaxserve.cli import main
+main()
+"""
 
 
 class TrialError(RuntimeError):
@@ -37,12 +44,17 @@ def trial_server(
     """It leaves its config and its log at `stem`."""
     config, log = stem.with_suffix(".yaml"), stem.with_suffix(".log")
     config.write_text(as_yaml(model, settings))
-    command = [sys.executable, "-m", "jaxserve", "serve", "--config", str(config), "--port", "0"]
+    command = [sys.executable, "-c", _SERVE, "serve", "--config", str(config), "--port", "0"]
     environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
     with log.open("w") as output:
         # In its own session, so that Ctrl-C reaches only us, and isn't taken for its crash.
         process = subprocess.Popen(
-            command, env=environment, stdout=output, stderr=output, start_new_session=True
+            command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
     try:
         while not (ready := _READY.search(log.read_text(errors="replace"))):
@@ -70,4 +82,4 @@ def trial_server(
         raise TrialError(f"the server exited with status {status}: {last_line[:300]}") from error
     finally:
         process.kill()
-        process.wait()
+        process.communicate()

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxserve.checks import require_local
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import describe_model, load_tokenizer
 from jaxserve.errors import InputFileError, StartupError
@@ -29,8 +30,9 @@ _FOR_TRIALS = 0.97  # Of the time. The rest is for starting, and for the report.
 def tune(
     config: EngineConfig, trace: Path, slos: Sequence[Slo], minutes: float, folder: Path
 ) -> Outcome:
-    whole, (model_folder, _, spec) = read_trace(trace), describe_model(config)
-    if (tokenizer := load_tokenizer(config, model_folder)) is None:
+    require_local(folder)
+    whole, (files, _, spec) = read_trace(trace), describe_model(config)
+    if (tokenizer := load_tokenizer(config, files)) is None:
         raise StartupError("tune needs the model's tokenizer, to make prompts")
     longest = max(config.max_model_len or 0, 0) or spec.max_positions
     entries = [e for e in (tokenise(entry, tokenizer) for entry in whole) if e.length <= longest]

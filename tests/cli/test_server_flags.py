@@ -121,3 +121,18 @@ def test_a_misspelt_switch_is_refused_even_when_off(jaxserve, tmp_path):
     (path := tmp_path / "flags.yaml").write_text("enable-prefix-cachin: false")
     status, _, errors = jaxserve("serve", "./no/model", "--config", path)
     assert status == 2 and "enable-prefix-cachin" in errors
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("api-key: ${API_KEY}", "no variable is filled in"),
+        ("api-key: [good, $API_KEY]", "looks like a variable"),
+        ("served-model-name: ${NAME}", "no variable is filled in"),
+        ('host: ""', "host can't be empty"),
+    ],
+)
+def test_a_value_that_was_never_filled_in_is_refused(jaxserve, tmp_path, line, cause):
+    (path := tmp_path / "serve.yaml").write_text(line)
+    status, _, errors = jaxserve("serve", "./no/model", "--config", path)
+    assert status == 1 and cause in errors

@@ -10,7 +10,7 @@ from tests.engine.test_reference import TINY_BOUND, assert_near_reference, gener
 from tests.ops.backends import cpu_kernels
 from tests.reference import ADAPTER_CASES, TINY_CASES
 from tests.tiny_adapters import ADAPTERS, adapter_tensors, write_adapter
-from tests.tiny_model import CONFIG
+from tests.tiny_model import CONFIG, tiny_tensors
 
 SIZES = {"max_num_batched_tokens": 8, "max_num_seqs": 4, "enable_lora": True, "max_loras": 2}
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -105,3 +105,15 @@ def test_other_mistakes(llm, tiny_folder, tmp_path):
         run(llm, path)
     with pytest.raises(ValueError, match=r"adapter_config\.json"):
         run(llm, tiny_folder)
+
+
+def test_an_adapter_may_hold_the_models_own_embeddings(llm, tmp_path):
+    names = "model.embed_tokens.weight", "lm_head.weight"
+    whole = {f"base_model.model.{name}": tiny_tensors()[name] for name in names}
+    plain = write_adapter(tmp_path / "plain", "every")
+    saved = write_adapter(tmp_path / "saved", "every", tensors=adapter_tensors("every") | whole)
+    assert run(llm, saved).outputs == run(llm, plain).outputs
+    whole["base_model.model.lm_head.weight"][5, 5] += 1
+    trained = write_adapter(tmp_path / "trained", "every", tensors=adapter_tensors("every") | whole)
+    with pytest.raises(ValueError, match=r"lm_head\.weight that differs"):
+        run(llm, trained)

@@ -85,3 +85,31 @@ def test_both_configs_give_eos_tokens(tmp_path):
     assert read_eos_token_ids(tmp_path, {"eos_token_id": 0}) == {0, 5, 6}
     with pytest.raises(StartupError, match="eos_token_id"):
         read_eos_token_ids(tmp_path, {"eos_token_id": "</s>"})
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
+        ({"do_sample": True, "temperature": 0.6}, {"temperature": 0.6}),
+        ({"min_new_tokens": 40, "stop_strings": ["a"]}, {"min_tokens": 40, "stop": ["a"]}),
+        ({"suppress_tokens": [3], "bad_words_ids": [[4]]}, {"logit_bias": {3: -100, 4: -100}}),
+        ({"typical_p": 1.0, "min_length": 0, "sequence_bias": None}, {}),
+    ],
+)
+def test_whatever_changes_the_output_applies(tmp_path, options, expected):
+    assert read_sampling_defaults("auto", with_generation_config(tmp_path, **options)) == expected
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 4}, {"no_repeat_ngram_size": 3}, {"bad_words_ids": [[4, 5]]}]
+)
+def test_or_else_it_is_refused_by_name(tmp_path, options):
+    with pytest.raises(StartupError, match=f"{next(iter(options))}.*'vllm'"):
+        read_sampling_defaults("auto", with_generation_config(tmp_path, **options))
+
+
+def test_an_override_can_make_a_greedy_model_sample(tmp_path):
+    with_generation_config(tmp_path, do_sample=False, temperature=0.6)
+    assert read_sampling_defaults("auto", tmp_path, {"do_sample": True}) == {"temperature": 0.6}
+    assert read_sampling_defaults("auto", tmp_path, {"temperature": 2}) == {"temperature": 2}

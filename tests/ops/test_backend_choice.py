@@ -204,3 +204,12 @@ def test_a_child_that_cannot_reach_the_card_decides_nothing(
     assert not (tmp_path / "verdicts").exists()
     monkeypatch.setattr(PallasAttention, "attend", sound)
     assert backend.choose_backend(unreachable, "auto", "triton", NEEDS).attention.name == "triton"
+
+
+def test_a_tpu_gets_bfloat16_on_xla():
+    tpu = SimpleNamespace(platform="tpu", device_kind="TPU v5e")
+    chosen = backend.choose_backend(tpu, "auto", "auto", NEEDS)
+    assert (str(chosen), chosen.dtype) == (
+        "xla attention, xla matmuls and xla sampling",
+        "bfloat16",
+    )

@@ -68,3 +68,16 @@ def test_another_source_jaxlib_or_cpu_is_built_anew(cache, use_compiler, tmp_pat
         change()
         build.build_library(portable=False)
     assert len(list(cache.iterdir())) == len(changes)
+
+
+def test_a_library_that_was_cut_short_is_built_again(cache, use_compiler):
+    use_compiler(WRITES_JUNK)
+    build.build_library(portable=False).write_text("ju")
+    assert build.build_library(portable=False).read_text() == "junk\n"
+
+
+def test_a_build_says_that_it_is_running(cache, use_compiler, capsys):
+    use_compiler(WRITES_JUNK)
+    for expected in (True, False):
+        build.build_library(portable=False)
+        assert ("Building the CPU kernels" in capsys.readouterr().err) == expected

@@ -118,4 +118,4 @@ def test_hosts_that_differ_say_how(tiny_folder, tmp_path):
     ):
         assert (first.wait(300), second.wait(BOUND)) == (1, 1)
     for log in logs:
-        assert "Error: the hosts differ in seed: rank 0 has 0, and rank 1 7" in log.read_text()
+        assert "Error: the hosts differ in seed: rank 0 has None, and rank 1 7" in log.read_text()

@@ -43,14 +43,14 @@ def test_a_saved_engine_loads_as_it_was_with_its_mtp_head(tmp_path):
     assert (result(after), after.outputs[0].text) == (result(before), before.outputs[0].text)
 
 
-def test_an_engine_is_saved_after_its_source_is_deleted(tmp_path):
+def test_an_engine_is_saved_whole_after_its_source_is_deleted(tmp_path):
     write_target(source := tmp_path / "source")
     tensors = load_file(source / "model.safetensors")
     with LLM(source, **SIZES) as llm:
         shutil.rmtree(source)
         llm.save_checkpoint(tmp_path / "saved")
     saved = json.loads((tmp_path / "saved" / "jaxserve.json").read_text())["tensors"]
-    assert saved.keys() == {name for name in tensors if "mtp_layers" not in name} != tensors.keys()
+    assert saved.keys() == tensors.keys()
 
 
 def test_a_save_that_fails_leaves_nothing(llm, tmp_path, monkeypatch):

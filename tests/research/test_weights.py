@@ -207,3 +207,20 @@ def test_an_engine_with_everything_leaves_no_array_and_no_setting_behind(tiny_fo
         llm.sleep(1)
         llm.save_checkpoint(tmp_path)
     assert (live_bytes(), dict(jax.config.values)) == before
+
+
+def test_nothing_is_served_from_half_an_update(llm, monkeypatch):
+    params, before, weights = llm.params, result(run(llm)), llm._engine.runner.weights
+
+    def fail_midway(flat, write=weights.write):
+        write(flat)
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(weights, "write", fail_midway)
+        llm.update_weights(changed(params))
+    for use in (lambda: run(llm), lambda: llm.params):
+        with pytest.raises(EngineStoppedError, match="failed midway"):
+            use()
+    assert llm.update_weights(params) == 1
+    assert result(run(llm)) == before

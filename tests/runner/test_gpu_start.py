@@ -78,7 +78,7 @@ def test_jaxs_pool_leaves_room_for_other_processes_and_for_cublas(free, taken):
 
 
 def test_a_small_card_autotunes_one_program_at_a_time(monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr("jaxserve.runner.sizing.usable_cores", lambda: 64)
     small = replace(default_sizing(), memory=DeviceMemory("L4", False, 22 * GIB, 21 * GIB))
     assert small.compile_threads == 1 < default_sizing().compile_threads < 10
 

@@ -184,7 +184,7 @@ class Simulation:
 
     def add_samples(self, prompt, seeds, max_tokens=1, scores_prompt=False, **options):
         samples = []
-        for seed in seeds:
+        for place, seed in enumerate(seeds):
             request = Request(
                 token_ids=list(prompt),
                 prompt_len=len(prompt),
@@ -196,7 +196,7 @@ class Simulation:
                 **options,
             )
             samples.append(request)
-            self.scheduler.add(request)
+            self.scheduler.add(request, place=place)
         self.requests += samples
         return samples
 
@@ -214,6 +214,7 @@ class Simulation:
         )
         assert sum(len(grant.drafts) for grant in plan.grants) <= self.limits.max_step_drafts
         self.plans.append(plan)
+        self._check_that_no_one_is_parked_for_nothing()
         is_busy = plan.grants or self._in_flight or self.scheduler.blocks.host.restores
         assert is_busy or was_restoring or not self.unfinished, "stalled"
         granted = {grant.request: grant.length for grant in plan.grants}
@@ -229,6 +230,15 @@ class Simulation:
                 self.scheduler.commit(grant, token_ids)
         self.scheduler.check()
         return granted
+
+    def _check_that_no_one_is_parked_for_nothing(self):
+        """A request is set aside only while it, or another that waits, lacks an adapter slot."""
+        in_use = {request.adapter for request in self.scheduler.running} - {None}
+        waiting = [request for request in self.unfinished if request.row is None]
+        lacks_a_slot = len(in_use) == self.limits.adapter_slots and any(
+            request.adapter not in (None, *in_use) for request in waiting
+        )
+        assert lacks_a_slot or not self.scheduler._adapters._parked, "held up by no one"
 
     def _guess(self, request):
         """Drafts from the device's own tokens, about one in four of them wrong."""

@@ -30,3 +30,14 @@ def test_steady_traffic_for_one_adapter_does_not_starve_another():
         simulation.add([0], 5, adapter=A)
         simulation.step()
     assert other.finish_reason == "length"
+
+
+def test_a_waiter_that_leaves_holds_up_no_one():
+    simulation = Simulation(adapter_slots=1)
+    simulation.add([0], 99, adapter=A)
+    waiter = simulation.add([0], 1, adapter=B)
+    simulation.step()
+    later = simulation.add([0], 1, adapter=A)
+    assert later not in simulation.step()
+    simulation.scheduler.finish(waiter, "abort")
+    assert later in simulation.step()

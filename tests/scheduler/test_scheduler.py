@@ -139,3 +139,16 @@ def test_a_victims_share_of_the_budget_goes_to_those_after_it():
     growing, long = simulation.add([8] * 4, 9), simulation.add([9] * 20)
     assert simulation.step() == {victim: 1, growing: 4, long: 1}
     assert simulation.step() == {growing: 1, long: 5}
+
+
+def test_a_newcomer_waits_for_one_turn_of_a_request_of_many_samples():
+    simulation = Simulation(rows=4)
+    many = simulation.add_samples([0], range(200), max_tokens=2)
+    for _ in range(20):
+        simulation.step()
+    started = sum(request.finish_reason is not None for request in many)
+    newcomer = simulation.add([1])
+    while newcomer not in simulation.step():
+        pass
+    assert sum(request.finish_reason is not None for request in many) <= started + 20
+    simulation.run()

@@ -66,7 +66,7 @@ BAD = {
         ),
         ("top_logprobs", 2),
         ("tool_choice", "required"),
-        ("messages", [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]),
+        ("messages", [{"role": "assistant", "tool_calls": [{"arguments": "{}"}]}]),
         ("max_completion_tokens", 0),
         ("chat_template_kwargs", {"tokenize": True}),
     ],

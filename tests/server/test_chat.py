@@ -80,5 +80,5 @@ def test_reply_may_fill_the_window(api):
 
 
 def test_limit_past_the_window_is_refused_before_the_stream_starts(api):
-    with pytest.raises(openai.BadRequestError, match=r"31 prompt tokens and 65535 .* 256"):
+    with pytest.raises(openai.BadRequestError, match=r"256 .* 31 prompt tokens and 65535"):
         api.chat(stream=True, max_tokens=65535)

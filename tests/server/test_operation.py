@@ -85,7 +85,8 @@ def test_nothing_compiles_once_ready(api, log):
     send(24)
     starting, serving = log.read_text().split(f" on {api.url}\n")
     assert "Compiling jit(" in starting  # Or the log could not show it later.
-    assert all("tokens/s, running" in line for line in serving.splitlines())
+    usual = "tokens/s, running", "unknown and ignored"
+    assert all(any(words in line for words in usual) for line in serving.splitlines())
 
 
 def test_port_is_held_but_refuses_clients_until_it_listens():

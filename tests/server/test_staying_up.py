@@ -3,12 +3,18 @@ import socket
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 import openai
 import pytest
 
+from jaxserve.engine import core
+from jaxserve.runner import relay
+from jaxserve.runner.executor import Command
 from jaxserve.server import serve
+from jaxserve.server.several_hosts import stop_on_failure
 from jaxserve.server.stats_log import StatsLog
 from tests.server.servers import force, open_request, server_process, server_thread, wait_until
 from tests.tiny_model import poison, write_tiny_model
@@ -91,6 +97,31 @@ def test_nan_logits_fail_one_request(poisoned):
     assert api.complete([7], **force(8)).choices[0].finish_reason == "length"
 
 
+def test_a_request_that_cannot_enter_the_engine_fails_alone(poisoned, monkeypatch):
+    model, api = poisoned
+
+    def fail_for_one(job, *rest, sample=core.Sample):
+        return 1 / 0 if job.prompt_token_ids == [5] else sample(job, *rest)
+
+    monkeypatch.setattr(core, "Sample", fail_for_one)
+    model.loop.call(lambda engine: engine.scheduler.hold())
+    stream = api.complete([7], stream=True, max_tokens=3, **force(8))
+    assert api.post("completions", {"prompt": [[7], [5]]}).status_code == 500
+    assert model.loop.call(lambda engine: len(engine._jobs)).result() == 1
+    model.loop.call(lambda engine: engine.scheduler.resume())
+    assert list(stream)[-1].choices[0].finish_reason == "length"
+
+
+def test_a_command_that_cannot_reach_another_host_stops_the_loop(tiny_folder, monkeypatch):
+    store = Mock(**{"key_value_set_bytes.side_effect": OSError("the link is down")})
+    monkeypatch.setattr(relay, "shared_store", lambda: store)
+    with stuck(tiny_folder) as (model, _, _, stream):
+        stop_on_failure(model.loop, sender := relay.Relay(SimpleNamespace(count=2)))
+        sender(Command("step", 1, 0))
+        with pytest.raises(openai.APIError, match="the link is down"):
+            list(stream)
+
+
 def test_a_client_that_never_reads_holds_up_no_one(poisoned):
     _, api = poisoned
     before = api.metrics()["request_success_total:length"]
@@ -108,7 +139,9 @@ def test_other_requests_are_served_while_a_large_prompt_is_tokenised(poisoned, m
     model, api = poisoned
     has_begun, may_end = threading.Event(), threading.Event()
     monkeypatch.setattr(
-        model.intake.tokenizer, "encode", lambda *_: has_begun.set() or (may_end.wait() and [7])
+        model.intake.tokenizer,
+        "encode",
+        lambda *_, **__: has_begun.set() or (may_end.wait() and [7]),
     )
     large = [{"role": "user", "content": "a " * 2000}]
     with open_request(api, messages=large, max_tokens=1) as connection:

@@ -13,6 +13,7 @@ from tests.tiny_model import CONFIG, random_tensor, tiny_tensors, write_tiny_mod
 
 WIDTH, VOCABULARY, REDUCED = 128, 512, 400
 PLAIN = CONFIG | {"rope_scaling": None}
+WINDOWED = {"sliding_window": 8, "use_sliding_window": True}
 TARGET = PLAIN | {
     "architectures": ["MiMoForCausalLM"],
     "model_type": "mimo",
@@ -95,6 +96,28 @@ def eagle3(folder):
     return {"model": write(folder, config, tensors)}, tensors, partial(dense.eagle3, taps=(2, 2, 1))
 
 
+def eagle3_specforge(folder):
+    """It counts the layers whose outputs it reads, and its `norm_output` is before the logits."""
+    setting, tensors, _ = eagle3(folder)
+    config = json.loads((folder / "config.json").read_text()) | {
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+        "norm_output": False,
+        "sliding_window": 8,
+        "use_sliding_window": False,
+    }
+    write(folder, config, tensors)
+    return setting, tensors, partial(dense.eagle3, taps=(1, 2, 3), norm_logits=False)
+
+
+def eagle3_windowed(folder):
+    """As speculators trains one by default."""
+    setting, tensors, reference = eagle3_speculators(folder)
+    config = json.loads((folder / "config.json").read_text())
+    config["transformer_layer_config"] |= WINDOWED | {"layer_types": ["sliding_attention"]}
+    write(folder, config, tensors)
+    return setting, tensors, partial(reference, window=WINDOWED["sliding_window"])
+
+
 def eagle3_speculators(folder):
     """The wrapped format, with its own embedding and every switch on."""
     config = {
@@ -143,6 +166,14 @@ def dflash_speculators(folder):
         "block_size": 4,
     }
     return {"model": write(folder, config, tensors)}, tensors, reference
+
+
+def dflash_windowed(folder):
+    setting, tensors, reference = dflash_speculators(folder)
+    config = json.loads((folder / "config.json").read_text())
+    config["transformer_layer_config"] |= WINDOWED | {"layer_types": ["sliding_attention"] * 2}
+    write(folder, config, tensors)
+    return setting, tensors, partial(reference, window=WINDOWED["sliding_window"])
 
 
 def mtp(folder):

@@ -35,7 +35,7 @@ def rotate(x, first_position):
     return np.concatenate([pairs.real, pairs.imag], -1)
 
 
-def attention(w, asking, seen, causal):
+def attention(w, asking, seen, causal, window=None):
     """The rows of `asking` are the last of `seen`."""
     q, k, v = (
         w.linear(f"{name}_proj", x).reshape(len(x), -1, HEAD_DIM)
@@ -47,7 +47,8 @@ def attention(w, asking, seen, causal):
     k, v = (x.repeat(q.shape[1] // k.shape[1], axis=1) for x in (k, v))
     scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) / HEAD_DIM**0.5
     if causal:
-        scores = np.where(np.tri(len(seen), dtype=bool), scores, -np.inf)
+        ages = np.arange(len(seen))[-len(asking) :, None] - np.arange(len(seen))
+        scores = np.where((ages >= 0) & (ages < (window or len(seen))), scores, -np.inf)
     shares = np.exp(scores - scores.max(-1, keepdims=True))
     mixed = shares / shares.sum(-1, keepdims=True) @ v.transpose(1, 0, 2)
     return w.linear("o_proj", mixed.transpose(1, 0, 2).reshape(len(asking), -1))
@@ -105,6 +106,8 @@ def eagle3(
     prefix="midlayer.",
     norm_before_residual=False,
     norm_output=False,
+    norm_logits=True,
+    window=None,
 ):
     inputs = streams(target, text[:-1])
     parts = [inputs[tap] for tap in taps]
@@ -117,11 +120,11 @@ def eagle3(
         embedded = w.norm("input_layernorm", embed(target, head, text[1:] + drafts[:depth]))
         normed = w.norm("hidden_norm", states)
         both, residual = np.hstack([embedded, normed]), normed if norm_before_residual else states
-        output = add_mlp(w, residual + attention(w.under("self_attn."), both, both, causal=True))[
+        output = add_mlp(w, residual + attention(w.under("self_attn."), both, both, True, window))[
             -1
         ]
-        results.append(head.norm("norm", output))
-        states = np.vstack([states, results[-1] if norm_output else output])
+        results.append(head.norm("norm", output) if norm_logits else output)
+        states = np.vstack([states, head.norm("norm", output) if norm_output else output])
     return logits(target, head, np.array(results))
 
 
@@ -137,7 +140,7 @@ def mtp(target, _, text, drafts):
     return target.linear("lm_head", states[-len(drafts) :])
 
 
-def dflash(target, head, text, drafts, *, layer_outputs, mask):
+def dflash(target, head, text, drafts, *, layer_outputs, mask, window=None):
     inputs = streams(target, text[:-1])
     context = head.norm(
         "hidden_norm", head.linear("fc", np.hstack([inputs[n + 1] for n in layer_outputs]))
@@ -145,10 +148,7 @@ def dflash(target, head, text, drafts, *, layer_outputs, mask):
     x, index = embed(target, head, [text[-1]] + [mask] * len(drafts)), 0
     while (w := head.under(f"layers.{index}.")).has("input_layernorm"):
         normed = w.norm("input_layernorm", x)
-        x = add_mlp(
-            w,
-            x
-            + attention(w.under("self_attn."), normed, np.vstack([context, normed]), causal=False),
-        )
+        seen = np.vstack([context, normed])
+        x = add_mlp(w, x + attention(w.under("self_attn."), normed, seen, bool(window), window))
         index += 1
     return logits(target, head, head.norm("norm", x[1:]))

@@ -52,6 +52,8 @@ def noise(seed, positions):
     [
         *((kind, "float32") for kind in (kinds.eagle3, kinds.mtp, kinds.dflash, kinds.draft_model)),
         *((kind, "bfloat16") for kind in (kinds.eagle3_speculators, kinds.dflash_speculators)),
+        (kinds.eagle3_specforge, "float32"),
+        *(slow(kind, "bfloat16") for kind in (kinds.eagle3_windowed, kinds.dflash_windowed)),
         *(slow(kind, "bfloat16") for kind in (kinds.mtp, kinds.draft_model)),
     ],
 )

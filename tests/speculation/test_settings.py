@@ -84,6 +84,7 @@ def test_another_vocabulary_is_refused(tiny_folder, tmp_path):
         (kinds.eagle3, {"fc_norm": True}, "fc_norm.0.weight"),
         (kinds.dflash, {"dflash_config": {"use_swa": True}}, "use_swa"),
         (kinds.dflash, {"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
+        (kinds.dflash_speculators, {"sample_from_anchor": True}, "sample_from_anchor"),
         (kinds.dflash, {"block_size": 3}, "allows 2 drafts"),
         (kinds.dflash, {"dflash_config": {"target_layer_ids": [0, 1]}}, "mask_token_id"),
     ],

@@ -15,7 +15,8 @@ BARE = f'{{"name": "f", "parameters": {TRICKY}}}'
 
 
 def parse(pieces, answer, thinking):
-    parser, reasoning, content, calls = ReplyParser(thinking, answer), "", "", []
+    opening = "<tool_call>" if answer is HERMES else None
+    parser, reasoning, content, calls = ReplyParser(thinking, answer, opening), "", "", []
     for index, piece in enumerate(pieces, 1):
         parts = parser.feed(piece, is_last=index == len(pieces))
         reasoning, content = reasoning + parts.reasoning, content + parts.content
@@ -59,7 +60,12 @@ def test_calls_are_found_wherever_the_text_is_cut(answer, text, content, calls):
     ("prompt", "text", "expected"),
     [
         ("assistant\n", f"\n<think>a </b></think>\n\nHi {TAGGED}", ("a </b>", "Hi ", 1)),
-        ("assistant\n<think>\n", f"{TAGGED}</think>Hi", (TAGGED, "Hi", 0)),
+        (
+            "assistant\n<think>\n",
+            "Use <tool_call> here</think>Hi",
+            ("Use <tool_call> here", "Hi", 0),
+        ),
+        ("assistant\n", f"<think>I'll note it.{TAGGED}", ("I'll note it.", "", 1)),
         ("<think>\n\n</think>\n\n", "<think>a</think>", ("", "<think>a</think>", 0)),
         ("assistant\n", " Hi <think>", ("", " Hi <think>", 0)),
         ("assistant\n", "<think>cut short</thi", ("cut short</thi", "", 0)),

@@ -106,7 +106,7 @@ def test_quantising_and_more_cards_are_combined(plan, tmp_path):
     shape |= {"num_attention_heads": 64}
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | shape))
     arguments = tmp_path, "--device", "h100", "--input-len", 4000, "--output-len", 608
-    assert plan(*arguments)["flags"].startswith(
+    assert plan(*arguments, "--concurrency", 9)["flags"].startswith(
         "--tensor-parallel-size 2 --quantization int8 --max"
     )
     planned = plan(*arguments, "-tp", 4, "--concurrency", 300)
@@ -149,3 +149,23 @@ def test_it_finds_what_spoils_a_prefix_and_what_mending_gains(
         f"these 40 prompts part at token {found['parts_at']}, at {kind}"
     )
     assert 6 <= found["parts_at"] <= 22
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "quantised"),
+        ("generation_config.json", {"num_beams": 2}, "num_beams"),
+        ("model.safetensors", {}, "model.safetensors"),
+    ],
+)
+def test_what_serve_refuses_is_refused(jaxserve, llama, name, content, cause):
+    (llama / name).write_text(json.dumps(content))
+    status, _, errors = jaxserve("plan", llama, "--device", "h100")
+    assert status == 1 and cause in errors
+
+
+def test_no_limit_is_suggested_from_lengths_that_were_assumed(plan, llama):
+    assert "max-model-len" not in plan(llama, "--device", "h100")["flags"]
+    lengths = "--input-len", 900, "--output-len", 100
+    assert "--max-model-len 1024" in plan(llama, "--device", "h100", *lengths)["flags"]

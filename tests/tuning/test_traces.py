@@ -1,9 +1,11 @@
+import io
 import json
 from dataclasses import replace
 
 import pytest
 
 from jaxserve.errors import InputFileError
+from jaxserve.server import trace_recorder
 from jaxserve.traces.trace import read_trace
 from jaxserve.tuning.hit_rate import hit_rate
 from tests.server.servers import server_thread
@@ -63,6 +65,12 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, text, encoding)
         (TABLE.format(0, 1).replace('"', ""), "line 2 has more cells"),
         (TABLE.format(0, 1).replace("600", "6.5"), "line 3: input_length"),
         (TABLE.format(0, 1).replace("timestamp", "time"), "line 1 has 'time'"),
+        (TABLE.format(0, 1).replace("timestamp", "arrival_time"), "line 1 has 'arrival_time'"),
+        (CLEAN.replace("timestamp", "created_at"), "line 1 has 'created_at'"),
+        ('{"prompt": "a", "max_tokens": 9}', "line 1 has 'max_tokens'"),
+        (TABLE.format(1767225600000000, 1767225601500000), "line 3.*microseconds"),
+        (TABLE.format(20260131235959, 20260201000001), "line 2.*looks like a date"),
+        (TABLE.format("23:59:59", "00:00:01"), "line 3.*past midnight"),
         ("input_length;output_length\n1.200;5\n", "line 2.*decimals or thousands"),
         ("input_length\n12\n", "line 2 needs input_length and output_length"),
         ('prompt\n"never closed\n', "line 2 is not valid CSV"),
@@ -148,3 +156,45 @@ def test_ids_may_be_written_with_a_point(tmp_path):
     records = [{"timestamp": 46035.5, "hash_ids": [0.0, 1.0]}, {"timestamp": 48035.5}]
     (path := tmp_path / "t").write_text("\n".join(json.dumps(lengths | r) for r in records))
     assert [(e.seconds, e.hash_ids) for e in read_trace(path)] == [(0, (0, 1)), (2, ())]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+        "2023-11-16 18:15:46.6805900,1200,5\n2023-11-16 18:15:48.1805900,600,7\n",
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "5,A,1200,5,1205,API log\n6,A,0,0,0,API log\n6.5,B,600,7,607,Conversation log\n",
+    ],
+    ids=["Azure", "BurstGPT"],
+)
+def test_public_traces_are_read_as_they_are_published(tmp_path, text):
+    found = [(e.seconds, e.input_length, e.output_length) for e in read(tmp_path, text)]
+    assert found == [(0, 1200, 5), (1.5, 600, 7)]
+
+
+def test_output_tokens_beside_a_prompt_is_its_length(tmp_path):
+    assert read(tmp_path, '{"prompt": "a", "output_tokens": 9}')[0].output_length == 9
+
+
+RECORD = (
+    '{"timestamp": 5, "input_length": 20, "output_length": 3, '
+    '"block_size": 16, "hash_ids": [7, 8]}\n'
+)
+
+
+def test_a_line_that_was_cut_short_costs_only_its_own_request(tmp_path):
+    for cut in (RECORD[:length] for length in range(1, len(RECORD) - 1)):
+        for text in (2 * RECORD + cut, RECORD + cut + RECORD, f"{cut}\n{RECORD}{RECORD}\0\0"):
+            assert read(tmp_path, text) == read(tmp_path, 2 * RECORD), text
+
+
+def test_a_full_disk_leaves_no_half_line(tmp_path):
+    class Full(io.FileIO):
+        def write(self, line):
+            return super().write(line[:9])
+
+    (path := tmp_path / "trace").write_text(RECORD)
+    with Full(path, "a+") as file, pytest.raises(OSError, match="No space"):
+        trace_recorder._append(file, RECORD.encode())
+    assert path.read_text() == RECORD

@@ -78,10 +78,10 @@ def world(monkeypatch, tiny_folder):
 
 @pytest.fixture
 def tune(jaxserve, tiny_folder, tmp_path):
-    def run(*flags, slo="ttft:p95:150", each=lambda n: {}, **fields):
+    def run(*flags, slo="ttft:p95:150", each=lambda n: {}, count=24, **fields):
         records = [
             {"timestamp": 100 * n, "input_length": 30, "output_length": 3} | fields | each(n)
-            for n in range(24)
+            for n in range(count)
         ]
         (trace := tmp_path / "<i>.jsonl").write_text("\n".join(map(json.dumps, records)))
         flags = "--trace", trace, "--slo", *slo.split(), "--output", tmp_path / "out", *flags
@@ -169,6 +169,12 @@ def test_the_rate_is_found_on_the_part_that_missed(world, tune):
     world.later_most_rate = 5
     _, printed, _ = tune(each=lambda n: {"input_length": LATER_LENGTH} if n >= 16 else {})
     assert "It could be at 4 requests a second" in printed
+
+
+@pytest.mark.parametrize(("count", "is_enough"), [(24, False), (400, True)])
+def test_spare_time_goes_to_more_requests_and_too_few_are_told(world, tune, count, is_enough):
+    _, printed, _ = tune("--minutes", 2, slo="ttft:p99:150", count=count)
+    assert ("too few for TTFT p99" not in printed) == is_enough and "The target is met" in printed
 
 
 def test_what_the_deadline_cut_short_is_measured_again(tmp_path):

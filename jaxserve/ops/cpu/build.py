@@ -5,18 +5,24 @@ import hashlib
 import os
 import platform
 import shlex
+import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO, cast
 
 import jax
 import jaxlib
 
 from jaxserve.caching.fingerprint import cpu_features
 from jaxserve.caching.folder import cache_dir
+from jaxserve.container import usable_cores
+from jaxserve.progress import progress_bar
 
 _SOURCES = Path(__file__).parent / "kernels"
 
@@ -28,23 +34,32 @@ class BuildError(RuntimeError):
 def build_library(portable: bool) -> Path:
     """The shared library, from the cache if it is there."""
     compiler = [*shlex.split(os.environ.get("CXX", "").strip() or "c++"), *_flags(portable)]
-    library = cache_dir() / "kernels" / f"{_fingerprint(compiler)}.so"
+    folder, name = cache_dir() / "kernels", _fingerprint(compiler)
     try:
-        if not library.exists():
-            library.parent.mkdir(parents=True, exist_ok=True)
-            with (
-                _in_turn(library.parent),
-                tempfile.TemporaryDirectory(dir=library.parent) as folder,
-            ):
-                if not library.exists():
-                    # A rename is atomic, so no other process ever sees half a file.
-                    _compile(compiler, Path(folder)).replace(library)
+        if library := _find_whole(folder, name):
+            return library
+        folder.mkdir(parents=True, exist_ok=True)
+        with _in_turn(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
+            if library := _find_whole(folder, name):
+                return library
+            built = _compile(compiler, Path(scratch))
+            # A rename is atomic, so no other process ever sees half a file.
+            return built.replace(folder / _file_name(name, built))
     except OSError as error:
         raise BuildError(
-            f"can't write the CPU kernels to {library.parent}: {error.strerror}; "
+            f"can't write the CPU kernels to {folder}: {error.strerror}; "
             "set JAXSERVE_CACHE_DIR to a writable folder"
         ) from error
-    return library
+
+
+def _find_whole(folder: Path, name: str) -> Path | None:
+    """Loading a library that was cut short would end the process with no word."""
+    found = folder.glob(f"{name}_*.so")
+    return next((path for path in found if path.name == _file_name(name, path)), None)
+
+
+def _file_name(name: str, library: Path) -> str:
+    return f"{name}_{zlib.crc32(library.read_bytes()):08x}.so"
 
 
 @contextmanager
@@ -75,29 +90,52 @@ def _fingerprint(compiler: list[str]) -> str:
 
 
 def _compile(compiler: list[str], folder: Path) -> Path:
-    def compile_source(source: Path) -> Path:
-        target = folder / f"{source.stem}.o"
-        _run(*compiler, "-isystem", jax.ffi.include_dir(), "-c", source, "-o", target)
-        return target
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_source, sorted(_SOURCES.glob("*.cc"))))
-    library = folder / "kernels.so"
-    _run(*compiler, "-shared", "-pthread", *objects, "-o", library)
+    sources, library = sorted(_SOURCES.glob("*.cc")), folder / "kernels.so"
+    objects = [folder / f"{source.stem}.o" for source in sources]
+    headers = "-isystem", jax.ffi.include_dir()
+    pairs = zip(sources, objects, strict=True)
+    with progress_bar("Building the CPU kernels", len(sources) + 1) as advance:
+        _run_all([[*compiler, *headers, "-c", source, "-o", out] for source, out in pairs], advance)
+        _run_all([[*compiler, "-shared", "-pthread", *objects, "-o", library]], advance)
     return library
 
 
-def _run(*command: str | Path) -> None:
+def _run_all(commands: list[list[str | Path]], advance: Callable[[int], None]) -> None:
+    """One on each core. A signal or a failure ends those that are running."""
+    waiting, running = deque(commands), dict[subprocess.Popen, IO[str]]()
+    with ExitStack() as logs:
+        try:
+            while waiting or running:
+                if waiting and len(running) < usable_cores():
+                    log = logs.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+                    running[_start(waiting.popleft(), log)] = log
+                for process in [process for process in running if process.poll() is not None]:
+                    _check(process, running.pop(process))
+                    advance(1)
+                time.sleep(0.01)
+        finally:
+            for process in running:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # With the compiler's own children.
+                process.wait()
+
+
+def _start(command: list[str | Path], log: IO[str]) -> subprocess.Popen:
     try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        return subprocess.Popen(command, stdout=log, stderr=log, process_group=0)
     except OSError as error:
         raise BuildError(
             f"can't run the C++ compiler '{command[0]}': {error.strerror}; "
             "install g++ or clang++, or set CXX"
         ) from error
-    if result.returncode:
-        lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+
+
+def _check(process: subprocess.Popen, log: IO[str]) -> None:
+    if process.returncode:
+        log.seek(0)
+        output, compiler = log.read(), cast(list[str], process.args)[0]
+        lines = output.strip().splitlines() or [f"exit status {process.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
-        failure = BuildError(f"'{command[0]}' failed to build the CPU kernels: {cause}")
-        failure.add_note(result.stderr)
+        failure = BuildError(f"'{compiler}' failed to build the CPU kernels: {cause}")
+        failure.add_note(output)
         raise failure

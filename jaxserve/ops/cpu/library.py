@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxserve.container import usable_cores
 from jaxserve.ops.cpu.build import BuildError, build_library
 
 _HANDLERS = (
@@ -56,6 +57,7 @@ def _register(path: Path) -> Kernels:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(f"can't load the CPU kernels (delete to rebuild): {error}") from error
+    library.jaxserve_set_cores(usable_cores())
     kernels = Kernels(f"jaxserve_{path.stem}_")
     for name in _HANDLERS:
         handler = jax.ffi.pycapsule(library[f"jaxserve_{name}"])

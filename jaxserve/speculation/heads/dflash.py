@@ -1,8 +1,9 @@
 """DFlash: a whole block of drafts from one non-causal pass over the last token and masks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from flax import nnx
@@ -26,7 +27,13 @@ from jaxserve.speculation.heads import head
 from jaxserve.speculation.heads.drafter import HeadDrafter
 from jaxserve.speculation.passes import draw_drafts
 
-_NOT_IMPLEMENTED = ("use_swa", "causal", "attention_sink_bias", "add_swa_attention_sink_bias")
+_NOT_IMPLEMENTED = (
+    "use_swa",
+    "causal",
+    "attention_sink_bias",
+    "add_swa_attention_sink_bias",
+    "sample_from_anchor",
+)
 
 
 class DFlashHead(nnx.Module):
@@ -35,15 +42,17 @@ class DFlashHead(nnx.Module):
         spec: ModelSpec,
         shapes: Shapes,
         mask_token_id: int,
+        has_causal_windows: bool,
         ops: DenseOps,
         read: ParameterSource,
     ) -> None:
         self.ops, self.mask_token_id = ops, mask_token_id
+        self.has_causal_windows = has_causal_windows
         self.vocabulary = head.Vocabulary(ops, shapes, read)
         self.mix = Projection(ops, read("fc.weight"))
         self.state_norm = Norm(spec, ops, read("hidden_norm.weight"))
         self.layers = nnx.List(
-            Layer(spec, ops, head.layer_source(read, f"layers.{n}."))
+            Layer(spec, ops, head.layer_source(read, f"layers.{n}."), n)
             for n in range(spec.num_layers)
         )
         self.final_norm = Norm(spec, ops, read("norm.weight"))
@@ -60,7 +69,9 @@ class DFlashHead(nnx.Module):
     ) -> tuple[Array, Array, list[LayerKV]]:
         x, kv = Residual(embedded), list(kv)
         for index, layer in enumerate(self.layers):
-            x, kv[index] = layer(x, kv[index], step)
+            is_causal = self.has_causal_windows and layer.window is not None
+            attend = replace(cast(PagedAttend, step.attend), causal=is_causal)
+            x, kv[index] = layer(x, kv[index], step._replace(attend=attend))
         return self.final_norm(x.total(), step.live), state, kv
 
 
@@ -122,8 +133,9 @@ def open_dflash(target: Target) -> Recipe:
     options: dict[str, Any] = config | (config.get("dflash_config") or {})
     if refused := [name for name in _NOT_IMPLEMENTED if options.get(name)]:
         raise StartupError(f"the DFlash drafter's {refused[0]} is not implemented")
-    if "sliding_attention" in (config.get("layer_types") or ()):
-        raise StartupError("the DFlash drafter's sliding_attention layers are not implemented")
+    has_windows = "sliding_attention" in (config.get("layer_types") or ())
+    if has_windows and "speculators_model_type" not in config:
+        raise StartupError("sliding_attention in DFlash is implemented only in speculators' format")
     block_size = options.get("block_size")
     if isinstance(block_size, int) and target.speculation.num_speculative_tokens >= block_size:
         raise StartupError(f"the DFlash drafter's block_size allows {block_size - 1} drafts")
@@ -146,7 +158,7 @@ def open_dflash(target: Target) -> Recipe:
         shapes |= head.layer_shapes(spec, f"layers.{index}.")
     if files:
         files.check(shapes, ignored=("d2t", "t2d"))
-    create = partial(DFlashHead, spec, shapes, mask)
+    create = partial(DFlashHead, spec, shapes, mask, not options.get("sliding_window_non_causal"))
     layout = head.HeadLayout(
         spec=spec, taps=taps, shapes=shapes, create=create, files=files, columns=columns
     )

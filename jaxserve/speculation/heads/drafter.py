@@ -45,7 +45,7 @@ class HeadDrafter(Drafter, ABC):
             kv_lookahead=cls.kv_lookahead,
         )
         backend = target.backend_for(layout.spec)
-        build = partial(cls, layout, backend, target.config.seed)
+        build = partial(cls, layout, backend, target.config.seed or 0)
         return Recipe(build=build, companion=companion, facts=(cls, layout.create, backend))
 
     def __init__(self, layout: HeadLayout, backend: Backend, seed: int, runner: Runner) -> None:

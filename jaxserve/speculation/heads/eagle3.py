@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxserve.checks import is_integer
 from jaxserve.errors import StartupError
 from jaxserve.models import families
 from jaxserve.models.layer import Layer, Norm, ParameterSource, Projection, Step
@@ -16,6 +17,8 @@ from jaxserve.ops.interface import DenseOps, LayerKV
 from jaxserve.speculation.drafter import Recipe, Target
 from jaxserve.speculation.heads import head
 from jaxserve.speculation.heads.chained import ChainedDrafter
+
+_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,9 @@ class Eagle3Options:
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
+    """Whether the next pass takes the state after the final norm, as speculators means it."""
+    norm_logits: bool = True
+    """Whether the logits do. SpecForge calls this `norm_output`."""
 
     def shapes(self, spec: ModelSpec, target_width: int) -> Shapes:
         width, tapped = spec.hidden_size, self.num_taps * target_width
@@ -86,7 +92,12 @@ class Eagle3Head(nnx.Module):
         stream, inputs = self._inputs(embedded, state, step.live)
         residual, layer_kv = self.layer.transform(stream, inputs, kv[0], step)
         x, normed = self.final_norm.add(residual, step.live)
-        return normed, normed if self.options.norm_output else x, [layer_kv]
+        options = self.options
+        return (
+            normed if options.norm_logits else x,
+            normed if options.norm_output else x,
+            [layer_kv],
+        )
 
     def _inputs(self, embedded: Array, state: Array, live: Array) -> tuple[Array, Array]:
         """The residual stream, and what the attention reads."""
@@ -95,16 +106,25 @@ class Eagle3Head(nnx.Module):
         return residual, jnp.hstack([self.layer.attention_norm(embedded, live), normed])
 
 
+def _as_speculators_means_it(config: dict[str, Any]) -> dict[str, Any]:
+    nested = dict(config.get("eagle_config") or {})
+    if "speculators_model_type" in config:
+        return {"norm_before_residual": True, "norm_logits": True} | config | nested
+    # In `eagle_config`, SpecForge counts the layers whose outputs are read.
+    if isinstance(outputs := nested.get(_LAYER_IDS), list) and all(map(is_integer, outputs)):
+        nested[_LAYER_IDS] = [layer + 1 for layer in outputs]
+    config = config | nested
+    return config | {"norm_logits": config.get("norm_output", True), "norm_output": False}
+
+
 def open_eagle3(target: Target) -> Recipe:
     config, files = head.open_head(target)
-    if "speculators_model_type" in config:
-        config = {"norm_before_residual": True} | config
-    config |= config.get("eagle_config") or {}
+    config = _as_speculators_means_it(config)
     is_qwen3 = config.get("model_type") == "qwen3"
     spec = head.read_head_spec(config, families.QWEN3 if is_qwen3 else families.LLAMA, target.spec)
     if spec.num_layers != 1 or not config.get("use_aux_hidden_state", True):
         raise StartupError("an EAGLE-3 head must have one layer, and use_aux_hidden_state")
-    layers = config.get("eagle_aux_hidden_state_layer_ids") or default_taps(target.spec)
+    layers = config.get(_LAYER_IDS) or default_taps(target.spec)
     taps = head.check_taps(layers, target.spec)
     switches: dict[str, Any] = {
         field.name: bool(config.get(field.name))

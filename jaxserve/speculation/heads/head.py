@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import jax.numpy as jnp
@@ -15,12 +15,14 @@ from jaxserve.errors import StartupError
 from jaxserve.models.config_json import read_sizes
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.family import LAYER_TENSORS, Family
-from jaxserve.models.files import SMALL_FILES, WEIGHT_FILES, locate, read_json
+from jaxserve.models.files import ModelFiles, read_json
 from jaxserve.models.layer import ParameterSource, Projection, Step
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.models.tensor_files import TensorFiles
 from jaxserve.ops.interface import DenseOps, LayerKV
 from jaxserve.speculation.drafter import Target
+
+_MASK_EMBEDDING = "mask_embedding.pt"
 
 
 class Vocabulary(nnx.Module):
@@ -89,18 +91,25 @@ def layer_source(read: ParameterSource, prefix: str) -> ParameterSource:
 
 def open_head(target: Target) -> tuple[dict[str, Any], TensorFiles | None]:
     """A separate head's config and files. The speculators format wraps the layer's config."""
-    name = str(target.speculation.model)
-    config = read_json(locate(name, SMALL_FILES) / "config.json")
+    files = ModelFiles.open(str(target.speculation.model))
+    config = read_json(files.folder / "config.json")
     if isinstance(layer := config.get("transformer_layer_config"), dict):
         config = (
             {"model_type": "llama"} | layer | {k: v for k, v in config.items() if k != "model_type"}
         )
-    is_dummy = target.config.load_format == "dummy"
-    return config, None if is_dummy else TensorFiles(locate(name, WEIGHT_FILES))
+    if target.config.load_format == "dummy":
+        return config, None
+    files.fetch(_MASK_EMBEDDING)
+    if (files.folder / _MASK_EMBEDDING).exists():
+        raise StartupError(f"the drafter's {_MASK_EMBEDDING} is not implemented")
+    return config, TensorFiles(files.with_weights())
 
 
 def read_head_spec(config: dict[str, Any], family: Family, target: ModelSpec) -> ModelSpec:
-    spec = read_sizes(config, family)
+    # Heads are trained with a window only in the layers that `layer_types` gives one.
+    if "sliding_attention" not in (config.get("layer_types") or ()):
+        config = config | {"sliding_window": None}
+    spec = read_sizes(config, replace(family, has_windows=True))
     target_width = config.get("target_hidden_size") or spec.hidden_size
     for what, ours, theirs in (
         ("vocabulary", spec.vocab_size, target.vocab_size),
@@ -110,8 +119,6 @@ def read_head_spec(config: dict[str, Any], family: Family, target: ModelSpec) ->
             raise StartupError(
                 f"the drafter is for a {what} of {ours}, and the target's is {theirs}"
             )
-    if spec.window:
-        raise StartupError("the drafter's sliding_window is not implemented")
     if config.get("logit_scale") not in (None, 1):
         raise StartupError("the drafter's logit_scale is not implemented")
     return spec

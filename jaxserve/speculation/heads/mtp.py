@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxserve.errors import StartupError
 from jaxserve.models.families import MTP_PREFIX
-from jaxserve.models.files import WEIGHT_FILES, locate, read_json
+from jaxserve.models.files import read_json
 from jaxserve.models.layer import Layer, Norm, ParameterSource, Projection, Step
 from jaxserve.models.residual import Residual
 from jaxserve.models.spec import ModelSpec
@@ -58,14 +58,14 @@ class MtpHead(nnx.Module):
 def open_mtp(target: Target) -> Recipe:
     if Path(target.speculation.model or target.config.model) != Path(target.config.model):
         raise StartupError("mtp takes no model: its head is in the target's checkpoint")
-    if not read_json(target.folder / "config.json").get("num_nextn_predict_layers"):
+    if not read_json(target.files.folder / "config.json").get("num_nextn_predict_layers"):
         raise StartupError("mtp needs a model with num_nextn_predict_layers, such as MiMo-7B")
     spec, width = target.spec.one_plain_layer(), target.spec.hidden_size
     shapes = head.layer_shapes(spec, _PREFIX) | dict.fromkeys(_NORMS, (width,))
     shapes[_MIX] = width, 2 * width
     files = None
     if target.config.load_format != "dummy":
-        files = TensorFiles(locate(target.config.model, WEIGHT_FILES))
+        files = TensorFiles(target.files.with_weights())
         files.check(shapes, ignored=("",))  # The rest is the target's.
     taps, create = (target.spec.num_layers,), partial(MtpHead, spec)
     layout = head.HeadLayout(spec=spec, taps=taps, shapes=shapes, create=create, files=files)

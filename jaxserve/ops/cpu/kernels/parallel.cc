@@ -108,11 +108,17 @@ class Crew {
 // Static, because a worker outlives the call that scheduled it.
 Crew crews[kMaxCrews];
 
+std::atomic<Index> usable_cores{1};
+
 }  // namespace
 
+extern "C" __attribute__((visibility("default"))) void jaxserve_set_cores(int count) {
+  usable_cores = count;
+}
+
 void parallel_for(const ThreadPool& pool, Index count, Callback<Index> body) {
-  // With many virtual devices, XLA's pool has more threads than there are cores.
-  static const Index cores = std::thread::hardware_concurrency();
+  // With many virtual devices or in a container, XLA's pool has more threads than there are cores.
+  const Index cores = usable_cores.load(std::memory_order_relaxed);
   int threads = std::min({pool.size, cores, count, Index{kMaxThreads}});
   if (threads > 1) {
     for (Crew& crew : crews) {

@@ -1,0 +1,78 @@
+"""Grammars against vocabularies, with no engine."""
+
+import numpy as np
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from jaxserve import SamplingParams, StructuredOutputsParams
+from jaxserve.engine.rules import RuleMaker
+from jaxserve.text.guide import TokenGuide
+from jaxserve.text.json_grammar import bare_calls_or_text_grammar, calls_or_json_grammar
+from jaxserve.text.reasoning import Thinking
+from jaxserve.text.tokenizer import Tokenizer
+from tests.tiny_model import EOS, TAGS
+
+
+@pytest.fixture(scope="module")
+def tokenizer(agent_folder):
+    return Tokenizer(agent_folder)
+
+
+def allows(tokenizer, token_ids, vocab_size=512, **form):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(**form))
+    guide = TokenGuide(RuleMaker(tokenizer, vocab_size, [EOS]).rules(params, Thinking.NEVER))
+    taken = []
+    for token in token_ids:
+        mask = next(guide.masks(taken, []))
+        if guide.failure or not np.unpackbits(mask, bitorder="little")[token]:
+            return False
+        taken = [token]
+    return True
+
+
+def test_a_tokenizer_may_be_longer_than_the_embedding(tokenizer):
+    assert allows(tokenizer, [*tokenizer.encode("{}", False), EOS], 511, json_object=True)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"regex": "<think>[a-z]{3}</think>"},
+        {"choice": ["<think>abc</think>", "no"]},
+        {"grammar": 'start: "<think>" /[a-z]+/ "</think>"'},
+        {"grammar": 'root ::= "<think>" [a-z]+ "</think>"'},
+    ],
+)
+def test_a_form_may_spell_a_tag_that_is_one_token(tokenizer, form):
+    token_ids = [TAGS["<think>"], *tokenizer.encode("abc", False), TAGS["</think>"], EOS]
+    assert allows(tokenizer, token_ids, **form)
+    assert not allows(tokenizer, [TAGS["<tool_call>"]], **form)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"regex": "((a{1000}){1000}){1000}"},
+        {"grammar": 'start: C\nA: "a"~1000\nB: A~1000\nC: B~1000'},
+        {"grammar": 'root ::= b{1000}\nb ::= a{1000}\na ::= "a"{1000}'},
+    ],
+)
+def test_a_form_that_forces_a_vast_text_is_followed_a_token_at_a_time(tokenizer, form):
+    assert allows(tokenizer, tokenizer.encode("a", False) * 9, **form)
+
+
+def test_bare_calls_are_held_to_their_tools_beside_a_text_or_an_answer():
+    tools = {"f": {"properties": {"a": {"const": 1}}}}
+    good, bad = (f'{{"name": "f", "parameters": {{"a": {a}}}}}' for a in (1, 2))
+    answer = StructuredOutputsParams(json={"const": 7})
+    for grammar, opening, other in (
+        (bare_calls_or_text_grammar(tools), "", "Hi {"),
+        (calls_or_json_grammar(tools, answer, '"<|python_tag|>"', None), "<|python_tag|>", "7"),
+    ):
+        texts = opening + good, f"{opening}{good}; {good}", other, opening + bad
+        found = [LLMatcher(LLTokenizer("byte"), grammar, log_level=0) for _ in texts]
+        ends = [
+            m.consume_tokens([*t.encode()]) and m.is_accepting()
+            for m, t in zip(found, texts, strict=True)
+        ]
+        assert ends == [True, True, True, False]

@@ -1,0 +1,65 @@
+from dataclasses import replace
+
+import pytest
+
+from jaxserve.errors import StartupError
+from jaxserve.models.families import read_spec
+from jaxserve.models.overrides import apply_overrides
+from tests.tiny_families import GEMMA3
+from tests.tiny_model import CONFIG
+
+BARE = {key: value for key, value in CONFIG.items() if not key.startswith("rope_")}
+YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
+
+
+def as_4(theta, scaling=None):
+    return BARE | {"rope_theta": theta, "rope_scaling": scaling}
+
+
+def as_5(theta, scaling=None):
+    return BARE | {
+        "rope_parameters": {"rope_type": "default", "rope_theta": theta} | (scaling or {})
+    }
+
+
+def overridden(config, overrides):
+    return read_spec(apply_overrides(config, overrides))
+
+
+@pytest.mark.parametrize("spelt", [as_4, as_5])
+@pytest.mark.parametrize(
+    ("before", "overrides", "after"),
+    [
+        ((1e6,), {"rope_scaling": YARN}, (1e6, YARN)),
+        ((1e6,), {"rope_parameters": YARN}, (1e6, YARN)),
+        ((1e6,), {"rope_parameters": {"rope_theta": 500}}, (500,)),
+        ((1e6, YARN), {"rope_theta": 500}, (500, YARN)),
+        ((1e6, YARN), {"rope_scaling": None}, (1e6,)),
+        ((1e6, YARN), {"rope_scaling": {"factor": 2}}, (1e6, YARN | {"factor": 2})),
+        ((1e6,), {"text_config": {"rope_theta": 500}}, (500,)),
+    ],
+)
+def test_rope_changes_only_in_what_is_named(spelt, before, overrides, after):
+    assert overridden(spelt(*before), overrides) == read_spec(as_4(*after))
+
+
+def test_scaling_that_is_added_by_hand_keeps_the_theta():
+    assert read_spec(as_5(1e6) | {"rope_scaling": YARN}) == read_spec(as_4(1e6, YARN))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_override_leaves_the_rest_of_a_text_config(is_nested):
+    text = CONFIG | GEMMA3
+    whole = {"model_type": "gemma3", "text_config": text}
+    change = {"rms_norm_eps": 0.5}
+    found = overridden(whole, {"text_config": change} if is_nested else change)
+    assert found == replace(read_spec(whole), norm_epsilon=0.5)
+    change = {"rope_theta": 500}
+    found = overridden(whole, {"text_config": change} if is_nested else change)
+    assert found == read_spec(whole | {"text_config": text | change}) != read_spec(whole)
+
+
+@pytest.mark.parametrize("name", ["text_config", "rope_scaling"])
+def test_an_override_of_the_wrong_type_is_named(name):
+    with pytest.raises(StartupError, match=f"{name} must be an object"):
+        apply_overrides(CONFIG, {name: 4})
