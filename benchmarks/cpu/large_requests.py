@@ -4,6 +4,7 @@ Each is a function of `scale`: 1 is at its limit, and 0.1 a tenth of that.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from jaxserve.sampling_params import MAX_SAMPLES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOKEN_LIST
@@ -80,12 +81,14 @@ _OPTIONS: dict[str, Callable[[float], Body]] = {
 }
 _MANY = {"prompt": [[token] for token in _ids(MAX_SEQUENCES // 128)], "n": 128}
 
+
+def _with_option(name: str, others: Body, scale: float) -> Large:
+    return _complete(**_OPTIONS[name](scale), **others)
+
+
 CASES: dict[str, Callable[[float], Large]] = {
-    **{name: lambda s, of=of: _complete(**of(s)) for name, of in _OPTIONS.items()},  # type: ignore[misc]
-    **{
-        f"{name}, 4,096 samples": lambda s, of=of: _complete(**of(s), **_MANY)  # type: ignore[misc]
-        for name, of in _OPTIONS.items()
-    },
+    **{name: partial(_with_option, name, {}) for name in _OPTIONS},
+    **{f"{name}, 4,096 samples": partial(_with_option, name, _MANY) for name in _OPTIONS},
     "n": lambda s: _complete(n=int(s * MAX_SAMPLES), prompt=_ids(MAX_PROMPT_TOKENS / MAX_SAMPLES)),
     "n, streamed": lambda s: _complete(n=int(s * MAX_SAMPLES), stream=True, max_tokens=16),
     "prompts": lambda s: _complete(prompt=[f"word {i}" for i in range(int(s * MAX_SEQUENCES))]),

@@ -79,7 +79,8 @@ class ControlTokens:
         return [self._ids.get(token_id, token_id) for token_id in token_ids]
 
     def _replace(self, text: str, change: Callable[[str], str]) -> str:
-        pieces, end = [], 0
+        pieces: list[str] = []
+        end = 0
         for start in range(0, len(text), _SCAN):  # Other threads run between the scans.
             stop = start + _SCAN
             for match in self._pattern.finditer(text, max(start, end), stop + self._longest):
