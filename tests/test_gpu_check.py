@@ -201,6 +201,7 @@ def test_a_run_resumes_from_its_report_while_the_code_and_the_card_are_the_same(
     assert runs("maf") == ("maf", False)
     assert runs("mb") == ("mb", True)
     assert runs("mabf") == ("mf", False)
+    assert runs("mfc") == ("mcf", False)
     assert runs("mab", reruns="a") == ("ma", True)
     assert runs("mab", card="another") == ("mab", True)
     monkeypatch.setattr(harness, "SOURCE", "edited")

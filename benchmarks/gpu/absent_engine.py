@@ -51,6 +51,7 @@ def absent_runner(
     kv_dtype: np.dtype | None = None,
     kernels: tuple[Kernel, ...] = (HOPPER_KERNEL, *TRITON_HELPERS),
     reports_as_sampled: bool = False,
+    max_logprobs: int = EngineConfig.max_logprobs,
 ) -> Runner:
     backend = replace(gpu_backend(kernels), kv_dtype=kv_dtype)
     mesh = mesh_of(devices_of(H100, spec.num_shards))
@@ -66,7 +67,7 @@ def absent_runner(
     executor.state["weights"], structure = jax.tree.flatten(decoder)
     executor.release(["weights"])
     model = Model(spec, backend, limits, structure, window_groups=limits.window_groups)
-    return Runner(executor, model, EngineConfig.max_logprobs, reports_as_sampled)
+    return Runner(executor, model, max_logprobs, reports_as_sampled)
 
 
 def compile_step(runner: Runner, name: str, size: int) -> Step:

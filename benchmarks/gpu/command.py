@@ -19,8 +19,6 @@ from benchmarks.gpu import (
 )
 from benchmarks.gpu.harness import Check, Kernel, Setup, run_checks
 from jaxserve.caching.folder import cache_dir
-from jaxserve.config import EngineConfig
-from jaxserve.runner.memory import allocator_share
 
 MODEL = Check("model", model.measure, seconds=360)
 TIMINGS = [
@@ -75,6 +73,3 @@ def _set_environment(toy: bool) -> None:
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.environ.setdefault("PJRT_NPROC", "8")  # With too few, Mosaic's interpreter deadlocks.
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Compiling is nearly all of its time.
-    elif "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        share = allocator_share(EngineConfig.gpu_memory_utilization)  # For the server's pool.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{share:.4g}")

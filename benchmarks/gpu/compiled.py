@@ -76,7 +76,9 @@ def sampling_need(runner: Runner) -> int:
     state = runner.executor.state
     held = jax.tree.leaves([state["tables"], state["masks"]])
     step = compile_step(runner, "sample", runner.model.limits.max_picks)
-    return sum(array.size * array.dtype.itemsize for array in held) + step.memory.temp_size_in_bytes
+    results = step.memory.output_size_in_bytes - step.memory.alias_size_in_bytes
+    state_bytes = sum(array.size * array.dtype.itemsize for array in held)
+    return state_bytes + step.memory.temp_size_in_bytes + results
 
 
 def worst_padding(sizes: tuple[int, ...]) -> float:

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from jaxserve.caching.fingerprint import SOURCE
+from jaxserve.config import EngineConfig
+from jaxserve.runner.memory import set_allocator_share
 
 Kernel = Literal["mosaic", "triton"]
 
@@ -49,8 +51,13 @@ def run_checks(
     earlier = _earlier_entries(path, subject)
     entries: dict[str, Any] = {check.name: _blank_entry() for check in checks} | earlier
     report = {"passed": False, **subject, "checks": entries}
+
+    def has_had_its_turn(check: Check) -> bool:
+        """Or one that hangs would keep the later ones from every visit."""
+        return entries[check.name]["status"] in ("failed", "running") and not check.is_vital
+
     with closing(_Worker()) as worker:
-        for check in checks:
+        for check in sorted(checks, key=has_had_its_turn):
             start, previous = time.monotonic(), entries[check.name]
             if previous["status"] == "passed" and not (check.is_vital or check.name in reruns):
                 print(f"kept {check.name}: it passed before", flush=True)
@@ -119,6 +126,7 @@ class _Worker:
 
 
 def _serve(pipe: Connection) -> None:
+    set_allocator_share(EngineConfig.gpu_memory_utilization)  # As the server does.
     while True:
         rows, setup = pipe.recv()
         try:

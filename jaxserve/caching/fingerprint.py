@@ -14,6 +14,8 @@ _DRIVER = Path("/proc/driver/nvidia/version")
 _PACKAGES = ("jaxserve", "pallas_kernels")
 _LIBRARIES = ("jax", "flax", "nvidia-", "numpy")
 _VARIABLES = ("XLA_FLAGS", "MOSAIC_GPU_", "TRITON_", "NVIDIA_TF32_OVERRIDE")
+# JAX sets these to its own folders when Mosaic is imported, which may be in the middle of a start.
+_SET_BY_JAX = ("MOSAIC_GPU_CUDA_ROOT", "MOSAIC_GPU_RUNTIME_LIB_PATH", "MOSAIC_GPU_NVSHMEM_")
 _BOOKKEEPING = ("cache", "jax_log")  # In the names of JAX's options that change no program.
 
 
@@ -27,7 +29,11 @@ def fingerprint(device: jax.Device, *facts: object) -> str:
         for name, value in jax.config.values.items()
         if not any(word in name for word in _BOOKKEEPING)
     }
-    variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+    variables = sorted(
+        (name, value)
+        for name, value in os.environ.items()
+        if name.startswith(_VARIABLES) and not name.startswith(_SET_BY_JAX)
+    )
     surroundings = _library_versions(), _hardware(device), options, variables
     return hashlib.sha256(repr((surroundings, facts)).encode()).hexdigest()[:32]
 

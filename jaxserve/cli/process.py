@@ -14,8 +14,7 @@ import jax
 
 from jaxserve.caching.folder import cache_dir
 from jaxserve.config import EngineConfig
-from jaxserve.ops.cuda_driver import card_memory
-from jaxserve.runner.memory import allocator_share
+from jaxserve.runner.memory import set_allocator_share
 
 _LAST_SECONDS = 3
 _MOST_FILES = 2**16
@@ -37,7 +36,7 @@ class _Exit(SystemExit):
 
 
 def exit_on_signals() -> None:
-    """Ctrl-C and SIGTERM unwind the stack, so that the engine closes, and print nothing."""
+    """Ctrl-C, SIGTERM and SIGHUP unwind the stack, so that the engine closes, and print nothing."""
 
     def watched_exit(number: int) -> _Exit:
         ending = _Exit(128 + number)
@@ -56,6 +55,8 @@ def exit_on_signals() -> None:
     sys.unraisablehook = report_unless_exit
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, leave)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, leave)
 
 
 def _see_through(number: int, ending: "weakref.ref[_Exit]") -> None:
@@ -89,11 +90,7 @@ def set_up_jax(config: EngineConfig) -> None:
             jax.config.update(name, value)
     if config.attention_backend == "mosaic":  # Its interpreter needs four of XLA's CPU threads.
         os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 4)))
-    # It has two names, and JAX refuses to have both.
-    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
-        cards = map(card_memory, range(config.tensor_parallel_size))
-        share = min(allocator_share(config.gpu_memory_utilization, card) for card in cards)
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4g}"
+    set_allocator_share(config.gpu_memory_utilization, config.tensor_parallel_size)
 
 
 def set_up_jax_for_hosts() -> None:

@@ -1,5 +1,6 @@
 """Chooses, once, which implementation of each op an engine uses."""
 
+import importlib
 import logging
 import os
 from collections.abc import Collection
@@ -166,6 +167,9 @@ def _choose_for_gpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> 
             message = "THE %s KERNEL IS OFF, and a slower way serves: it %s%s"
             logger.error(message, kernel, verdict.fault, again)
     sound = [kernel for kernel, verdict in verdicts.items() if not verdict.fault]
+    if "mosaic" in sound:
+        # This tells XLA where Mosaic's runtime is. A stored program needs it, and traces nothing.
+        importlib.import_module("jax.experimental.pallas.mosaic_gpu")
     return gpu_backend(sound, _FLOAT32 if is_float32 else _BFLOAT16)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxserve.config import EngineConfig
 from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.xla.top_tokens import SPAN
 from jaxserve.runner.adapters import adapted_shapes
 from jaxserve.sampling.groups import GROUP_ROWS
 from jaxserve.sampling.masks import mask_bytes
@@ -56,3 +57,11 @@ def sampling_bytes(vocab_size: int, num_requests: int, num_rows: int, copies: in
         24 * min(GROUP_ROWS, num_rows) * vocab_size
     )  # Its tables, and its logits as they change.
     return tables + rows + group
+
+
+def more_logprobs_bytes(vocab_size: int, max_logprobs: int) -> int:
+    """For one row, beyond the default's. Each top token is sought among `SPAN` candidates."""
+    count = vocab_size if max_logprobs == -1 else min(max_logprobs, vocab_size)
+    if count <= EngineConfig.max_logprobs:
+        return 0
+    return 8 * min(count * SPAN, vocab_size) + 24 * count

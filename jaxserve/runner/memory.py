@@ -1,5 +1,6 @@
 """How much memory a device has, and how much of it is taken."""
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from jaxserve.errors import StartupError
 from jaxserve.ops.cuda_driver import CardMemory, card_memory
 
 _HEADROOM = 0.02
+_SHARE, _OUR_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION", "_JAXSERVE_MEM_FRACTION"
 
 OUTSIDE_POOL = 768 * 2**20
 """For cuBLAS, CUDA graphs and the programs' code, which take a card's memory past JAX."""
@@ -33,6 +35,18 @@ def allocator_share(utilization: float, card: CardMemory | None = None) -> float
     if card is None:
         return share
     return max((min(share * card.total, card.free) - OUTSIDE_POOL) / card.total, _HEADROOM)
+
+
+def set_allocator_share(utilization: float, num_cards: int = 1) -> None:
+    """Before JAX touches a card. The user's own setting wins, but not a parent process's."""
+    if os.environ.get(_OUR_SHARE, "") == os.environ.get(_SHARE):
+        del os.environ[_SHARE]
+    # It has two names, and JAX refuses to have both.
+    if not {"XLA_CLIENT_MEM_FRACTION", _SHARE} & os.environ.keys():
+        is_on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu"
+        cards = [None] if is_on_cpu else map(card_memory, range(num_cards))
+        share = min(allocator_share(utilization, card) for card in cards)
+        os.environ[_SHARE] = os.environ[_OUR_SHARE] = f"{share:.4g}"
 
 
 def measure_host() -> DeviceMemory:

@@ -18,6 +18,7 @@ from jaxserve.runner.footprint import (
     activation_bytes,
     adapter_bytes,
     layer_kv_bytes,
+    more_logprobs_bytes,
     sampling_bytes,
     weight_bytes,
 )
@@ -89,7 +90,9 @@ class Sizing:
         copiers = self.samples_in_xla, self.spec.num_shards > 1, self.companion.spec is not None
         limits = self.without_pool
         rows = max(limits.max_picks, scored_rows(self.memory.is_cpu))
-        return sampling_bytes(self.spec.vocab_size, limits.max_num_seqs, rows, 1 + 2 * sum(copiers))
+        vocab_size, num_top = self.spec.vocab_size, self.config.max_logprobs
+        usual = sampling_bytes(vocab_size, limits.max_num_seqs, rows, 1 + 2 * sum(copiers))
+        return usual + rows * more_logprobs_bytes(vocab_size, num_top)
 
     @property
     def compile_threads(self) -> int:

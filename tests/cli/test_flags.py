@@ -80,6 +80,7 @@ def test_failed_allocation_gets_one_line(jaxserve, monkeypatch):
     [
         ({}, 0.9, "0.92"),
         ({}, 0.98, "0.99"),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.3", "_JAXSERVE_MEM_FRACTION": "0.3"}, 0.9, "0.92"),
         ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.3"}, 0.9, "0.3"),
         ({"XLA_CLIENT_MEM_FRACTION": "0.3", "JAX_COMPILATION_CACHE_DIR": "theirs"}, 0.9, None),
     ],

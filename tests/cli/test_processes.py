@@ -48,16 +48,18 @@ def test_a_signal_that_python_discards_still_ends_the_process():
     assert (process.communicate()[1], process.returncode) == ("", 128 + signal.SIGTERM)
 
 
-def test_a_signal_ends_the_kernel_build_and_its_compilers(tiny_folder, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_the_kernel_build_and_its_compilers(tiny_folder, tmp_path, number):
     (compiler := tmp_path / "compiler.sh").write_text(f"sleep 600 & touch {tmp_path}/begun; wait")
     environment = {"CXX": f"sh {compiler}", "JAXSERVE_CACHE_DIR": str(tmp_path)}
-    script = "from jaxserve.cli import main; main()"
+    script = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL);"  # Even under nohup.
+    script += "from jaxserve.cli import main; main()"
     with python(script, "serve", tiny_folder, "--port", 0, **environment) as process:
         wait_until((tmp_path / "begun").exists)
         everyone = [own := psutil.Process(process.pid), *own.children(recursive=True)]
-        process.terminate()
+        process.send_signal(number)
         wait_for_the_end_of(everyone)
-    assert process.returncode == 128 + signal.SIGTERM and len(everyone) > 2
+    assert process.returncode == 128 + number and len(everyone) > 2
 
 
 TRIAL = """

@@ -1,7 +1,11 @@
 """The start-up check, on a pretended card. Its child process is real, and its kernels stand-ins."""
 
 import json
+import os
+import subprocess
+import sys
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -17,6 +21,7 @@ from jaxserve.ops.interface import PageShape
 from jaxserve.ops.pallas import PallasAttention, PallasChoice
 from jaxserve.ops.xla import XlaAttention, XlaChoice
 
+ROOT = Path(__file__).parents[2]
 NEEDS = Needs(2, PageShape(16, 1, 64))
 EVERY_KERNEL = "mosaic attention, xla matmuls and triton sampling, with fused RoPE and norms"
 
@@ -213,3 +218,23 @@ def test_a_tpu_gets_bfloat16_on_xla():
         "xla attention, xla matmuls and xla sampling",
         "bfloat16",
     )
+
+
+CHOOSING_MOSAIC = """
+import sys, jax
+from jaxserve.caching.fingerprint import fingerprint
+from tests.ops.test_backend_choice import NEEDS, Verdict, backend, card, pallas_kernels
+
+pallas_kernels.mosaic_available = lambda: True
+backend.judge = lambda device, kernels, needs: dict.fromkeys(kernels, Verdict(None))
+before = fingerprint(jax.devices()[0])
+assert "jax.experimental.mosaic.gpu" not in sys.modules
+backend.choose_backend(card(), "auto", "auto", NEEDS)
+assert "jax.experimental.mosaic.gpu" in sys.modules
+assert fingerprint(jax.devices()[0]) == before
+"""
+
+
+def test_mosaic_is_imported_before_a_stored_program_needs_it_and_changes_no_key():
+    clean = {name: value for name, value in os.environ.items() if "MOSAIC" not in name}
+    subprocess.run([sys.executable, "-c", CHOOSING_MOSAIC], env=clean, cwd=ROOT, check=True)

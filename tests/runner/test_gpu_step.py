@@ -127,6 +127,17 @@ def test_other_ways_of_sampling_fit_in_their_reserves(variant):
     assert compiled.sampling_need(runner) <= sizing.sampling_reserve
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("max_logprobs", [1000, compiled.SPEC.vocab_size])
+def test_many_top_logprobs_fit_in_their_reserve(max_logprobs):
+    require_cuda_compiler()
+    spec = dataclasses.replace(compiled.SPEC, num_layers=1)
+    config = EngineConfig(model="m", max_logprobs=max_logprobs, num_gpu_blocks_override=9000)
+    sizing = dataclasses.replace(compiled.default_sizing(), config=config, spec=spec)
+    runner = absent_runner(spec, sizing.limits(), max_logprobs=max_logprobs)
+    assert compiled.sampling_need(runner) <= sizing.sampling_reserve
+
+
 @pytest.mark.parametrize("name", ["decode", "prefill", "sample"])
 def test_a_program_is_one_cuda_graph(name, request):
     assert request.getfixturevalue(name).host_launches == ["kCommandBuffer"]

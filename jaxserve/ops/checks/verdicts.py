@@ -27,8 +27,11 @@ logger = logging.getLogger(__name__)
 SECONDS_EACH = 180
 _CHILD = "from jaxserve.ops.checks.child import main; main()"
 _AMPLE_MEMORY = 2 * 2**30  # With less free, any failure may be for want of it.
-_LACK_OF_MEMORY = re.compile(
-    r"RESOURCE_EXHAUSTED|out.of.memory|ALLOC_FAILED|MemoryError|bad_alloc|No space left", re.I
+_LACK_OF_MEANS = re.compile(
+    r"RESOURCE_EXHAUSTED|out.of.memory|MemoryError|bad_alloc|(cannot|to) allocate|ALLOC_FAILED"
+    r"|STATUS_NOT_INITIALIZED|No space left|quota exceeded|pthread_create|LAUNCH_TIMEOUT"
+    r"|temporarily unavailable|Too many open files",
+    re.I,
 )
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
@@ -77,7 +80,9 @@ def _ask_child(device: jax.Device, kernels: list[Kernel], needs: Needs) -> list[
         return sound
     has_said_why = len(faults) > len(sound)
     fault = faults[-1] if has_said_why else _ending(status, log)
-    is_cramped = (memory and memory.free < _AMPLE_MEMORY) or _LACK_OF_MEMORY.search(fault + log)
+    readings = memory, card_memory(device.local_hardware_id)  # A trainer may have grown meanwhile.
+    is_full = any(reading and reading.free < _AMPLE_MEMORY for reading in readings)
+    is_cramped = is_full or _LACK_OF_MEANS.search(fault + log)
     return [*sound, Verdict(fault, (has_said_why or -status in _CRASHES) and not is_cramped)]
 
 
