@@ -94,16 +94,20 @@ def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], Mo
 def pinned(config: EngineConfig) -> EngineConfig:
     """For several starts that must be of one commit, whatever is pushed to the Hub meanwhile."""
     commits = {"revision": describe_model(config)[0].commit}
-    if config.tokenizer or config.tokenizer_revision:
+    if _has_own_tokenizer(config):
         name = config.tokenizer or config.model
         commits["tokenizer_revision"] = ModelFiles.open(name, config.tokenizer_revision).commit
     return replace(config, **commits)  # type: ignore[arg-type]
 
 
+def _has_own_tokenizer(config: EngineConfig) -> bool:
+    return config.tokenizer not in (None, config.model) or bool(config.tokenizer_revision)
+
+
 def load_tokenizer(config: EngineConfig, model: ModelFiles | None = None) -> Tokenizer | None:
     if config.skip_tokenizer_init:
         return None
-    if config.tokenizer not in (None, config.model) or config.tokenizer_revision:
+    if _has_own_tokenizer(config):
         model = ModelFiles.open(config.tokenizer or config.model, config.tokenizer_revision)
     folder = (model or ModelFiles.open(config.model, config.revision)).folder
     if Tokenizer.exists_in(folder):
@@ -161,6 +165,8 @@ def start_engine(
         logger.warning("Lowering max_model_len from %d to the KV pool's %d tokens", *lengths)
 
     tokenizer = load_tokenizer(config, files)
+    if tokenizer is None:  # There is no text to find them in.
+        sampling_defaults.pop("stop", None)
     eos_token_ids = read_eos_token_ids(folder, config_json)
     if tokenizer and tokenizer.hugging_face.eos_token_id is not None:
         eos_token_ids.add(tokenizer.hugging_face.eos_token_id)

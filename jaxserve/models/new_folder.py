@@ -1,16 +1,18 @@
 """Writes a model's folder so that it opens whole or not at all, and survives a power cut."""
 
+import errno
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from jaxserve.checks import require_local
 from jaxserve.errors import InputFileError
 
 _DRAFT = ".jaxserve-draft-"
+_CANNOT_SYNC = errno.EINVAL, errno.ENOTSUP, errno.ENOSYS  # As on some network file systems.
 _LAST_FILE = "config.json"  # Nothing opens a folder that lacks it.
 
 
@@ -37,11 +39,11 @@ def new_folder(target: str | os.PathLike[str]) -> Iterator[Path]:
         with _explaining_failure(path):
             draft.mkdir(parents=True)
             yield draft
-            _settle(draft)
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
     with _explaining_failure(path, f". What was written is in {draft}"):
+        _settle(draft)
         if exists:
             _move_up(draft)
         else:
@@ -59,7 +61,8 @@ def _settle(draft: Path) -> None:
     mode = draft.stat().st_mode & 0o666
     for entry in (*draft.rglob("*"), draft):
         if entry.is_file():
-            entry.chmod(mode)
+            with suppress(OSError):  # A mounted bucket may have no modes.
+                entry.chmod(mode)
         _sync(entry)
 
 
@@ -77,6 +80,9 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
     finally:
         os.close(descriptor)
 

@@ -16,6 +16,13 @@ _FULL, _WINDOWED = "full_attention", "sliding_attention"
 _ROPE_KEYS = "rope_theta", "rope_local_base_freq", "rope_parameters", "rope_scaling"
 _OF_THE_WHOLE = "model_type", "architectures"
 _NOT_SCALING = "rope_theta", "partial_rotary_factor"
+_HIDDEN_BY = {
+    "num_experts": ["num_local_experts"],
+    "num_local_experts": ["num_experts"],
+    "sliding_window_pattern": ["layer_types", "_sliding_window_pattern"],
+    "use_sliding_window": ["layer_types"],
+    "max_window_layers": ["layer_types"],
+}
 
 
 def apply_overrides(config: Options, overrides: Options) -> Options:
@@ -50,9 +57,18 @@ def with_one_rope_spelling(config: Options) -> Options:
 
 def _override(config: Options, overrides: Options) -> Options:
     others = {key: value for key, value in overrides.items() if key not in _ROPE_KEYS}
-    if len(others) == len(overrides):
-        return config | others
-    return _with_rope(config | others, overrides)
+    config = _without_what_would_hide(config, others) | others
+    return config if len(others) == len(overrides) else _with_rope(config, overrides)
+
+
+def _without_what_would_hide(config: Options, overrides: Options) -> Options:
+    """transformers 5 saves some entries under other names, and others that it derived."""
+    hiding = {name for key in overrides for name in _HIDDEN_BY.get(key, ())}
+    config = {key: value for key, value in config.items() if key not in hiding}
+    depth, kinds = overrides.get("num_hidden_layers"), config.get("layer_types")
+    if isinstance(depth, int) and isinstance(kinds, list):
+        config["layer_types"] = kinds[:depth] if depth <= len(kinds) else None
+    return config
 
 
 def _with_rope(config: Options, overrides: Options) -> Options:
@@ -73,7 +89,7 @@ def _rope_changes(key: str, value: Any) -> dict[str, Options]:
     """By kind of layer."""
     if key in ("rope_theta", "rope_local_base_freq"):
         return {_FULL if key == "rope_theta" else _WINDOWED: {"rope_theta": value}}
-    if value is None:
+    if value in (None, {}):
         return {_FULL: {"rope_type": "default"}}
     if not isinstance(value, dict):
         raise StartupError(f"config.json: {key} must be an object, not {brief(value)}")

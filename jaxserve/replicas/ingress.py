@@ -23,6 +23,8 @@ from jaxserve.server.options import ServerOptions
 
 _PATIENCE = 5  # Seconds for which a replica may keep /health and /metrics waiting.
 
+_MOST_SKETCHED = 2**22  # Every stream waits while a body is parsed here. A larger one goes by load.
+
 
 class Ingress:
     def __init__(self, engines: DeploymentHandle, options: ServerOptions) -> None:
@@ -59,9 +61,8 @@ class Ingress:
             body = await http.body()
             # The origin is checked here, and a replica would take it for a stranger's.
             headers = [header for header in http.headers.raw if header[0] != b"origin"]
-            parcel = Parcel(
-                http.method, "/" + http.path_params["path"], headers, body, sketch(body)
-            )
+            prompt = sketch(body) if len(body) <= _MOST_SKETCHED else ""
+            parcel = Parcel(http.method, "/" + http.path_params["path"], headers, body, prompt)
             return Forwarded(self._engines, parcel)
 
         return app

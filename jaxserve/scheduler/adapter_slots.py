@@ -1,9 +1,12 @@
 """Which adapters are on the device, and which requests wait for one to leave."""
 
 from collections import Counter, OrderedDict
+from operator import attrgetter
 
-from jaxserve.scheduler.request import NO_ADAPTER, Adapter, Request
+from jaxserve.scheduler.request import NO_ADAPTER, Adapter, Rank, Request
 from jaxserve.scheduler.waiting_queue import WaitingQueue
+
+_ARRIVAL = attrgetter("arrival")
 
 Gate = tuple[int, int]
 """A priority and an arrival. No request with an adapter is admitted from there on."""
@@ -23,6 +26,8 @@ class AdapterSlots:
         self._parked: dict[Request, Gate | None] = {}
         """Those that lack a slot have a gate. The others are only behind one."""
         self._gate: Gate | None = None
+        self._newest: Rank | None = None
+        """Of the last to arrive among those that have a gate."""
         self._has_lost_a_gate = False
         self._loads: dict[int, Adapter] = {}
 
@@ -39,6 +44,7 @@ class AdapterSlots:
         if not self._is_behind_gate(request):
             self._parked[request] = gate = request.rank.priority, next_arrival
             self._gate = min(self._gate or gate, gate)
+            self._newest = max(self._newest or request.rank, request.rank, key=_ARRIVAL)
         self._waiting.park(request)
 
     def forget(self, request: Request) -> None:
@@ -51,6 +57,7 @@ class AdapterSlots:
             self._waiting.unpark(request for request, gate in self._parked.items() if not gate)
             self._parked = {request: gate for request, gate in self._parked.items() if gate}
             self._gate = min(filter(None, self._parked.values()), default=None)
+            self._newest = max((r.rank for r in self._parked), key=_ARRIVAL, default=None)
             self._has_lost_a_gate = False
 
     def acquire(self, request: Request) -> None:
@@ -73,11 +80,16 @@ class AdapterSlots:
             del self._users[digest]
             self._idle[digest] = None
             self._waiting.unpark(self._parked)
-            self._parked, self._gate = {}, None
+            self._parked, self._gate, self._newest = {}, None, None
 
     def take_loads(self) -> dict[int, Adapter]:
         loads, self._loads = self._loads, {}
         return loads
 
     def _is_behind_gate(self, request: Request) -> bool:
-        return bool(self._gate and (request.rank.priority, request.rank.arrival) >= self._gate)
+        rank = request.rank
+        if self._gate is None or self._newest is None:
+            return False
+        # An earlier request's later turns wait too. Those of the waiter's own batch may pass it.
+        is_later_turn = rank.arrival < self._newest.arrival and rank > self._newest
+        return is_later_turn or (rank.priority, rank.arrival) >= self._gate

@@ -39,9 +39,11 @@ class Sampling:
 
     def job(self, token_ids: list[int], request_id: str, adapter: Adapter | None) -> Job:
         options, room = self.options, self.intake.max_model_len - len(token_ids)
-        if not self.has_own_length and (options.params.max_tokens or 0) > room:
-            options = replace(options, params=copy.copy(options.params))
-            options.params.max_tokens = None
+        options = replace(options, params=(params := copy.copy(options.params)))
+        if not self.has_own_length and (params.max_tokens or 0) > room:
+            params.max_tokens = None
+        if self.request.min_tokens is None:
+            params.min_tokens = min(params.min_tokens, max(room, 0))
         prompt = {"prompt_token_ids": token_ids, "cache_salt": self.request.cache_salt}
         return self.intake.job(prompt, options, request_id, self.request.priority, adapter)
 

@@ -6,7 +6,6 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
-    FailFast,
     Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -51,7 +50,7 @@ def _without_lone_surrogates(text: str) -> str:
 
 Text = Annotated[str, AfterValidator(_without_lone_surrogates)]
 T = TypeVar("T")
-List = Annotated[list[T], FailFast()]
+List = Annotated[list[T], Field(fail_fast=True)]
 """One error, and not one for each item."""
 Texts = Annotated[List[Text], Field(max_length=MAX_STOPS)]
 MAX_TOOLS, MAX_ID_LENGTH = 4096, 1024
@@ -93,7 +92,7 @@ class SamplingFields(_Schema):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[str, float], FailFast()] | None = None
+    logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = None
     allowed_token_ids: List[int] | None = None
     bad_words: Texts | None = None
     max_tokens: int | None = None
@@ -160,7 +159,7 @@ class Conversation(_ModelRequest):
 
     messages: List[dict[str, Any]]
     tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] = []
-    documents: List[Annotated[dict[str, str], FailFast()]] | None = None
+    documents: List[Annotated[dict[str, str], Field(fail_fast=True)]] | None = None
     reasoning_effort: Text | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None

@@ -16,6 +16,7 @@ from jaxserve.text.json_grammar import (
     calls_or_json_grammar,
     tagged_calls_grammar,
 )
+from jaxserve.text.reasoning import THINK_CLOSE, THINK_OPEN
 from jaxserve.text.reply import AnswerFormat
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.text.tool_calls import (
@@ -70,15 +71,19 @@ def _as_the_model_likes(request: ChatRequest, parser_name: str, tokenizer: Token
     symbols: list[str | None] = [tokenizer.grammar_symbol(PYTHON_TAG), None]
     if opening:
         symbols = list(map(tokenizer.grammar_symbol, CALL_MARKERS))
-    if asked := requested_form(request):
-        if request.structured_outputs:  # It is of the whole reply, calls and all.
-            return use
+    asked, is_strict = requested_form(request), any(function.strict for function in functions)
+    if asked and request.structured_outputs:  # It is of the whole reply, calls and all.
+        if is_strict:
+            raise RequestError("tools", "can't be strict beside structured_outputs")
+        return use
+    if asked:
         return use._replace(form=_form(calls_or_json_grammar, tools, asked, *symbols))
-    if not any(function.strict for function in functions):
+    if not is_strict:
         return use
     if opening:
+        symbols += map(tokenizer.grammar_symbol, (THINK_OPEN, THINK_CLOSE))
         return use._replace(form=_form(tagged_calls_grammar, tools, *symbols), covers_thought=True)
-    return use._replace(form=_form(bare_calls_or_text_grammar, tools))
+    return use._replace(form=_form(bare_calls_or_text_grammar, tools, symbols[0]))
 
 
 def _form(write_grammar: Callable[..., str], *arguments: object) -> StructuredOutputsParams:

@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from jaxserve.checks import brief
 from jaxserve.errors import RequestError
 from jaxserve.text.control_tokens import ControlTokens
+from jaxserve.text.history import with_calls_shown, with_no_message_lost, with_one_system_message
 from jaxserve.text.messages import Message, for_strict_template, for_template
-
-Conversation = list[dict[str, Any]]
 
 _APPLICATIONS_ROLES = "system", "developer", "assistant"
 # `apply_chat_template` would take these as its own arguments, not as the template's variables.
@@ -47,7 +46,7 @@ def render_chat(
 
     def render(keep_as_text: Callable[[Any], Any]) -> str:
         template = hugging_face.get_chat_template(chat_template, tools)
-        own = [m if m["role"] in _APPLICATIONS_ROLES else keep_as_text(m) for m in conversation]
+        own = [_with_outside_text(message, keep_as_text) for message in conversation]
         if not re.search("""["']developer["']""", template):
             own = [m | {"role": "system"} if m["role"] == "developer" else m for m in own]
         apply = partial(
@@ -61,14 +60,20 @@ def render_chat(
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
         }
+        roles = [message["role"] for message in conversation]
+
+        def fit_and_apply(turns: list[dict[str, Any]]) -> str:
+            return apply(
+                with_no_message_lost(apply, with_calls_shown(apply, turns), roles), **ending
+            )
+
         try:
-            text = apply(own, **ending)
+            return fit_and_apply(own)
         except Exception:
-            if (plainer := list(map(for_strict_template, own))) == own:
-                raise
-            text = apply(own := plainer, **ending)
-        _refuse_lost_messages(apply, own)
-        return text
+            plainer = with_one_system_message(list(map(for_strict_template, own)))
+            with suppress(Exception):
+                return fit_and_apply(plainer)
+            raise
 
     try:
         return control_tokens.protect(render) if control_tokens else render(lambda same: same)
@@ -78,24 +83,9 @@ def render_chat(
         raise RequestError("messages", f"don't suit the chat template: {error}") from error
 
 
-def _refuse_lost_messages(apply: Callable[[Conversation], str], conversation: Conversation) -> None:
-    """Templates skip, with no word, the roles that they don't know."""
-    lost = _lost(apply, conversation)
-    # Some write the system's message only beside a user's last, and so not after a tool's result.
-    if 0 in lost and not _lost(apply, [conversation[0], {"role": "user", "content": "?"}]):
-        lost.remove(0)
-    if lost:
-        role = brief(conversation[lost[0]]["role"])
-        problem = f"have the role {role} at index {lost[0]}, where the chat template drops it"
-        raise RequestError("messages", problem)
-
-
-def _lost(apply: Callable[[Conversation], str], conversation: Conversation) -> list[int]:
-    """An assistant's messages aren't checked: a template may rightly shorten those."""
-    checked = {i for i, m in enumerate(conversation) if m["content"] and m["role"] != "assistant"}
-    probe = [m | {"content": f"m{i}m" * (i in checked)} for i, m in enumerate(conversation)]
-    try:
-        shown = {int(index) for index in re.findall(r"m(\d{1,9})(?=m)", apply(probe), re.I)}
-    except Exception:  # It reads the contents, and so doesn't skip them.
-        return []
-    return sorted(checked - shown)
+def _with_outside_text(message: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    if message["role"] not in _APPLICATIONS_ROLES:
+        return change(message)
+    if "tool_calls" in message:  # Their arguments often quote a tool's result.
+        return message | {"tool_calls": change(message["tool_calls"])}
+    return message

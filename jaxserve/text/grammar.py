@@ -17,6 +17,10 @@ from jaxserve.text.tokenizer import Tokenizer
 # An optional property takes four items of a row. A verbose error quotes the reply so far.
 _LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
 _TAG = re.compile(r"<[^<>\s]{1,80}>")
+# A comment, a string, a regex, or a tag outside those.
+_LARK_PART = re.compile(
+    rf"""(?:#|//).*|"(?:\\.|[^"\\])*+"|/(?:\\.|[^/\\\n])++/|(?P<tag>{_TAG.pattern})"""
+)
 
 
 class GrammarCompiler:
@@ -27,7 +31,8 @@ class GrammarCompiler:
 
     def compile(self, form: StructuredOutputsParams, thinking: Thinking) -> LLMatcher:
         try:
-            grammars = [{"name": "answer", "lark_grammar": (lark := _lark(form))}]
+            lark = _LARK_PART.sub(self._tag_by_id, _lark(form))
+            grammars = [{"name": "answer", "lark_grammar": lark}]
             if thinking is not Thinking.NEVER:
                 grammars.insert(0, {"lark_grammar": self._thought_then_answer(thinking)})
             is_risky = may_force_much(lark)
@@ -55,6 +60,12 @@ class GrammarCompiler:
                 source, size = _with_added_tokens_as_text(self._tokenizer.as_json())
                 self._vocabulary = LLTokenizer(source, max(size, self._vocab_size), self._eos_ids)
             return self._vocabulary
+
+    def _tag_by_id(self, part: re.Match[str]) -> str:
+        """Lark names a token by its bare spelling, but llguidance takes these for text here."""
+        if part["tag"] and (found := self._tokenizer.ids_of([part["tag"]])):
+            return f"<[{min(found)}]>"
+        return part[0]
 
     def _spells_a_tag(self, lark: str) -> bool:
         tags = self._tokenizer.ids_of(_TAG.findall(lark.replace("\\", "")))

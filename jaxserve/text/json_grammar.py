@@ -41,17 +41,25 @@ def calls_grammar(tools: Mapping[str, Schema | None], is_parallel: bool) -> str:
     return "\n".join([start, *_call_rules(tools, "parameters")])
 
 
-def bare_calls_or_text_grammar(tools: Mapping[str, Schema | None]) -> str:
-    """Calls as `calls_grammar` has them, or a text that doesn't open as one does."""
-    start = r"start: call (/[;\n] ?/ call)* | /\s*[^\s{](?s:.*)/"
-    return "\n".join([start, *_call_rules(tools, "parameters")])
-
-
-def tagged_calls_grammar(tools: Mapping[str, Schema | None], opening: str, closing: str) -> str:
-    """Any text, in which whatever follows the symbol `opening` is a call."""
-    lead = "lead" if opening.startswith("<[") else "lead[lazy]"
+def bare_calls_or_text_grammar(tools: Mapping[str, Schema | None], tag: str) -> str:
+    """Calls as `calls_grammar` has them, perhaps after a `tag`, or a text that opens with none."""
+    names = "|".join("".join(rf"\x{{{ord(letter):x}}}" for letter in name) for name in tools)
+    untagged = "" if tag.startswith("<[") else f" & ~({tag} /(?s:.*)/)"
     rules = [
-        rf'start: (lead "\n"? call "\n"? {closing})* TEXT',
+        rf"start: {tag}? call (/[;\n] ?/ call)* | TEXT",
+        rf'TEXT: /(?s:.+)/ & ~/\s*\{{\s*"name"\s*:\s*"({names})"(?s:.*)/{untagged}',
+    ]
+    return "\n".join([*rules, *_call_rules(tools, "parameters")])
+
+
+def tagged_calls_grammar(
+    tools: Mapping[str, Schema | None], opening: str, closing: str, *others: str
+) -> str:
+    """Any text, with the `others` symbols in it, in which whatever follows `opening` is a call."""
+    lead = "lead" if opening.startswith("<[") else "lead[lazy]"
+    special = "".join(f" | TEXT {symbol}" for symbol in others if symbol.startswith("<["))
+    rules = [
+        rf'start: (lead "\n"? call "\n"? {closing}{special})* TEXT',
         f"{lead}: TEXT {opening}",
         "TEXT: /(?s:.*)/",
     ]

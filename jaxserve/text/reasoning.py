@@ -25,7 +25,7 @@ class Thinking(enum.Enum):
 def read_thought(
     reader: Reader, thinking: Thinking, emit: Callable[[str], None], call_opening: str | None
 ) -> Waiting[None]:
-    """Models go from a thought straight to a tool call too, so a call's opening ends one."""
+    """Models go from a thought straight to a tool call too, with no end to the thought."""
     if thinking is Thinking.NEVER:
         return
     space = yield from reader.take_run()
@@ -39,6 +39,17 @@ def read_thought(
         if ending != call_opening:
             return
         if (yield from reader.sees("{")):
-            reader.text = ending + space + reader.text
-            return
+            return (yield from _read_last_calls(reader, ending + space, emit))
         emit(ending + space)  # The thought only mentions it.
+
+
+def _read_last_calls(reader: Reader, opening: str, emit: Callable[[str], None]) -> Waiting[None]:
+    """Calls are left to be read only if the reply ends with them. Otherwise they were drafts."""
+    pieces = [opening]
+    is_closed = yield from reader.pass_until([THINK_CLOSE], pieces.append)
+    rest = "".join(pieces)
+    if not is_closed and rest.rstrip().endswith(("}", opening.rstrip().removeprefix("<"))):
+        reader.text = rest
+    else:
+        emit(rest)
+        yield from reader.take_run()

@@ -10,7 +10,8 @@ from dateutil import parser
 
 from jaxserve.checks import brief, is_number
 from jaxserve.errors import InputFileError
-from jaxserve.traces.rows import TIME_FIELDS, Row
+from jaxserve.traces.columns import TIME_FIELDS
+from jaxserve.traces.rows import Row
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _DAY_AND_MONTH = re.compile(r"\s*(\d\d?)([/.-])(\d\d?)\2\d{2,4}\b")
@@ -120,7 +121,7 @@ def _dates(rows: Sequence[Row], field: str) -> list[float]:
         if has_zone not in (None, has_zone := bool(time.tzinfo)):
             raise InputFileError(f"{row.place}: only some of the dates have a time zone")
         times.append(time.replace(tzinfo=time.tzinfo or UTC).timestamp())
-        if _TIME_OF_DAY.match(text) and times[-1] < times[max(len(times) - 2, 0)] - _HALF_A_DAY:
+        if _TIME_OF_DAY.match(text) and max(times[-2:]) - min(times[-2:]) > _HALF_A_DAY:
             raise InputFileError(
                 f"{row.place}: {field} {text.strip()} may be past midnight; give each time its date"
             )

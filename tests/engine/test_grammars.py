@@ -40,6 +40,7 @@ def test_a_tokenizer_may_be_longer_than_the_embedding(tokenizer):
         {"regex": "<think>[a-z]{3}</think>"},
         {"choice": ["<think>abc</think>", "no"]},
         {"grammar": 'start: "<think>" /[a-z]+/ "</think>"'},
+        {"grammar": 'start: <think> /[a-z]+|"/ </think>  // Not "<tool_call>'},
         {"grammar": 'root ::= "<think>" [a-z]+ "</think>"'},
     ],
 )
@@ -66,7 +67,8 @@ def test_bare_calls_are_held_to_their_tools_beside_a_text_or_an_answer():
     good, bad = (f'{{"name": "f", "parameters": {{"a": {a}}}}}' for a in (1, 2))
     answer = StructuredOutputsParams(json={"const": 7})
     for grammar, opening, other in (
-        (bare_calls_or_text_grammar(tools), "", "Hi {"),
+        (bare_calls_or_text_grammar(tools, '"<|python_tag|>"'), "", '{"name": "Ada"}'),
+        (bare_calls_or_text_grammar(tools, '"<|python_tag|>"'), "<|python_tag|>", "Hi {"),
         (calls_or_json_grammar(tools, answer, '"<|python_tag|>"', None), "<|python_tag|>", "7"),
     ):
         texts = opening + good, f"{opening}{good}; {good}", other, opening + bad

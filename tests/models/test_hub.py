@@ -11,7 +11,7 @@ import pytest
 
 from jaxserve import LLM
 from jaxserve.config import EngineConfig
-from jaxserve.engine.startup import describe_model, load_tokenizer
+from jaxserve.engine.startup import describe_model, load_tokenizer, pinned
 from jaxserve.errors import StartupError
 from jaxserve.models.files import TEMPLATES_FOLDER
 from jaxserve.models.saving import convert
@@ -73,6 +73,7 @@ def test_revisions_choose_the_model_and_the_tokenizer(hub):
 
     assert opened(revision="v2") == (1, "new Hi")
     assert opened(revision=OLD) == (2, "plain Hi")
+    assert pinned(EngineConfig(model=NAME, tokenizer=NAME, revision=OLD)).tokenizer_revision is None
     assert opened(revision=OLD, tokenizer_revision="v2") == (2, "new Hi")
 
 

@@ -1,5 +1,7 @@
+import errno
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -84,3 +86,10 @@ def test_a_url_never_becomes_a_local_folder(jaxserve, tiny_folder, tmp_path, mon
     command = command.replace("MODEL", str(tiny_folder)).replace("URL", "gs://bucket/step-1")
     status, _, errors = jaxserve(*command.split())
     assert status == 1 and "is a URL" in errors and not list(tmp_path.iterdir())
+
+
+def test_a_file_system_needs_neither_modes_nor_syncing(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "chmod", Mock(side_effect=OSError(errno.EPERM, "")))
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.EINVAL, "")))
+    save(tmp_path)
+    assert contents(tmp_path) == FILES

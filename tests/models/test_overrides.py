@@ -5,7 +5,8 @@ import pytest
 from jaxserve.errors import StartupError
 from jaxserve.models.families import read_spec
 from jaxserve.models.overrides import apply_overrides
-from tests.tiny_families import GEMMA3
+from tests.reference import CONFIGS_FROM_TRANSFORMERS_5
+from tests.tiny_families import FAMILIES, GEMMA3
 from tests.tiny_model import CONFIG
 
 BARE = {key: value for key, value in CONFIG.items() if not key.startswith("rope_")}
@@ -35,6 +36,7 @@ def overridden(config, overrides):
         ((1e6,), {"rope_parameters": {"rope_theta": 500}}, (500,)),
         ((1e6, YARN), {"rope_theta": 500}, (500, YARN)),
         ((1e6, YARN), {"rope_scaling": None}, (1e6,)),
+        ((1e6, YARN), {"rope_scaling": {}}, (1e6,)),
         ((1e6, YARN), {"rope_scaling": {"factor": 2}}, (1e6, YARN | {"factor": 2})),
         ((1e6,), {"text_config": {"rope_theta": 500}}, (500,)),
     ],
@@ -63,3 +65,17 @@ def test_an_override_leaves_the_rest_of_a_text_config(is_nested):
 def test_an_override_of_the_wrong_type_is_named(name):
     with pytest.raises(StartupError, match=f"{name} must be an object"):
         apply_overrides(CONFIG, {name: 4})
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("qwen3_moe", {"num_experts": 3}),
+        ("gemma3", {"sliding_window_pattern": 1}),
+        ("gemma3", {"num_hidden_layers": 1}),
+    ],
+)
+def test_an_override_means_the_same_in_a_config_of_transformers_5(family, change):
+    saved = CONFIGS_FROM_TRANSFORMERS_5[family]
+    expected = read_spec(CONFIG | FAMILIES[family] | change)
+    assert overridden(saved, change) == expected != read_spec(saved)

@@ -41,3 +41,13 @@ def test_a_waiter_that_leaves_holds_up_no_one():
     assert later not in simulation.step()
     simulation.scheduler.finish(waiter, "abort")
     assert later in simulation.step()
+
+
+def test_a_request_of_many_samples_gives_its_slot_to_a_newcomer():
+    simulation = Simulation(rows=4, adapter_slots=1)
+    many = simulation.add_samples([0], range(200), 9, adapter=A, stop_token_ids=frozenset([0]))
+    simulation.step()
+    newcomer = simulation.add([1], adapter=B)
+    while newcomer not in simulation.step():
+        pass
+    assert sum(request.finish_reason is not None for request in many) <= 24

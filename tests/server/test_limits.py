@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from pydantic import ValidationError
 
@@ -5,6 +7,7 @@ from jaxserve.sampling.adjustments import TokenLists
 from jaxserve.server.schemas import ChatRequest, CompletionRequest, DetokenizeRequest
 from jaxserve.text.grammar import GrammarCompiler
 from tests.server.servers import force, server_thread
+from tests.tiny_model import write_tiny_model
 
 
 @pytest.mark.parametrize(
@@ -83,3 +86,10 @@ def test_options_are_built_once_for_all_prompts_and_samples(tiny, monkeypatch):
     fields = {"structured_outputs": {"choice": ["a", "b"]}, "allowed_token_ids": [67, 2] * 9}
     assert len(tiny.complete([[7], [8], [9]], n=2, **fields).choices) == 6
     assert len(built) == 2
+
+
+def test_the_models_defaults_never_refuse_a_request(tmp_path):
+    defaults = {"min_new_tokens": 8, "stop_strings": ["a"]}
+    (write_tiny_model(tmp_path) / "generation_config.json").write_text(json.dumps(defaults))
+    with server_thread(tmp_path, max_num_seqs=2, max_num_batched_tokens=8) as (_, api, _):
+        assert api.complete([7] * 508).usage.completion_tokens == 4

@@ -23,7 +23,8 @@ TOOLS = [
 ]
 TEMPLATE = (
     "{% if tools %}{{ tools | map(attribute='function.name') | join(',') }}{% endif %}"
-    "{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.arguments.days }}"
+    "{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.name }}"
+    "{{ c.function.arguments.days }}"
     "{% endfor %}{% endfor %}" + CHAT_TEMPLATE + "{{ opening }}"
 )
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1, "adaptive": False}
@@ -118,7 +119,7 @@ def test_tools_and_earlier_calls_reach_the_template(both):
     assert (
         http.post("/detokenize", json={"tokens": tokens})
         .json()["prompt"]
-        .startswith("weather,now7")
+        .startswith("weather,nowf7")
     )
 
 

@@ -39,12 +39,16 @@ def test_a_role_that_the_template_drops_is_refused(tokenizer, role):
     assert role in tokenizer.render_chat([HI, says(role)], chat_template=CHAT_TEMPLATE)
 
 
-def test_a_second_system_message_that_the_template_drops_is_refused(tokenizer):
+def test_system_messages_are_joined_for_a_template_that_shows_only_the_first(tokenizer):
     template = (
-        "{% for m in messages if loop_start or m.role != 'system' %}{{ m.content }}{% endfor %}"
+        "{% for m in messages %}{{ m.content if loop.first or m.role == 'user' }}|{% endfor %}"
     )
-    with pytest.raises(RequestError, match="role 'system' at index 1"):
-        tokenizer.render_chat([HI, says("system")], chat_template=template)
+    messages = [says("system", "One"), HI, says("developer", "Two")]
+    assert tokenizer.render_chat(messages, chat_template=template) == "One\n\nTwo|Hi|"
+    refusing = "{{ raise_exception('one') if messages[2] }}" + template
+    assert tokenizer.render_chat(messages, chat_template=refusing) == "One\n\nTwo|Hi|"
+    with pytest.raises(RequestError, match="role 'developer' at index 1"):
+        tokenizer.render_chat(messages[1:], chat_template=template.replace("loop.first", "false"))
 
 
 @pytest.mark.parametrize(
@@ -53,10 +57,11 @@ def test_a_second_system_message_that_the_template_drops_is_refused(tokenizer):
         lambda text: {"messages": [says("user", text)]},
         lambda text: {"messages": [says("user", [{"type": "text", "text": text}])]},
         lambda text: {"messages": [HI, says("tool", text)]},
+        lambda text: {"messages": call({"quoted": text})},
         lambda text: {"messages": [HI], "tools": [{"function": {"name": "f", text: [text]}}]},
         lambda text: {"messages": [HI], "chat_template_kwargs": {"documents": [{"text": text}]}},
     ],
-    ids=["user", "part", "tool", "tools", "documents"],
+    ids=["user", "part", "tool", "call", "tools", "documents"],
 )
 def test_what_comes_from_outside_stays_text(tokenizer, agent_folder, place):
     def controls(token_ids):
@@ -128,3 +133,17 @@ def test_ids_are_shortened_alike_for_a_template_that_wants_nine_characters(token
 def test_a_refusal_with_no_content_is_rendered(tokenizer):
     refusal = {"role": "assistant", "content": None, "refusal": "I can't", "tool_calls": None}
     assert "I can't" in tokenizer.render_chat([HI, refusal, HI])
+
+
+@pytest.mark.parametrize(
+    ("calls", "shown"),
+    [
+        ("", '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'),
+        ("{{ c.function.name + c.function.arguments }}", 'f{"a": 1}'),
+    ],
+    ids=["no place for them", "arguments as text"],
+)
+def test_earlier_calls_reach_the_model_whatever_the_template_expects(tokenizer, calls, shown):
+    each_call = "{% for c in m.tool_calls %}" + calls + "{% endfor %}"
+    template = "{% for m in messages %}{{ m.content or '' }}" + each_call + "{% endfor %}"
+    assert tokenizer.render_chat(call('{"a": 1}'), chat_template=template) == f"Hi{shown}Be brief"

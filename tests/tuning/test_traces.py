@@ -71,6 +71,12 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, text, encoding)
         (TABLE.format(1767225600000000, 1767225601500000), "line 3.*microseconds"),
         (TABLE.format(20260131235959, 20260201000001), "line 2.*looks like a date"),
         (TABLE.format("23:59:59", "00:00:01"), "line 3.*past midnight"),
+        (TABLE.format("00:00:01", "23:59:59"), "line 3.*past midnight"),
+        *(
+            (f"prompt,{name}\na,9\n", f"line 1 has '{name}'")
+            for name in ("submittedAt", "request_start", "Request Date", "out_len", "usage")
+        ),
+        ("timestamp,request_tokens,response_tokens\n0,9,9\n", "timestamp_s or timestamp_ms"),
         ("input_length;output_length\n1.200;5\n", "line 2.*decimals or thousands"),
         ("input_length\n12\n", "line 2 needs input_length and output_length"),
         ('prompt\n"never closed\n', "line 2 is not valid CSV"),
@@ -164,7 +170,7 @@ def test_ids_may_be_written_with_a_point(tmp_path):
         "TIMESTAMP,ContextTokens,GeneratedTokens\n"
         "2023-11-16 18:15:46.6805900,1200,5\n2023-11-16 18:15:48.1805900,600,7\n",
         "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
-        "5,A,1200,5,1205,API log\n6,A,0,0,0,API log\n6.5,B,600,7,607,Conversation log\n",
+        "5,A,1200,5,1205,API log\n6,A,0.0,0,0,API log\n6.5,B,600,7,607,Conversation log\n",
     ],
     ids=["Azure", "BurstGPT"],
 )
@@ -198,3 +204,9 @@ def test_a_full_disk_leaves_no_half_line(tmp_path):
     with Full(path, "a+") as file, pytest.raises(OSError, match="No space"):
         trace_recorder._append(file, RECORD.encode())
     assert path.read_text() == RECORD
+
+
+def test_other_columns_change_nothing(tmp_path):
+    others = "input_tokens,completion_tokens,sentiment,sentence_id,response_time_ms"
+    plain = read(tmp_path, "input_length,output_length\n9,8\n")
+    assert read(tmp_path, f"input_length,output_length,{others}\n9,8,1,2,3,4,5\n") == plain
