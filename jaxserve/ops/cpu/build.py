@@ -8,10 +8,11 @@ import shlex
 import signal
 import subprocess
 import tempfile
-import time
+import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, cast
@@ -101,18 +102,29 @@ def _compile(compiler: list[str], folder: Path) -> Path:
 
 
 def _run_all(commands: list[list[str | Path]], advance: Callable[[int], None]) -> None:
-    """One on each core. A signal or a failure ends those that are running."""
+    """On a thread, where no signal can come between a compiler's start and our note of it."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            thread.submit(_run_until, stop, commands, advance).result()
+        finally:
+            stop.set()
+
+
+def _run_until(
+    stop: threading.Event, commands: list[list[str | Path]], advance: Callable[[int], None]
+) -> None:
+    """One on each core. `stop` or a failure ends those that are running."""
     waiting, running = deque(commands), dict[subprocess.Popen, IO[str]]()
     with ExitStack() as logs:
         try:
-            while waiting or running:
+            while (waiting or running) and not stop.wait(0.01):
                 if waiting and len(running) < usable_cores():
                     log = logs.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
                     running[_start(waiting.popleft(), log)] = log
                 for process in [process for process in running if process.poll() is not None]:
                     _check(process, running.pop(process))
                     advance(1)
-                time.sleep(0.01)
         finally:
             for process in running:
                 with suppress(ProcessLookupError):
