@@ -38,7 +38,7 @@ class Plan:
     def end_piece(self) -> int:
         return self.first_piece + self.tiling.consumers * self.consumer_pieces
 
-    def piece_of(self, consumer: Array | int, piece: Array) -> Array:
+    def piece_of(self, consumer: int, piece: Array) -> Array:
         return self.first_piece + consumer * self.consumer_pieces + piece
 
     @property

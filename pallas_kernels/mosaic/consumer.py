@@ -157,7 +157,10 @@ class Consumer:
 
         @pl.when(tile.piece != WHOLE)
         def _() -> None:
-            piece = self.plan.piece_of(self.index, tile.piece)
+            # Selected and not multiplied: the product would hold a register through the main loop.
+            piece = self.plan.piece_of(0, tile.piece)
+            for other in range(1, self.plan.tiling.consumers):
+                piece = jnp.where(self.index == other, self.plan.piece_of(other, tile.piece), piece)
             self._send(job, self.partials.out, piece * count, tokens)
             target = self.partials.log2_normalizer.at[piece, pl.ds(job.head * ROWS, ROWS)]
             primitives.store(target, softmax.log2_normalizer())
