@@ -121,7 +121,7 @@ def test_output_is_unchanged(target, plain, tmp_path, drafter, adaptive, engine)
 @pytest.mark.parametrize(
     ("variant", "drafters"),
     [
-        ("mimo", [kinds.mtp]),
+        slow("mimo", [kinds.mtp]),
         ("hybrid", [kinds.ngram]),
         slow("hybrid", [kinds.draft_model, kinds.eagle3, kinds.dflash]),
         ("experts", [kinds.ngram]),

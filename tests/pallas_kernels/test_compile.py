@@ -80,7 +80,8 @@ def test_mosaic_compiles_for_fp8_pages_at_head_size_256(mosaic_log):
 @pytest.mark.parametrize(
     ("target", "dtype", "head_dim", "window"),
     [
-        *((card, "bfloat16", size, None) for card in CARDS for size in (64, 128, 256)),
+        *((card, "bfloat16", 128, None) for card in CARDS),
+        *(slow(card, "bfloat16", size, None) for card in CARDS for size in (64, 256)),
         (H100, "int8", 64, None),
         (A100, "float8_e4m3fn", 256, 512),
         slow(L4, "int8", 256, 512),

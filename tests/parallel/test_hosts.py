@@ -13,7 +13,6 @@ import pytest
 
 from jaxserve import LLM, LoRARequest
 from tests.engine.helpers import completion, greedy, prompt
-from tests.needs import slow
 from tests.server.servers import ROOT, server_process, wait_until
 from tests.tiny_adapters import write_adapter
 
@@ -70,7 +69,8 @@ def test_two_hosts_give_one_devices_output_and_stop_together(tiny_folder, tmp_pa
 
 
 # A host that is stopped leaves a collective hanging, as a dead one does between GPUs.
-@pytest.mark.parametrize("fate", [signal.SIGKILL, slow(signal.SIGSTOP)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_when_a_host_dies_open_requests_get_errors_and_rank_0_exits(tiny_folder, tmp_path, fate):
     flags = rank_flags(tiny_folder, step_timeout=3, max_num_batched_tokens=2)
     with two_hosts(tmp_path, flags) as (leader, follower, api), ThreadPoolExecutor() as pool:

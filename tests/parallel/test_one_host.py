@@ -53,7 +53,7 @@ def bytes_on(device, tree):
         (UNEVEN, 4, {"quantization": "int8"}),
         slow(FAMILIES["qwen2"] | UNEVEN, 4, {}),
         slow(GEMMA3 | {"num_hidden_layers": 3}, 2, {}),
-        (QWEN3_MOE | {"moe_intermediate_size": 95}, 2, {"quantization": "int8"}),
+        slow(QWEN3_MOE | {"moe_intermediate_size": 95}, 2, {"quantization": "int8"}),
         slow(UNEVEN, 2, {"load_format": "dummy"}),
     ],
 )
@@ -151,7 +151,7 @@ def test_what_cannot_work_is_refused(tiny_folder, settings, cause):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axes", "size"), [((2, 2), ("data", "model"), 2), ((2, 2), ("x", "y"), 4)]
+    ("shape", "axes", "size"), [((2, 2), ("data", "model"), 2), slow((2, 2), ("x", "y"), 4)]
 )
 def test_a_trainer_works_on_its_own_mesh(tmp_path, shape, axes, size):
     folder, ids = (

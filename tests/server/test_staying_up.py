@@ -16,6 +16,7 @@ from jaxserve.runner.executor import Command
 from jaxserve.server import serve
 from jaxserve.server.several_hosts import stop_on_failure
 from jaxserve.server.stats_log import StatsLog
+from tests.needs import slow
 from tests.server.servers import force, open_request, server_process, server_thread, wait_until
 from tests.tiny_model import poison, write_tiny_model
 
@@ -44,7 +45,7 @@ def test_a_stopped_step_loop_is_reported_to_everyone(tiny_folder, monkeypatch, f
         release.set()
 
 
-@pytest.mark.parametrize("step", ["1 / 0", "time.sleep(1000)"])
+@pytest.mark.parametrize("step", ["1 / 0", slow("time.sleep(1000)")])
 def test_the_process_then_exits_with_a_failure(tiny_folder, tmp_path, step):
     script = (
         "import time; from jaxserve.cli import main; from jaxserve.engine.core import Engine;"

@@ -50,9 +50,9 @@ def noise(seed, positions):
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [
-        *((kind, "float32") for kind in (kinds.eagle3, kinds.mtp, kinds.dflash, kinds.draft_model)),
+        *((kind, "float32") for kind in (kinds.eagle3, kinds.mtp, kinds.dflash)),
         *((kind, "bfloat16") for kind in (kinds.eagle3_speculators, kinds.dflash_speculators)),
-        (kinds.eagle3_specforge, "float32"),
+        *(slow(kind, "float32") for kind in (kinds.eagle3_specforge, kinds.draft_model)),
         *(slow(kind, "bfloat16") for kind in (kinds.eagle3_windowed, kinds.dflash_windowed)),
         *(slow(kind, "bfloat16") for kind in (kinds.mtp, kinds.draft_model)),
     ],
