@@ -4,8 +4,10 @@ import json
 from typing import Any
 
 from fastapi import Response
+from starlette.types import Receive, Scope, Send
 
 Json = dict[str, Any]
+_PIECE = 2**20
 
 # ASCII only: some clients split an event stream's lines at U+0085 and U+2028 too.
 # A function stands for what it gives. A large reply is then built a part at a time, and other
@@ -16,4 +18,23 @@ to_json = json.JSONEncoder(
 
 
 def json_response(body: Json, status: int = 200) -> Response:
-    return Response(to_json(body), status, media_type="application/json")
+    text = to_json(body)
+    if len(text) > _PIECE:
+        return _InPieces(text, status)
+    return Response(text, status, media_type="application/json")
+
+
+class _InPieces(Response):
+    """A large body, which is never copied whole."""
+
+    def __init__(self, text: str, status: int) -> None:
+        super().__init__(None, status, {"Content-Length": str(len(text))}, "application/json")
+        self._text = text
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        opening = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **opening})
+        for start in range(0, len(self._text), _PIECE):
+            piece = self._text[start : start + _PIECE].encode()
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})

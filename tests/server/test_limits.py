@@ -93,3 +93,9 @@ def test_the_models_defaults_never_refuse_a_request(tmp_path):
     (write_tiny_model(tmp_path) / "generation_config.json").write_text(json.dumps(defaults))
     with server_thread(tmp_path, max_num_seqs=2, max_num_batched_tokens=8) as (_, api, _):
         assert api.complete([7] * 508).usage.completion_tokens == 4
+
+
+def test_a_reply_of_megabytes_arrives_whole(tiny):
+    reply = tiny.http.post("/tokenize", json={"prompt": "1" * 10**6})
+    assert len(reply.content) == int(reply.headers["Content-Length"]) > 2 * 2**20
+    assert len(reply.json()["tokens"]) == 10**6 + 1
