@@ -18,14 +18,14 @@ class BareStep:
     def __init__(
         self, started: Started, users: int, context: int, steps: int, **sampling: Any
     ) -> None:
-        engine, intake = started.engine, started.intake
+        engine, inputs = started.engine, started.inputs
         self.executor, self.spec = engine.runner.executor, engine.runner.model.spec
         self.itemsize = engine.runner.model.backend.dtype.itemsize
         self.users, self.context, self.steps = users, context, steps
         sampling.setdefault("temperature", 0)
         params = SamplingParams(max_tokens=None, ignore_eos=True, **sampling)
-        prompts = np.random.default_rng(0).integers(intake.vocab_size, size=(users, context))
-        jobs = [intake.job({"prompt_token_ids": ids}, params, "") for ids in prompts]
+        prompts = np.random.default_rng(0).integers(inputs.vocab_size, size=(users, context))
+        jobs = [inputs.job({"prompt_token_ids": ids}, params, "") for ids in prompts]
         engine.scheduler.reset_prefix_cache()
         for job in jobs:
             engine.add(job)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from benchmarks.bare_step import BareStep
-from jaxserve.profiling import profile_into
+from jaxserve.utils.profiling import profile_into
 
 STAGES = (
     *("unpack", "embed", "qkv", "rope", "write_kv", "attention", "attention_output", "mlp"),

@@ -1,13 +1,13 @@
 """An LLM inference engine on JAX. These names are the whole Python API."""
 
-from jaxserve.background import BackgroundServer
 from jaxserve.engine.async_llm import AsyncLLM
 from jaxserve.engine.llm import LLM
 from jaxserve.errors import EngineStoppedError
-from jaxserve.lora_request import LoRARequest
-from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
-from jaxserve.sampling_params import RequestOutputKind, SamplingParams
-from jaxserve.structured_outputs import StructuredOutputsParams
+from jaxserve.requests.lora import LoRARequest
+from jaxserve.requests.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxserve.requests.sampling_params import RequestOutputKind, SamplingParams
+from jaxserve.requests.structured_outputs import StructuredOutputsParams
+from jaxserve.server.background import BackgroundServer
 
 __all__ = [
     "LLM",

@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     import jax
 
-    from jaxserve.caching.folder import cache_dir
+    from jaxserve.compilation.folder import cache_dir
 
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla"))

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from jaxserve import container
 from jaxserve.runner.memory import measure_host
+from jaxserve.utils import container
 
 GIB = 2**30
 

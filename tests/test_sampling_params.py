@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxserve.errors import RequestError
-from jaxserve.sampling_params import MAX_SAMPLES, SamplingParams
+from jaxserve.requests.sampling_params import MAX_SAMPLES, SamplingParams
 
 NOT_NUMBERS = [math.nan, math.inf, -math.inf, "1", None, True]
 BAD_VALUES = {

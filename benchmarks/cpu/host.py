@@ -35,11 +35,11 @@ def main(model: str = SMALL_MODEL, rounds: int = 5) -> None:
 
 def milliseconds(started: Started, waiting: int) -> float:
     """The mean over a stretch of steps, so that those which fill and hash a block count too."""
-    engine, intake, running = started.engine, started.intake, started.limits.max_num_seqs
+    engine, inputs, running = started.engine, started.inputs, started.limits.max_num_seqs
     rng = np.random.default_rng()
     params = SamplingParams(max_tokens=100, ignore_eos=True, stop=["never appears"])
-    prompts = rng.integers(intake.vocab_size, size=(running + waiting, 16)).tolist()
-    jobs = [intake.job({"prompt_token_ids": ids}, params, "") for ids in prompts]
+    prompts = rng.integers(inputs.vocab_size, size=(running + waiting, 16)).tolist()
+    jobs = [inputs.job({"prompt_token_ids": ids}, params, "") for ids in prompts]
     tokens = jnp.asarray(rng.integers(1000, 30_000, size=(running, 64), dtype=np.int32))
 
     def answer(command: Command) -> Any:

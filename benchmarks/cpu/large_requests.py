@@ -7,7 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from jaxserve.sampling_params import MAX_SAMPLES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOKEN_LIST
+from jaxserve.requests.sampling_params import (
+    MAX_SAMPLES,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TOKEN_LIST,
+)
 from jaxserve.server.body_limits import MAX_BODY_BYTES, MAX_PARTS
 from jaxserve.server.completions import MAX_PROMPT_TOKENS, MAX_SEQUENCES
 from jaxserve.server.options import ServerOptions

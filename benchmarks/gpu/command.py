@@ -18,7 +18,7 @@ from benchmarks.gpu import (
     offload_check,
 )
 from benchmarks.gpu.harness import Check, Kernel, Setup, run_checks
-from jaxserve.caching.folder import cache_dir
+from jaxserve.compilation.folder import cache_dir
 
 MODEL = Check("model", model.measure, seconds=360)
 TIMINGS = [

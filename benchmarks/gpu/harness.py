@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from jaxserve.caching.fingerprint import SOURCE
+from jaxserve.compilation.fingerprint import SOURCE
 from jaxserve.config import EngineConfig
 from jaxserve.runner.memory import set_allocator_share
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxserve.bench.workload import BenchError, BenchRequest
-from jaxserve.checks import brief, is_integer
-from jaxserve.json_records import read_records
 from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.utils.checks import brief, is_integer
+from jaxserve.utils.json_records import read_records
 
 
 def read_sharegpt(

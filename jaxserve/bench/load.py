@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve.bench.exchange import Reply, Target, exchange
 from jaxserve.bench.workload import BenchError, BenchRequest
-from jaxserve.progress import progress_bar
+from jaxserve.utils.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import numpy as np
 from jaxserve.bench.summary import Result
 from jaxserve.engine.core import Engine
 from jaxserve.engine.startup import Started
-from jaxserve.profiling import profile_into
-from jaxserve.progress import progress_bar
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.requests.sampling_params import SamplingParams
+from jaxserve.utils.profiling import profile_into
+from jaxserve.utils.progress import progress_bar
 
 Prompts = Sequence[tuple[list[int], int]]
 """Token ids, and how many tokens to generate from them."""
@@ -20,7 +20,7 @@ Prompts = Sequence[tuple[list[int], int]]
 
 def random_prompts(started: Started, count: int, input_len: int, output_len: int) -> Prompts:
     """Ids, so that a model with no tokenizer can be measured too."""
-    ids = np.random.default_rng(0).integers(started.intake.vocab_size, size=(count, input_len))
+    ids = np.random.default_rng(0).integers(started.inputs.vocab_size, size=(count, input_len))
     return [(prompt, output_len) for prompt in ids.tolist()]
 
 
@@ -70,7 +70,7 @@ def _run(
     start, num_out, num_cached = time.perf_counter(), 0, 0
     for token_ids, output_len in prompts:
         params = SamplingParams(n=n, max_tokens=output_len, ignore_eos=True)
-        engine.add(started.intake.job({"prompt_token_ids": token_ids}, params, ""))
+        engine.add(started.inputs.job({"prompt_token_ids": token_ids}, params, ""))
     with progress_bar(
         "Generating", n * sum(count for _, count in prompts), shows_progress
     ) as advance:

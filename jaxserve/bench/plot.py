@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jaxserve.bench.summary import LATENCIES, Result
 from jaxserve.bench.workload import BenchError
-from jaxserve.checks import is_number
+from jaxserve.utils.checks import is_number
 
 _SHOWN = ("ttft", "tpot")
 _LINES = {"median": "-", "p99": "--"}

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 
 from jaxserve.bench.summary import LATENCIES, Result
 from jaxserve.bench.workload import BenchError
-from jaxserve.checks import require_local
+from jaxserve.utils.checks import require_local
 
 _TOTALS = {
     "completed": "Successful requests",

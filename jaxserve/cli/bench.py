@@ -14,8 +14,8 @@ from jaxserve.cli.engine_flags import with_engine_flags
 from jaxserve.cli.flag_groups import with_flag_groups
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import Started, start_engine
-from jaxserve.json_records import read_records
-from jaxserve.profiling import make_profile_folder
+from jaxserve.utils.json_records import read_records
+from jaxserve.utils.profiling import make_profile_folder
 
 Samples = Annotated[int, count("Samples of each prompt.", "--n")]
 OutputJson = Annotated[Path | None, typer.Option(help="Write the result to this file.")]
@@ -98,10 +98,10 @@ def _start(config: EngineConfig, output_json: Path | None, profile: Path | None)
 
 def _prompts(started: Started, dataset: Dataset, seed: int) -> Prompts:
     is_plain = dataset.dataset_name == "random" and not dataset.random_prefix_len
-    if started.intake.tokenizer is None and is_plain and not dataset.random_range_ratio:
+    if started.inputs.tokenizer is None and is_plain and not dataset.random_range_ratio:
         input_len = dataset.input_len or dataset.random_input_len
         output_len = dataset.output_len or dataset.random_output_len
         return random_prompts(started, dataset.size, input_len, output_len)
-    tokenizer = started.intake.require_tokenizer("this data set")
+    tokenizer = started.inputs.require_tokenizer("this data set")
     requests = dataset.requests(tokenizer, seed, seed)
     return [(request.token_ids(tokenizer), request.output_len) for request in requests]

@@ -9,7 +9,7 @@ import yaml
 
 from jaxserve.cli.flag_groups import flag_name
 from jaxserve.errors import InputFileError
-from jaxserve.json_records import read_text
+from jaxserve.utils.json_records import read_text
 
 _BOOLEAN, _NULL = "tag:yaml.org,2002:bool", "tag:yaml.org,2002:null"
 _VARIABLE = re.compile(r"\$\{\w.*\}")

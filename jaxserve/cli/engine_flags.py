@@ -13,8 +13,8 @@ import typer
 
 from jaxserve.cli.process import set_up_jax
 from jaxserve.config import EngineConfig
+from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.errors import StartupError
-from jaxserve.speculative_config import SpeculativeConfig
 
 _SETTINGS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
 _SHORT = {"--quantization": ("-q",), "--tensor-parallel-size": ("-tp",)}

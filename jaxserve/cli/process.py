@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import jax
 
-from jaxserve.caching.folder import cache_dir
+from jaxserve.compilation.folder import cache_dir
 from jaxserve.config import EngineConfig
 from jaxserve.runner.memory import set_allocator_share
 

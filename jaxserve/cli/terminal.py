@@ -12,10 +12,10 @@ import typer
 from jaxserve.cli.engine_flags import with_engine_flags
 from jaxserve.config import EngineConfig
 from jaxserve.engine.client import EngineClient
-from jaxserve.engine.intake import Prompt
+from jaxserve.engine.inputs import Prompt
 from jaxserve.engine.job import Update
 from jaxserve.errors import RequestError
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.text.messages import Message
 
 Temperature = Annotated[
@@ -88,13 +88,13 @@ class _Printer(EngineClient):
         self._params = replace(self.get_default_sampling_params(), **given)
 
     def reply(self, messages: list[Message]) -> str:
-        tokenizer = self._intake.require_tokenizer("chat")
+        tokenizer = self._inputs.require_tokenizer("chat")
         token_ids = tokenizer.encode(tokenizer.render_chat(messages), add_special_tokens=False)
         return self.continue_text({"prompt_token_ids": token_ids})
 
     def continue_text(self, prompt: Prompt) -> str:
         inbox: queue.SimpleQueue[list[Update] | Exception] = queue.SimpleQueue()
-        self._loop.submit([self._intake.job(prompt, self._params, "terminal")], inbox.put)
+        self._loop.submit([self._inputs.job(prompt, self._params, "terminal")], inbox.put)
         text = ""
         while not isinstance(updates := inbox.get(), Exception):
             new_text = "".join(update.text for update in updates)

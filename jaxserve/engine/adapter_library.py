@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxserve.checks import brief
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartupError
-from jaxserve.lora_request import LoRARequest
 from jaxserve.models.adapter import Adapter, AdapterError
 from jaxserve.models.checkpoint import Reader
 from jaxserve.models.files import locate
 from jaxserve.models.peft import ADAPTER_FILES, read_peft_folder
 from jaxserve.models.spec import ModelSpec
+from jaxserve.requests.lora import LoRARequest
+from jaxserve.utils.checks import brief
 
 _FOLDERS_KEPT = 64
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.checks import brief, is_number
 from jaxserve.errors import RequestError
 from jaxserve.models.adapter import Adapter, AdapterError, Pairs, pair_tensors, place_pairs
 from jaxserve.models.parameters import check_array, flatten
 from jaxserve.runner import Runner
 from jaxserve.runner.adapters import stack_pairs
+from jaxserve.utils.checks import brief, is_number
 
 
 class AdapterMaker:

@@ -13,13 +13,13 @@ from jax.sharding import Mesh
 from jaxserve.config import EngineConfig
 from jaxserve.engine.async_streams import AsyncStreams
 from jaxserve.engine.client import EngineClient
-from jaxserve.engine.intake import Prompt
+from jaxserve.engine.inputs import Prompt
 from jaxserve.engine.job import Job
 from jaxserve.engine.output_builder import OutputBuilder
 from jaxserve.errors import RequestError
-from jaxserve.lora_request import LoRARequest
-from jaxserve.outputs import RequestOutput
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.requests.lora import LoRARequest
+from jaxserve.requests.outputs import RequestOutput
+from jaxserve.requests.sampling_params import SamplingParams
 
 
 class AsyncLLM(EngineClient):
@@ -31,7 +31,7 @@ class AsyncLLM(EngineClient):
         config = EngineConfig(model=os.fspath(model), **settings)
         super().__init__(config, favours_latency=True, mesh=mesh)
         self._streams = AsyncStreams(
-            self._loop, partial(OutputBuilder, tokenizer=self._intake.tokenizer)
+            self._loop, partial(OutputBuilder, tokenizer=self._inputs.tokenizer)
         )
         self._jobs: dict[str, Job] = {}
 
@@ -50,8 +50,8 @@ class AsyncLLM(EngineClient):
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
 
         def make_job() -> Job:
-            adapter = self._intake.adapters.find(lora_request)
-            return self._intake.job(prompt, params, request_id, priority, adapter)
+            adapter = self._inputs.adapters.find(lora_request)
+            return self._inputs.job(prompt, params, request_id, priority, adapter)
 
         may_be_slow = lora_request or getattr(params, "structured_outputs", None)
         job = await asyncio.to_thread(make_job) if may_be_slow else make_job()

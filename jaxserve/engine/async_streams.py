@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from jaxserve.engine.job import Job, Update
 from jaxserve.engine.loop import EngineLoop
 from jaxserve.engine.output_builder import OutputBuilder
-from jaxserve.outputs import RequestOutput
+from jaxserve.requests.outputs import RequestOutput
 
 
 @dataclass(eq=False)

@@ -12,8 +12,8 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.loop import EngineLoop
 from jaxserve.engine.startup import start_engine
 from jaxserve.errors import StartupError
+from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.runner.mesh import CallersMesh
-from jaxserve.sampling_params import SamplingParams
 
 
 class EngineClient:
@@ -32,14 +32,14 @@ class EngineClient:
             started = start_engine(config, favours_latency=favours_latency, mesh=own)
         self._started = started
         self._engine = started.engine
-        self._intake = started.intake
+        self._inputs = started.inputs
         self._sampling_defaults = started.sampling_defaults
         self._loop = EngineLoop(started.engine)
         self._close = weakref.finalize(self, self._loop.close)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
-        return self._intake.require_tokenizer("get_tokenizer").hugging_face
+        return self._inputs.require_tokenizer("get_tokenizer").hugging_face
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a request with no parameters gets: see the `generation_config` setting."""
@@ -51,7 +51,7 @@ class EngineClient:
     def close(self) -> None:
         """Stop the engine and free its memory. Open requests raise `EngineStoppedError`."""
         self._close()
-        self._intake.adapters.clear()
+        self._inputs.adapters.clear()
 
 
 def outside_callers_mesh() -> AbstractContextManager:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jaxserve.models.adapter import Adapter
+from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.sampling.adjustments import TokenLists
 from jaxserve.sampling.logprobs import Scores
-from jaxserve.sampling_params import SamplingParams
 from jaxserve.scheduler import FinishReason
-from jaxserve.text.guide import Rules
+from jaxserve.text.constraint import Constraint
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
@@ -27,7 +27,7 @@ class Job:
     adapter: Adapter | None = None
     num_scored: int | None = None
     """How many tokens at the prompt's end get `prompt_logprobs`. By default, all that can."""
-    rules: Rules | None = None
+    constraint: Constraint | None = None
     token_lists: TokenLists
     shown_token_ids: frozenset[int] = frozenset()
     """Special tokens that stay in the text."""

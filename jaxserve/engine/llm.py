@@ -9,19 +9,19 @@ from typing import Any, Self, TypeVar
 
 from jax.sharding import Mesh
 
-from jaxserve.checks import brief
 from jaxserve.config import EngineConfig
-from jaxserve.engine.intake import Prompt, as_batch
+from jaxserve.engine.inputs import Prompt, as_batch
 from jaxserve.engine.job import Job, Update
 from jaxserve.engine.output_builder import OutputBuilder
 from jaxserve.engine.scoring import continuation_logprobs, scoring_job
 from jaxserve.engine.trainer_client import TrainerClient
 from jaxserve.errors import RequestError
-from jaxserve.lora_request import LoRARequest
-from jaxserve.outputs import RequestOutput
-from jaxserve.progress import progress_bar
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.requests.lora import LoRARequest
+from jaxserve.requests.outputs import RequestOutput
+from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.text.messages import Message
+from jaxserve.utils.checks import brief
+from jaxserve.utils.progress import progress_bar
 
 T = TypeVar("T")
 
@@ -54,16 +54,16 @@ class LLM(TrainerClient):
             sampling_params = self.get_default_sampling_params()
         each = _one_each("sampling_params", sampling_params, len(batch))
         distinct = {id(params): params for params in each}  # A grammar is compiled only once.
-        options = {key: self._intake.options(params) for key, params in distinct.items()}
+        options = {key: self._inputs.options(params) for key, params in distinct.items()}
         requests = zip(
             batch,
             (options[id(params)] for params in each),
             self._request_ids,
             _one_each("priority", priority, len(batch)),
-            map(self._intake.adapters.find, _one_each("lora_request", lora_request, len(batch))),
+            map(self._inputs.adapters.find, _one_each("lora_request", lora_request, len(batch))),
             strict=False,
         )
-        return self._run(list(itertools.starmap(self._intake.job, requests)), use_tqdm)
+        return self._run(list(itertools.starmap(self._inputs.job, requests)), use_tqdm)
 
     def chat(
         self,
@@ -81,7 +81,7 @@ class LLM(TrainerClient):
         """Reply to one conversation, or to each of a list of them."""
         if not isinstance(messages, list | tuple):
             raise RequestError("messages", f"must be a list, not {brief(messages)}")
-        tokenizer = self._intake.require_tokenizer("messages")
+        tokenizer = self._inputs.require_tokenizer("messages")
         is_batch = bool(messages) and isinstance(messages[0], list | tuple)
         prompts = []
         for conversation in messages if is_batch else [messages]:
@@ -115,10 +115,10 @@ class LLM(TrainerClient):
             ),
             endings,
             self._request_ids,
-            map(self._intake.adapters.find, _one_each("lora_request", lora_request, len(endings))),
+            map(self._inputs.adapters.find, _one_each("lora_request", lora_request, len(endings))),
             strict=False,
         )
-        jobs = list(itertools.starmap(partial(scoring_job, self._intake), requests))
+        jobs = list(itertools.starmap(partial(scoring_job, self._inputs), requests))
         return list(map(continuation_logprobs, self._run(jobs, use_tqdm)))
 
     def reset_prefix_cache(self) -> bool:
@@ -134,7 +134,7 @@ class LLM(TrainerClient):
     def _run(self, jobs: list[Job], shows_progress: bool) -> list[RequestOutput]:
         if self.is_sleeping:
             raise RuntimeError("the engine is asleep: call wake_up() first")
-        builders = {job: OutputBuilder(job, self._intake.tokenizer) for job in jobs}
+        builders = {job: OutputBuilder(job, self._inputs.tokenizer) for job in jobs}
         inbox: queue.SimpleQueue[list[Update] | Exception] = queue.SimpleQueue()
         num_unfinished = sum(job.params.n for job in jobs)
         try:

@@ -15,7 +15,7 @@ from jaxserve.engine.forks import is_forked, refuse_after_fork
 from jaxserve.engine.job import Job, Listener, Update
 from jaxserve.engine.stats import Stats
 from jaxserve.errors import EngineStoppedError
-from jaxserve.profiling import host_phase
+from jaxserve.utils.profiling import host_phase
 
 T = TypeVar("T")
 
@@ -160,7 +160,7 @@ class EngineLoop:
             calls, self._when_idle = self._when_idle, []
         for call in calls:
             self._run_call(*call)
-        if self._engine.residence.sleep_level is None:
+        if self._engine.sleep_mode.sleep_level is None:
             self._engine.scheduler.resume()
         self._deliver([])
 
@@ -174,7 +174,7 @@ class EngineLoop:
 
     def _end_jobs_if_torn(self) -> None:
         try:
-            self._engine.residence.require_whole_weights()
+            self._engine.sleep_mode.require_whole_weights()
         except EngineStoppedError as error:
             listeners, self._listeners = self._listeners, {}
             for job in listeners:

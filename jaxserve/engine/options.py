@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.sampling.adjustments import TokenLists
-from jaxserve.sampling_params import SamplingParams
-from jaxserve.text.guide import Rules
+from jaxserve.text.constraint import Constraint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,4 +13,4 @@ class Options:
     """A checked copy, whose lists hold no id twice."""
     stop_token_ids: frozenset[int]
     token_lists: TokenLists
-    rules: Rules | None
+    constraint: Constraint | None

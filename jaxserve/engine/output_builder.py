@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from jaxserve.engine.job import Job, Update
-from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs
+from jaxserve.requests.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs
+from jaxserve.requests.sampling_params import RequestOutputKind
 from jaxserve.sampling.logprobs import Scores
-from jaxserve.sampling_params import RequestOutputKind
 from jaxserve.text.tokenizer import Tokenizer
 
 

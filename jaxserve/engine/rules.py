@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from jaxserve.sampling_params import SamplingParams
-from jaxserve.text.guide import Rules
+from jaxserve.requests.sampling_params import SamplingParams
+from jaxserve.text.constraint import Constraint
 from jaxserve.text.reasoning import Thinking
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -24,10 +24,10 @@ class RuleMaker:
 
         return GrammarCompiler(self._tokenizer, self._vocab_size, self._eos_ids)
 
-    def rules(self, params: SamplingParams, thinking: Thinking) -> Rules:
+    def constraint(self, params: SamplingParams, thinking: Thinking) -> Constraint:
         form = params.structured_outputs
         matcher = self.compiler.compile(form, thinking) if form else None
-        return Rules(self._vocab_size, matcher, self._banned(params.bad_words or ()))
+        return Constraint(self._vocab_size, matcher, self._banned(params.bad_words or ()))
 
     def _banned(self, words: Sequence[str]) -> dict[tuple[int, ...], list[int]]:
         banned = defaultdict(list)

@@ -4,14 +4,14 @@ import uuid
 
 from jaxserve.engine.job import Job, Update
 from jaxserve.sampling.logprobs import Scores
-from jaxserve.scheduler import Request
-from jaxserve.text.guide import TokenGuide
+from jaxserve.scheduler import Sequence
+from jaxserve.text.constraint import GrammarState
 from jaxserve.text.stream import TextStream
 from jaxserve.text.tokenizer import Tokenizer
 
 
 class Sample:
-    __slots__ = ("_guide", "_text", "index", "job", "num_reported", "prompt_scores", "request")
+    __slots__ = ("_grammar", "_text", "index", "job", "num_reported", "prompt_scores", "sequence")
 
     def __init__(self, job: Job, index: int, seed: int, tokenizer: Tokenizer | None) -> None:
         self.job, self.index = job, index
@@ -23,19 +23,19 @@ class Sample:
 
     @property
     def is_isolated(self) -> bool:
-        return not self.request.takes_drafts
+        return not self.sequence.takes_drafts
 
     @property
     def grammar_has_failed(self) -> bool:
-        return bool(self._guide and self._guide.failure)
+        return bool(self._grammar and self._grammar.failure)
 
     def isolate(self) -> None:
         """Go on as a new request that shares no block and takes no draft, which may bring a NaN."""
-        old = self.request
+        old = self.sequence
         self._start(list(old.token_ids), old.seed, cache_salt=uuid.uuid4().hex)
-        self.request.takes_drafts = False
+        self.sequence.takes_drafts = False
         if self.num_reported:
-            self.request.num_cached_tokens = old.num_cached_tokens
+            self.sequence.num_cached_tokens = old.num_cached_tokens
 
     def _start(self, token_ids: list[int], seed: int, cache_salt: str | None) -> None:
         job, prompt_len = self.job, len(self.job.prompt_token_ids)
@@ -43,8 +43,8 @@ class Sample:
         scores_prompt = is_first and job.params.prompt_logprobs is not None
         self.prompt_scores: list[Scores] | None = [] if scores_prompt else None
         num_scored = prompt_len - 1 if job.num_scored is None else job.num_scored
-        self._guide = TokenGuide(job.rules) if job.rules else None
-        self.request = Request(
+        self._grammar = GrammarState(job.constraint) if job.constraint else None
+        self.sequence = Sequence(
             token_ids=token_ids,
             prompt_len=prompt_len,
             max_len=job.max_len,
@@ -54,21 +54,21 @@ class Sample:
             priority=job.priority,
             cache_salt=cache_salt,
             num_unscored=num_scored if scores_prompt else 0,
-            guide=self._guide,
+            grammar=self._grammar,
             token_lists=job.token_lists,
             adapter=job.adapter,
         )
 
     def report(self, scores: list[Scores] | None, weight_version: int) -> Update:
         """An update of the tokens that the request has gained. It may end at a stop string."""
-        request, params, stream = self.request, self.job.params, self._text
+        sequence, params, stream = self.sequence, self.job.params, self._text
         first = self.num_reported
-        token_ids = request.token_ids[request.prompt_len + first :]
-        text, finish_reason = "", request.finish_reason
+        token_ids = sequence.token_ids[sequence.prompt_len + first :]
+        text, finish_reason = "", sequence.finish_reason
         stop_reason: str | int | None = None
         for token_id in token_ids:
             self.num_reported += 1
-            if token_id in request.stop_token_ids:
+            if token_id in sequence.stop_token_ids:
                 stop_reason = token_id if token_id in (params.stop_token_ids or ()) else None
                 if not params.include_stop_str_in_output:
                     break
@@ -81,7 +81,7 @@ class Sample:
             text += stream.flush()
         prompt_scores, self.prompt_scores = self.prompt_scores, None
         if finish_reason == "error":
-            stop_reason = (self._guide and self._guide.failure) or "the model's logits were NaN"
+            stop_reason = (self._grammar and self._grammar.failure) or "the model's logits were NaN"
             prompt_scores = None
         return Update(
             self.job,
@@ -91,7 +91,7 @@ class Sample:
             scores and scores[: len(token_ids)],
             finish_reason,
             stop_reason,
-            request.num_cached_tokens or 0,
+            sequence.num_cached_tokens or 0,
             prompt_scores,
             weight_version,
         )

@@ -11,7 +11,7 @@ from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.adapter_library import AdapterLibrary
 from jaxserve.engine.core import Engine
 from jaxserve.engine.forks import refuse_after_fork
-from jaxserve.engine.intake import Intake
+from jaxserve.engine.inputs import InputProcessor
 from jaxserve.errors import StartupError
 from jaxserve.models import families
 from jaxserve.models.checkpoint import Checkpoint
@@ -34,7 +34,7 @@ from jaxserve.runner.memory import measure_devices
 from jaxserve.runner.mesh import choose_mesh
 from jaxserve.runner.model import Model
 from jaxserve.runner.offload import Offloader
-from jaxserve.runner.sizing import Companion, Sizing
+from jaxserve.runner.sizing import DrafterRequirements, Sizing
 from jaxserve.speculation.drafter import Target
 from jaxserve.speculation.methods import open_drafter
 from jaxserve.speculation.speculator import Speculator
@@ -68,7 +68,7 @@ _HOST_SETTINGS = {
 class Started(NamedTuple):
     engine: Engine
     """Hand it to an `EngineLoop`. Before that, `engine.runner.warm_up()` compiles everything."""
-    intake: Intake
+    inputs: InputProcessor
     limits: Limits
     sampling_defaults: dict[str, Any]
     """Arguments of `SamplingParams` that the model's authors recommend."""
@@ -121,11 +121,11 @@ def start_engine(
     config: EngineConfig,
     *,
     favours_latency: bool,
-    taps: tuple[int, ...] = (),
+    aux_layers: tuple[int, ...] = (),
     mesh: Mesh | None = None,
     hosts: Hosts | None = None,
 ) -> Started:
-    """`taps` are layers whose inputs each step keeps, where no drafter decides that."""
+    """`aux_layers` are layers whose inputs each step keeps, where no drafter decides that."""
     refuse_after_fork()
     files, config_json, spec = describe_model(config)
     folder = files.folder
@@ -143,7 +143,7 @@ def start_engine(
         needs = Needs(spec.num_heads, page, spec.window, stored, multiplies, spec.hidden_size)
         return choose_backend(device, config.dtype, config.attention_backend, needs)
 
-    backend, recipe = backend_for(spec.share), None
+    backend, factory = backend_for(spec.share), None
     if speculation := config.speculative_config:
         target = Target(
             config=config,
@@ -152,13 +152,15 @@ def start_engine(
             files=files,
             backend_for=backend_for,
         )
-        recipe = open_drafter(target)
-    companion = recipe.companion if recipe else Companion(taps=taps)
+        factory = open_drafter(target)
+    requirements = factory.requirements if factory else DrafterRequirements(aux_layers=aux_layers)
     memory = measure_devices(mesh.local_devices)
     if hosts:
         memory = hosts.agree(replace(config, revision=files.commit), config_json, backend, memory)
     samples_in_xla = backend.choice.name == "xla"
-    sizing = Sizing(config, spec, backend.dtype, memory, favours_latency, companion, samples_in_xla)
+    sizing = Sizing(
+        config, spec, backend.dtype, memory, favours_latency, requirements, samples_in_xla
+    )
     limits = sizing.limits()
     if limits.max_model_len not in (config.max_model_len, spec.max_positions):
         lengths = spec.max_positions, limits.max_model_len
@@ -172,7 +174,7 @@ def start_engine(
         eos_token_ids.add(tokenizer.hugging_face.eos_token_id)
     checkpoint = None if config.load_format == "dummy" else Checkpoint(files.with_weights(), spec)
     reader = checkpoint.read if checkpoint else None
-    intake = Intake(
+    inputs = InputProcessor(
         tokenizer=tokenizer,
         vocab_size=spec.vocab_size,
         max_model_len=limits.max_model_len,
@@ -183,18 +185,18 @@ def start_engine(
         adapters=AdapterLibrary(config, spec, backend.dtype, reader),
     )
 
-    drafter = (companion, recipe.facts if recipe else None)
+    drafter = (requirements, factory.facts if factory else None)
     facts = _device_settings(config), config_json, spec, limits, backend, drafter
     options = gpu_options(backend) if device.platform == "gpu" else None
     executor = Executor(mesh, None if backend.is_interpreted else facts, options)
     decoder = load_decoder(spec, reader, backend.dense, backend.dtype, mesh, config.seed or 0)
     executor.state["weights"], structure = jax.tree.flatten(decoder)
-    model = Model(spec, backend, limits, structure, companion.taps, limits.window_groups)
+    model = Model(spec, backend, limits, structure, requirements.aux_layers, limits.window_groups)
     runner = Runner(
-        executor, model, intake.max_logprobs, config.logprobs_mode == "processed_logprobs"
+        executor, model, inputs.max_logprobs, config.logprobs_mode == "processed_logprobs"
     )
     speculator = (
-        Speculator(speculation, recipe.build(runner), runner) if speculation and recipe else None
+        Speculator(speculation, factory.build(runner), runner) if speculation and factory else None
     )
     pools = ("kv", *(speculator.drafter.cached_pools if speculator else ()))
     offloader = (
@@ -212,7 +214,7 @@ def start_engine(
     )
     engine = Engine(config, limits, runner, tokenizer, speculator, offloader)
     source = Source.of(folder, config_json, checkpoint)
-    return Started(engine, intake, limits, sampling_defaults, config, source)
+    return Started(engine, inputs, limits, sampling_defaults, config, source)
 
 
 def _device_settings(config: EngineConfig) -> dict[str, Any]:

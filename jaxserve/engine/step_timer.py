@@ -17,7 +17,7 @@ class StepTimer:
         self._last_finish, self._num_compiled, self._steps_to_ignore = 0.0, 0, 0
 
     def launched(self, plan: StepPlan, step: LaunchedStep) -> None:
-        self._in_flight.append(Work.of(plan.grants, self._pacer.padded(step.num_tokens)))
+        self._in_flight.append(Work.of(plan.chunks, self._pacer.padded(step.num_tokens)))
         if self._executor.num_compiled != self._num_compiled:
             self._num_compiled = self._executor.num_compiled
             self._steps_to_ignore = len(self._in_flight)

@@ -10,18 +10,18 @@ import jax
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxserve.checks import brief
 from jaxserve.config import EngineConfig
 from jaxserve.engine.adapter_library import NamedAdapter
 from jaxserve.engine.array_adapters import AdapterMaker
 from jaxserve.engine.client import EngineClient, outside_callers_mesh
 from jaxserve.engine.core import Engine
 from jaxserve.errors import RequestError
-from jaxserve.lora_request import LoRARequest
 from jaxserve.models import dense
 from jaxserve.models.new_folder import new_folder
 from jaxserve.models.parameters import Params, as_tensors, check_params
 from jaxserve.models.saving import save_model
+from jaxserve.requests.lora import LoRARequest
+from jaxserve.utils.checks import brief
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class TrainerClient(EngineClient):
 
         def read(engine: Engine) -> Params:
             engine.runner.weights.prepare()  # So that not even the first update compiles.
-            params, mesh = engine.residence.read_weights(), self._callers_mesh
+            params, mesh = engine.sleep_mode.read_weights(), self._callers_mesh
             return jax.tree.map(mesh.adopt, params) if mesh else params
 
         return _wait(self._loop.call(read))
@@ -50,7 +50,7 @@ class TrainerClient(EngineClient):
 
     @property
     def is_sleeping(self) -> bool:
-        return self._engine.residence.sleep_level is not None
+        return self._engine.sleep_mode.sleep_level is not None
 
     def update_weights(self, params: Any, *, mode: Literal["wait", "keep"] = "wait") -> int:
         """Take a tree like `params`, or arrays under Hugging Face's names. Returns its version.
@@ -63,7 +63,7 @@ class TrainerClient(EngineClient):
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(flat)):
             raise RequestError("params", "holds tracers: call update_weights outside jax.jit")
         call: Callable = self._loop.call_when_idle if mode == "wait" else self._loop.call
-        return _wait(call(lambda engine: engine.residence.write_weights(flat)))
+        return _wait(call(lambda engine: engine.sleep_mode.write_weights(flat)))
 
     def update_adapter(self, name: str, params: Any, *, scale: float = 1.0) -> LoRARequest:
         """Make or replace a LoRA adapter, which adds `scale * lora_B @ lora_A` to each matrix."""
@@ -71,7 +71,7 @@ class TrainerClient(EngineClient):
             raise RequestError("name", f"must be a non-empty string, not {brief(name)}")
         with outside_callers_mesh():
             adapter = self._adapter_maker.make(params, scale)
-        self._intake.adapters.named[name] = NamedAdapter(adapter, name)
+        self._inputs.adapters.named[name] = NamedAdapter(adapter, name)
         return LoRARequest(name)
 
     def token_logprobs(self, params: Any, token_ids: Any) -> Array:
@@ -85,12 +85,12 @@ class TrainerClient(EngineClient):
         """Free the KV pool, once idle. Level 1 moves the weights to the host; 2 drops them."""
         if level not in (0, 1, 2):
             raise RequestError("level", f"must be 0, 1 or 2, not {brief(level)}")
-        _wait(self._loop.call_when_idle(lambda engine: engine.residence.sleep(level)))
+        _wait(self._loop.call_when_idle(lambda engine: engine.sleep_mode.sleep(level)))
 
     def wake_up(self) -> None:
         # Asked on the engine's thread, where an interrupted `sleep` may still be running.
-        if _wait(self._loop.call(lambda engine: engine.residence.sleep_level)) is not None:
-            _wait(self._loop.call_when_idle(lambda engine: engine.residence.wake_up()))
+        if _wait(self._loop.call(lambda engine: engine.sleep_mode.sleep_level)) is not None:
+            _wait(self._loop.call_when_idle(lambda engine: engine.sleep_mode.wake_up()))
 
     def warm_up(self) -> None:
         """Compile every step now, and not when its shape is first needed."""
@@ -99,8 +99,8 @@ class TrainerClient(EngineClient):
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
         """Write a new folder that `LLM` and `jaxserve serve` load. It appears all at once."""
         with new_folder(folder) as draft:
-            params = _wait(self._loop.call(lambda e: e.residence.read_weights(jax.device_get)))
-            spec, tokenizer = self._engine.runner.model.spec, self._intake.tokenizer
+            params = _wait(self._loop.call(lambda e: e.sleep_mode.read_weights(jax.device_get)))
+            spec, tokenizer = self._engine.runner.model.spec, self._inputs.tokenizer
             save_model(draft, as_tensors(params, spec), self._started.source, self._spares)
             if tokenizer:
                 tokenizer.hugging_face.save_pretrained(draft)

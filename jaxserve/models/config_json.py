@@ -5,12 +5,12 @@ import math
 from dataclasses import fields
 from typing import Any
 
-from jaxserve.checks import brief, is_integer, is_number
 from jaxserve.errors import StartupError
 from jaxserve.models.family import Family
 from jaxserve.models.overrides import with_one_rope_spelling
 from jaxserve.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from jaxserve.models.spec import Experts, ModelSpec
+from jaxserve.utils.checks import brief, is_integer, is_number
 
 Options = dict[str, Any]
 

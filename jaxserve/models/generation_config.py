@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from jaxserve.checks import brief, is_integer
 from jaxserve.errors import RequestError, StartupError
 from jaxserve.models.files import read_json
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.requests.sampling_params import SamplingParams
+from jaxserve.utils.checks import brief, is_integer
 
 _FILE = "generation_config.json"
 _ARGUMENT_NAMES = {

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from jaxserve.caching.programs import ProgramCache
+from jaxserve.compilation.programs import ProgramCache
 from jaxserve.models import parts
 from jaxserve.models.checkpoint import Reader
 from jaxserve.models.decoder import Decoder
@@ -24,7 +24,7 @@ from jaxserve.models.sharding import partition, spread
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.interface import DenseOps
 from jaxserve.ops.noise import uniform_bits
-from jaxserve.progress import progress_bar
+from jaxserve.utils.progress import progress_bar
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from jaxserve.checks import require_local
 from jaxserve.errors import InputFileError
+from jaxserve.utils.checks import require_local
 
 _DRAFT = ".jaxserve-draft-"
 _CANNOT_SYNC = errno.EINVAL, errno.ENOTSUP, errno.ENOSYS  # As on some network file systems.

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxserve.checks import brief, is_integer
 from jaxserve.errors import StartupError
 from jaxserve.models.files import read_json
+from jaxserve.utils.checks import brief, is_integer
 
 FORMAT_VERSION = 1
 MANIFEST, ARRAYS = "jaxserve.json", "orbax"

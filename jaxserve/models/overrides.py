@@ -6,8 +6,8 @@ transformers 4 keeps RoPE in `rope_theta` and `rope_scaling`, and transformers 5
 
 from typing import Any
 
-from jaxserve.checks import brief
 from jaxserve.errors import StartupError
+from jaxserve.utils.checks import brief
 
 Options = dict[str, Any]
 

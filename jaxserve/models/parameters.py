@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxserve.checks import brief
 from jaxserve.errors import RequestError
 from jaxserve.models.layout import Layout
 from jaxserve.models.spec import ModelSpec, Shapes
+from jaxserve.utils.checks import brief
 
 Params = dict[str, Any]
 Flat = dict[str, Any]

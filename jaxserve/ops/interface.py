@@ -29,7 +29,7 @@ class PageShape(NamedTuple):
 class RaggedBatch(NamedTuple):
     """Which request each token belongs to. Padding requests come last and have no tokens.
 
-    Request i owns queries `query_starts[i]:query_starts[i + 1]`, the last of its `kv_lens[i]`
+    Sequence i owns queries `query_starts[i]:query_starts[i + 1]`, the last of its `kv_lens[i]`
     tokens. Table entries and page slots past that length may hold anything.
     """
 

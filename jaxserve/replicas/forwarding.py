@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from jaxserve.errors import EngineStoppedError
-from jaxserve.replicas.parcel import Parcel
+from jaxserve.replicas.forwarded_request import ForwardedRequest
 from jaxserve.server.disconnect import unless_client_leaves
 from jaxserve.server.encoding import json_response, to_json
 from jaxserve.server.errors import error_body
@@ -17,9 +17,9 @@ _LOST = error_body(EngineStoppedError("the replica that had this request stopped
 
 
 class Forwarded(Response):
-    def __init__(self, engines: DeploymentHandle, parcel: Parcel) -> None:
+    def __init__(self, engines: DeploymentHandle, forwarded: ForwardedRequest) -> None:
         super().__init__()
-        self._engines, self._parcel = engines, parcel
+        self._engines, self._parcel = engines, forwarded
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await unless_client_leaves(self._pass_on(scope, receive, send), receive)

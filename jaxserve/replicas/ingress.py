@@ -14,9 +14,9 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from jaxserve.replicas.forwarded_request import ForwardedRequest, sketch
 from jaxserve.replicas.forwarding import Forwarded
 from jaxserve.replicas.loopback import keep_to_loopback
-from jaxserve.replicas.parcel import Parcel, sketch
 from jaxserve.server.app import guard
 from jaxserve.server.encoding import json_response
 from jaxserve.server.options import ServerOptions
@@ -41,19 +41,23 @@ class Ingress:
 
         @app.get("/metrics")
         async def read_metrics() -> Response:
-            pages = await self._ask_all("read", Parcel("GET", "/metrics", []))
+            pages = await self._ask_all("read", ForwardedRequest("GET", "/metrics", []))
             return Response(_joined(pages), media_type=CONTENT_TYPE_LATEST)
 
         @app.get("/load")
         async def read_load() -> Response:
-            loads = map(json.loads, await self._ask_all("read", Parcel("GET", "/load", [])))
+            loads = map(
+                json.loads, await self._ask_all("read", ForwardedRequest("GET", "/load", []))
+            )
             return json_response({"server_load": sum(load["server_load"] for load in loads)})
 
         if self._options.has_dev_routes:
 
             @app.post("/reset_prefix_cache")
             async def reset_prefix_cache() -> Response:
-                replies = await self._ask_all("read", Parcel("POST", "/reset_prefix_cache", []))
+                replies = await self._ask_all(
+                    "read", ForwardedRequest("POST", "/reset_prefix_cache", [])
+                )
                 return json_response({"success": all(json.loads(r)["success"] for r in replies)})
 
         @app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD"])
@@ -62,8 +66,10 @@ class Ingress:
             # The origin is checked here, and a replica would take it for a stranger's.
             headers = [header for header in http.headers.raw if header[0] != b"origin"]
             prompt = sketch(body) if len(body) <= _MOST_SKETCHED else ""
-            parcel = Parcel(http.method, "/" + http.path_params["path"], headers, body, prompt)
-            return Forwarded(self._engines, parcel)
+            forwarded = ForwardedRequest(
+                http.method, "/" + http.path_params["path"], headers, body, prompt
+            )
+            return Forwarded(self._engines, forwarded)
 
         return app
 

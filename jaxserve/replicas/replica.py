@@ -9,8 +9,8 @@ from starlette.types import Message
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import start_engine
+from jaxserve.replicas.forwarded_request import ForwardedRequest
 from jaxserve.replicas.loopback import keep_to_loopback
-from jaxserve.replicas.parcel import Parcel
 from jaxserve.server.app import create_app
 from jaxserve.server.options import ServerOptions
 from jaxserve.server.serve import Upkeep, open_model
@@ -33,11 +33,11 @@ class Replica:
         if self._model.loop.stopped.done():
             raise self._model.loop.stopped.result()
 
-    async def stream(self, parcel: Parcel) -> AsyncIterator[list[Message]]:
+    async def stream(self, forwarded: ForwardedRequest) -> AsyncIterator[list[Message]]:
         """The reply's ASGI messages. Those that are ready together go together."""
         inbox, outbox = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
-        inbox.put_nowait({"type": "http.request", "body": parcel.body})
-        replying = asyncio.create_task(self._app(parcel.scope(), inbox.get, outbox.put))
+        inbox.put_nowait({"type": "http.request", "body": forwarded.body})
+        replying = asyncio.create_task(self._app(forwarded.scope(), inbox.get, outbox.put))
         replying.add_done_callback(lambda _: outbox.put_nowait(None))
         try:
             while not (replying.done() and outbox.empty()):
@@ -48,6 +48,6 @@ class Replica:
         finally:
             replying.cancel()
 
-    async def read(self, parcel: Parcel) -> bytes:
-        batches = [batch async for batch in self.stream(parcel)]
+    async def read(self, forwarded: ForwardedRequest) -> bytes:
+        batches = [batch async for batch in self.stream(forwarded)]
         return b"".join(message.get("body", b"") for batch in batches for message in batch)

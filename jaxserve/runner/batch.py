@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxserve.config import Limits
+from jaxserve.config.speculative import MOST_DRAFTS
 from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW
-from jaxserve.scheduler import Grant
-from jaxserve.speculative_config import MOST_DRAFTS
+from jaxserve.scheduler import ScheduledChunk
 
-# An id of -c stands for column c of the tokens in the request's row, which the host hasn't seen.
+# An id of -c stands for column c of the tokens in the sequence's row, which the host hasn't seen.
 LAST_TOKEN = 1 - FIRST_DRAFT
 DEVICE_DRAFTS = range(-FIRST_DRAFT, -FIRST_DRAFT - MOST_DRAFTS, -1)
 
@@ -20,19 +20,19 @@ class Batch(NamedTuple):
     """Views of the array, on the host or the device. It has no positions: the rows hold those."""
 
     counts: Any
-    """Live tokens, and live picks."""
+    """Live tokens, and live rows of logits."""
     token_ids: Any
     owners: Any
-    """For each token, its request's index in this batch."""
-    picks: Any
+    """For each token, its sequence's index in this batch."""
+    logit_indices: Any
     """The tokens whose logits are sampled."""
     depths: Any
-    """For each pick, 0 if it is its request's last known token, and n if it is the n-th draft."""
+    """For each of those, 0 if it is its sequence's last known token, and n for the n-th draft."""
     query_starts: Any
     rows: Any
     new_blocks: Any
     new_block_columns: Any
-    """Where in the page table each request's new block goes, or out of range if it has none."""
+    """Where in the page table each sequence's new block goes, or out of range if it has none."""
     window_rows: Any
     window_columns: Any
     window_blocks: Any
@@ -42,9 +42,9 @@ class Batch(NamedTuple):
 class BatchLayout:
     def __init__(self, num_tokens: int, limits: Limits) -> None:
         self._limits, groups = limits, limits.window_groups
-        requests = min(num_tokens, limits.max_num_seqs)
-        columns = requests + num_tokens // limits.block_size if groups else 0
-        lengths = [2, *[num_tokens] * 4, requests + 1, *[requests] * 3]
+        sequences = min(num_tokens, limits.max_num_seqs)
+        columns = sequences + num_tokens // limits.block_size if groups else 0
+        lengths = [2, *[num_tokens] * 4, sequences + 1, *[sequences] * 3]
         lengths += columns, columns, columns * groups
         ends = list(accumulate(lengths))
         self._slices = list(map(slice, [0, *ends], ends))
@@ -55,44 +55,46 @@ class BatchLayout:
     def view(self, packed: Any) -> Batch:
         return Batch._make(packed[part] for part in self._slices)
 
-    def pack(self, grants: Sequence[Grant]) -> np.ndarray:
+    def pack(self, chunks: Sequence[ScheduledChunk]) -> np.ndarray:
         packed = self._idle.copy()
         batch = self.view(packed)
         token_ids: list[int] = []
-        rows, starts, picks = [], [0], []
-        for index, grant in enumerate(grants):
-            request, start, drafts = grant.request, grant.start, grant.drafts
-            known = request.token_ids[start : start + grant.length - len(drafts)]
+        rows, starts, logit_indices = [], [0], []
+        for index, chunk in enumerate(chunks):
+            sequence, start, drafts = chunk.sequence, chunk.start, chunk.drafts
+            known = sequence.token_ids[start : start + chunk.length - len(drafts)]
             token_ids += known or (LAST_TOKEN,)
-            if grant.samples:
-                picks.append(len(token_ids) - 1)
+            if chunk.is_sampled:
+                logit_indices.append(len(token_ids) - 1)
             if drafts:
-                batch.depths[len(picks) : len(picks) + len(drafts)] = range(1, 1 + len(drafts))
-                picks += range(len(token_ids), len(token_ids) + len(drafts))
+                batch.depths[len(logit_indices) : len(logit_indices) + len(drafts)] = range(
+                    1, 1 + len(drafts)
+                )
+                logit_indices += range(len(token_ids), len(token_ids) + len(drafts))
                 token_ids += drafts
-            rows.append(request.row)
+            rows.append(sequence.row)
             starts.append(len(token_ids))
-            if grant.grew:
-                batch.new_blocks[index] = request.blocks[-1]
-                batch.new_block_columns[index] = len(request.blocks) - 1
-        batch.counts[:] = len(token_ids), len(picks)
+            if chunk.grew:
+                batch.new_blocks[index] = sequence.blocks[-1]
+                batch.new_block_columns[index] = len(sequence.blocks) - 1
+        batch.counts[:] = len(token_ids), len(logit_indices)
         batch.token_ids[: len(token_ids)] = token_ids
         batch.owners[: len(token_ids)] = np.repeat(np.arange(len(rows)), np.diff(starts))
-        batch.picks[: len(picks)] = picks
+        batch.logit_indices[: len(logit_indices)] = logit_indices
         batch.query_starts[: len(starts)] = starts
         batch.query_starts[len(starts) :] = len(token_ids)
         batch.rows[: len(rows)] = rows
         if self._limits.window_groups:
-            self._pack_columns(grants, batch)
+            self._pack_columns(chunks, batch)
         return packed
 
-    def _pack_columns(self, grants: Sequence[Grant], batch: Batch) -> None:
-        """As many as each grant can have added. Those that the device has already do no harm."""
+    def _pack_columns(self, chunks: Sequence[ScheduledChunk], batch: Batch) -> None:
+        """As many as each chunk can have added. Those that the device has already do no harm."""
         rows, places, blocks = [], [], list[int]()
-        for grant in grants:
-            columns = grant.request.window_blocks
-            for place in range(len(columns) - self._limits.blocks_for(grant.length), len(columns)):
-                rows.append(grant.request.row)
+        for chunk in chunks:
+            columns = chunk.sequence.window_blocks
+            for place in range(len(columns) - self._limits.blocks_for(chunk.length), len(columns)):
+                rows.append(chunk.sequence.row)
                 places.append(place)
                 blocks.extend(columns[place])
         batch.window_rows[: len(rows)], batch.window_columns[: len(rows)] = rows, places

@@ -16,10 +16,10 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled, Lowered
 
-from jaxserve.caching.programs import ProgramCache
-from jaxserve.container import usable_cores
+from jaxserve.compilation.programs import ProgramCache
 from jaxserve.models.sharding import AXIS, on_each_device
-from jaxserve.progress import progress_bar, progress_line
+from jaxserve.utils.container import usable_cores
+from jaxserve.utils.progress import progress_bar, progress_line
 
 logger = logging.getLogger(__name__)
 

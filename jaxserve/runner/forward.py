@@ -43,27 +43,31 @@ class PagedAttend:
             return attend(queries, kv, self.batch), kv
 
 
-class Trace(NamedTuple):
+class Activations(NamedTuple):
     """What a forward launch leaves on the device for the rest of its step.
 
     It has room for the largest batch, so that no later program depends on the token bucket.
     """
 
     hidden: Array
-    tapped: Array
-    """The inputs of the model's `taps`, side by side."""
+    aux_states: Array
+    """The inputs of the model's `aux_layers`, side by side."""
     token_ids: Array
     rows: Array
     positions: Array
-    picks: Array
+    logit_indices: Array
     depths: Array
-    num_picks: Array
+    num_logits: Array
 
     @staticmethod
-    def blank(model: Model) -> "Trace":
+    def blank(model: Model) -> "Activations":
         size, width = model.limits.max_num_batched_tokens, model.spec.hidden_size
-        states = [jnp.zeros((size, count * width), jnp.float32) for count in (1, len(model.taps))]
-        return Trace._make([*states, *(jnp.zeros(shape, jnp.int32) for shape in (*[size] * 5, ()))])
+        states = [
+            jnp.zeros((size, count * width), jnp.float32) for count in (1, len(model.aux_layers))
+        ]
+        return Activations._make(
+            [*states, *(jnp.zeros(shape, jnp.int32) for shape in (*[size] * 5, ()))]
+        )
 
 
 def forward(
@@ -74,11 +78,11 @@ def forward(
     adapters: Factors,
     kv: list[LayerKV],
     rows: Rows,
-    trace: Trace,
+    activations: Activations,
 ) -> tuple:
     with jax.named_scope("unpack"):
         batch = BatchLayout(size, model.limits).view(packed)
-        live, num_picks = batch.counts
+        live, num_logits = batch.counts
         rows = rows.with_new_blocks(batch.rows, batch.new_block_columns, batch.new_blocks)
         lengths = jnp.diff(batch.query_starts)
         kv_lens = jnp.where(lengths > 0, rows.num_computed[batch.rows] + lengths, 0)
@@ -107,15 +111,22 @@ def forward(
 
     num_computed = rows.num_computed.at[batch.rows].set(kv_lens, mode="drop")
     rows = rows._replace(num_computed=num_computed)
-    tapped = jnp.hstack([hidden[:, :0], *(layer_inputs[layer] for layer in model.taps)])
-    latest = Trace(
-        hidden, tapped, token_ids, token_rows, positions, batch.picks, batch.depths, num_picks
+    aux_states = jnp.hstack([hidden[:, :0], *(layer_inputs[layer] for layer in model.aux_layers)])
+    latest = Activations(
+        hidden,
+        aux_states,
+        token_ids,
+        token_rows,
+        positions,
+        batch.logit_indices,
+        batch.depths,
+        num_logits,
     )
-    return kv, rows, jax.tree.map(_overwrite_start, trace, latest), None
+    return kv, rows, jax.tree.map(_overwrite_start, activations, latest), None
 
 
 def locate_tokens(batch: RaggedBatch, owners: Array, block_size: int) -> tuple[Array, Array]:
-    """Each token's position in its request, and its slot in the KV pool."""
+    """Each token's position in its sequence, and its slot in the KV pool."""
     index = jnp.arange(len(owners), dtype=jnp.int32)
     is_live = index < batch.query_starts[-1]
     positions = jnp.where(is_live, (batch.kv_lens - batch.query_starts[1:])[owners] + index, 0)

@@ -1,4 +1,4 @@
-"""Final hidden states, for the few requests that ask for them."""
+"""Final hidden states, for the few sequences that ask for them."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxserve.runner.executor import Command, Executor, Program
-from jaxserve.runner.forward import Trace
+from jaxserve.runner.forward import Activations
 from jaxserve.runner.model import Model
 from jaxserve.scheduler import StepPlan
 
@@ -18,7 +18,7 @@ class HiddenStates:
         executor.programs["hidden_states"] = Program(
             partial(_normed, model),
             {size: np.zeros(size, np.int32)},
-            reads=("weights", "trace"),
+            reads=("weights", "activations"),
             is_served=False,
         )
 
@@ -26,12 +26,12 @@ class HiddenStates:
         """As `LaunchedStep.hidden_states` has them."""
         tokens: list[int] = []
         end = 0
-        for grant in plan.grants:
-            end += grant.length
-            if grant.request.params.hidden_states and grant.samples:
-                tokens += range(end - 1 - len(grant.drafts), end)
-        for request, _, length, offset in plan.scorings:
-            if request.params.hidden_states:
+        for chunk in plan.chunks:
+            end += chunk.length
+            if chunk.sequence.params.hidden_states and chunk.is_sampled:
+                tokens += range(end - 1 - len(chunk.drafts), end)
+        for sequence, _, length, offset in plan.scorings:
+            if sequence.params.hidden_states:
                 tokens += range(offset, offset + length)
         if not tokens:
             return []
@@ -42,6 +42,8 @@ class HiddenStates:
         ]
 
 
-def _normed(model: Model, size: int, tokens: Array, weights: list[Array], trace: Trace) -> tuple:
-    normed = model.decoder(weights).ends.norm(trace.hidden[tokens], jnp.int32(size))
+def _normed(
+    model: Model, size: int, tokens: Array, weights: list[Array], activations: Activations
+) -> tuple:
+    normed = model.decoder(weights).ends.norm(activations.hidden[tokens], jnp.int32(size))
     return (normed.astype(jnp.float32),)

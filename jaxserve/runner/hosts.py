@@ -8,11 +8,11 @@ from typing import Any
 import jax
 from jax._src import distributed
 
-from jaxserve.checks import brief
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
 from jaxserve.ops.backend import Backend
 from jaxserve.runner.memory import DeviceMemory
+from jaxserve.utils.checks import brief
 from jaxserve.version import VERSION
 
 logger = logging.getLogger(__name__)

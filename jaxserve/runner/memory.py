@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import psutil
 
-from jaxserve.container import memory_limit
 from jaxserve.errors import StartupError
 from jaxserve.ops.cuda_driver import CardMemory, card_memory
+from jaxserve.utils.container import memory_limit
 
 _HEADROOM = 0.02
 _SHARE, _OUR_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION", "_JAXSERVE_MEM_FRACTION"

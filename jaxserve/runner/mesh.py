@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from jaxserve.checks import brief
 from jaxserve.errors import StartupError
 from jaxserve.models.sharding import AXIS
+from jaxserve.utils.checks import brief
 
 
 def mesh_of(devices: Sequence[jax.Device]) -> Mesh:

@@ -22,7 +22,7 @@ class Model:
     backend: Backend
     limits: Limits
     structure: Any
-    taps: tuple[int, ...] = ()
+    aux_layers: tuple[int, ...] = ()
     """The layers whose inputs a drafter reads."""
     window_groups: int = 0
     """A drafter has none: all its layers use the target's first page table."""

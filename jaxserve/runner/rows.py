@@ -1,6 +1,6 @@
-"""Each running request's row of device state, and the programs that set one up.
+"""Each running sequence's row of device state, and the programs that set one up.
 
-A step reads its requests' lengths and last tokens from here. So the host can launch it before it
+A step reads its sequences' lengths and last tokens from here. So the host can launch it before it
 has seen the step before.
 """
 
@@ -51,15 +51,15 @@ def pack_admissions(
     admissions: Sequence[Admission], size: int, limits: Limits
 ) -> tuple[np.ndarray, Rows, Settings]:
     targets, rows = np.full(size, NO_ROW, np.int32), Rows.blank(size, limits)
-    for index, (request, num_computed, _) in enumerate(admissions):
-        assert request.row is not None
-        targets[index] = request.row
-        rows.page_table[index, : len(request.blocks)] = request.blocks
-        rows.num_computed[index], rows.adapter_slots[index] = num_computed, request.adapter_slot
-        for place, column in enumerate(request.window_blocks):
+    for index, (sequence, num_computed, _) in enumerate(admissions):
+        assert sequence.row is not None
+        targets[index] = sequence.row
+        rows.page_table[index, : len(sequence.blocks)] = sequence.blocks
+        rows.num_computed[index], rows.adapter_slots[index] = num_computed, sequence.adapter_slot
+        for place, column in enumerate(sequence.window_blocks):
             if column:
                 rows.window_tables[index, :, place] = column
-    return targets, rows, Settings.of([admission.request for admission in admissions], size)
+    return targets, rows, Settings.of([admission.sequence for admission in admissions], size)
 
 
 def admit(size: int, payload: tuple, rows: Rows, settings: Settings) -> tuple:

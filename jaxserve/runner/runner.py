@@ -15,9 +15,9 @@ from jaxserve.runner.adapters import Adapters
 from jaxserve.runner.batch import BatchLayout
 from jaxserve.runner.buckets import row_buckets, scored_rows, token_buckets
 from jaxserve.runner.executor import Command, Executor, Program
-from jaxserve.runner.forward import Trace, forward
-from jaxserve.runner.guidance import Guidance
+from jaxserve.runner.forward import Activations, forward
 from jaxserve.runner.hidden_states import HiddenStates
+from jaxserve.runner.mask_loader import MaskLoader
 from jaxserve.runner.model import Model
 from jaxserve.runner.results import LaunchedStep
 from jaxserve.runner.sample import sample, score
@@ -25,7 +25,7 @@ from jaxserve.runner.weights import Weights
 from jaxserve.sampling.adjustments import TokenTables
 from jaxserve.sampling.masks import mask_bytes
 from jaxserve.sampling.settings import is_adjusted
-from jaxserve.scheduler import Admission, Request, Scoring, StepPlan
+from jaxserve.scheduler import Admission, Scoring, Sequence, StepPlan
 
 _ADMISSIONS_PER_LAUNCH = 16
 
@@ -39,12 +39,12 @@ class Runner:
         limits, is_cpu = model.limits, executor.is_cpu
         device = is_cpu, model.backend.skips_padding
         self.token_buckets = token_buckets(limits.max_num_batched_tokens, *device)
-        self._pick_buckets = row_buckets(limits.max_picks, *device)
-        self.request_buckets = row_buckets(limits.max_num_seqs, *device)
+        self._logit_buckets = row_buckets(limits.max_logits, *device)
+        self.sequence_buckets = row_buckets(limits.max_num_seqs, *device)
         self._score_size = scored_rows(is_cpu)
         self.layouts = {n: BatchLayout(n, limits) for n in self.token_buckets.sizes}
         executor.programs |= self._programs(max_logprobs, reports_as_sampled)
-        self._guidance = Guidance(executor, model.spec.vocab_size, limits.max_drafts > 0)
+        self._mask_loader = MaskLoader(executor, model.spec.vocab_size, limits.max_drafts > 0)
         self._adapters = Adapters(executor, model)
         self._hidden_states = HiddenStates(executor, model, self._score_size)
         self.weights = Weights(executor, model)
@@ -58,18 +58,18 @@ class Runner:
             self._adapters.load(slot, cast(Adapter, adapter))
         for command in self._admission_commands(plan.admissions):
             execute(command)
-        num_tokens = sum([grant.length for grant in plan.grants])
+        num_tokens = sum([chunk.length for chunk in plan.chunks])
         size = self.token_buckets.fit(num_tokens)
-        samples, sampled = None, [grant for grant in plan.grants if grant.samples]
-        guided = [grant for grant in sampled if grant.request.guide]
-        drafts = self._guidance.read_drafts(guided)
-        execute(Command("forward", size, self.layouts[size].pack(plan.grants)))
-        if guided:
-            self._guidance.load(sampled, self._previous, drafts)
-        if num_picks := sum([1 + len(grant.drafts) for grant in sampled]):
-            samples = execute(Command("sample", self._pick_buckets.fit(num_picks), None))
+        samples, sampled = None, [chunk for chunk in plan.chunks if chunk.is_sampled]
+        constrained = [chunk for chunk in sampled if chunk.sequence.grammar]
+        drafts = self._mask_loader.read_drafts(constrained)
+        execute(Command("forward", size, self.layouts[size].pack(plan.chunks)))
+        if constrained:
+            self._mask_loader.load(sampled, self._previous, drafts)
+        if num_logits := sum([1 + len(chunk.drafts) for chunk in sampled]):
+            samples = execute(Command("sample", self._logit_buckets.fit(num_logits), None))
             samples.copy_to_host_async()
-        scorings = [chunk for scoring in plan.scorings for chunk in self._score(scoring)]
+        scorings = [part for scoring in plan.scorings for part in self._score(scoring)]
         states = self._hidden_states.read(plan)
         self._previous = LaunchedStep(
             start_time, num_tokens, sampled, samples, scorings, states, self.weight_version
@@ -88,21 +88,21 @@ class Runner:
         for start in range(0, len(admissions), size):
             group = admissions[start : start + size]
             yield Command("admit", size, rows.pack_admissions(group, size, self.model.limits))
-        for request, _, blocks in admissions:
-            if is_adjusted(request.params):
-                tables = TokenTables.of(request, self.model.spec.vocab_size)
-                yield Command("load_tables", 1, (np.array(request.row, np.int32), tables))
+        for sequence, _, blocks in admissions:
+            if is_adjusted(sequence.params):
+                tables = TokenTables.of(sequence, self.model.spec.vocab_size)
+                yield Command("load_tables", 1, (np.array(sequence.row, np.int32), tables))
             if blocks:
                 yield Command("copy_block", 1, np.array(blocks, np.int32))
 
-    def _score(self, scoring: Scoring) -> Iterator[tuple[Request, int, Array]]:
-        request, size = scoring.request, self._score_size
-        token_ids = request.token_ids[scoring.start : scoring.start + scoring.length]
+    def _score(self, scoring: Scoring) -> Iterator[tuple[Sequence, int, Array]]:
+        sequence, size = scoring.sequence, self._score_size
+        token_ids = sequence.token_ids[scoring.start : scoring.start + scoring.length]
         for done in range(0, len(token_ids), size):
-            chunk = token_ids[done : done + size]
+            part = token_ids[done : done + size]
             payload = np.zeros(2 + size, np.int32)
-            payload[: 2 + len(chunk)] = scoring.offset + done, len(chunk), *chunk
-            yield request, len(chunk), self.executor.execute(Command("score", size, payload))
+            payload[: 2 + len(part)] = scoring.offset + done, len(part), *part
+            yield sequence, len(part), self.executor.execute(Command("score", size, payload))
 
     def _blank_state(self) -> dict[str, object]:
         model, limits = self.model, self.model.limits
@@ -113,8 +113,8 @@ class Runner:
             "tables": TokenTables.blank(
                 limits.max_num_seqs, model.spec.vocab_size, zeros=jnp.zeros
             ),
-            "masks": jnp.zeros((limits.max_picks, mask_bytes(model.spec.vocab_size)), jnp.uint8),
-            "trace": Trace.blank(model),
+            "masks": jnp.zeros((limits.max_logits, mask_bytes(model.spec.vocab_size)), jnp.uint8),
+            "activations": Activations.blank(model),
         }
 
     def _programs(self, max_logprobs: int, reports_as_sampled: bool) -> dict[str, Program]:
@@ -124,18 +124,18 @@ class Runner:
             "forward": Program(
                 partial(forward, model),
                 reads=("weights", "adapters"),
-                updates=("kv", "rows", "trace"),
+                updates=("kv", "rows", "activations"),
                 idle_payloads={size: layout.pack([]) for size, layout in self.layouts.items()},
             ),
             "sample": Program(
                 partial(sample, model, max_logprobs, reports_as_sampled),
-                reads=("weights", "trace", "settings", "masks"),
+                reads=("weights", "activations", "settings", "masks"),
                 updates=("rows", "tables"),
-                idle_payloads=dict.fromkeys(self._pick_buckets.sizes),
+                idle_payloads=dict.fromkeys(self._logit_buckets.sizes),
             ),
             "score": Program(
                 partial(score, model, max_logprobs),
-                reads=("weights", "trace"),
+                reads=("weights", "activations"),
                 idle_payloads={score_size: np.zeros(2 + score_size, np.int32)},
             ),
             "admit": Program(

@@ -1,11 +1,11 @@
-"""A step's second launch: from the picked hidden states to tokens."""
+"""A step's second launch: from the hidden states at `logit_indices` to tokens."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.ops.acceptance import NO_DRAFT, accepted_lengths
-from jaxserve.runner.forward import Trace
+from jaxserve.runner.forward import Activations
 from jaxserve.runner.model import Model
 from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW, Rows
 from jaxserve.sampling.adjustments import TokenTables, adjust, count_drafts
@@ -16,9 +16,9 @@ from jaxserve.sampling.masks import apply_masks
 from jaxserve.sampling.settings import Settings
 
 REJECTED = -1
-"""The token id of a pick that comes after a wrong draft."""
+"""The token id of a row that comes after a wrong draft."""
 BROKEN = -2
-"""The token id of a pick whose logits are not all finite."""
+"""The token id of a row whose logits are not all finite."""
 
 
 def sample(
@@ -28,25 +28,36 @@ def sample(
     size: int,
     payload: None,
     weights: list[Array],
-    trace: Trace,
+    activations: Activations,
     all_settings: Settings,
     masks: Array,
     rows: Rows,
     tables: TokenTables,
 ) -> tuple:
-    """Draws at every pick, and keeps each request's draws for as long as they equal its drafts.
+    """Draws from each row of logits, and keeps a sequence's draws while they equal its drafts.
 
-    The result has a row for each pick, laid out as `sampling.logprobs` says.
+    The result has a row for each of those, laid out as `sampling.logprobs` says.
     """
-    ops, picks, live = model.backend.choice, trace.picks[:size], trace.num_picks
-    index, inputs, depths = jnp.arange(size), trace.token_ids[picks], trace.depths[:size]
+    ops, logit_indices, live = (
+        model.backend.choice,
+        activations.logit_indices[:size],
+        activations.num_logits,
+    )
+    index, inputs, depths = (
+        jnp.arange(size),
+        activations.token_ids[logit_indices],
+        activations.depths[:size],
+    )
     is_live = index < live
-    row, positions = jnp.where(is_live, trace.rows[picks], NO_ROW), trace.positions[picks] + 1
+    row, positions = (
+        jnp.where(is_live, activations.rows[logit_indices], NO_ROW),
+        activations.positions[logit_indices] + 1,
+    )
     drafts = jnp.roll(jnp.where(depths > 0, inputs, NO_DRAFT), -1)
     settings = jax.tree.map(lambda column: column[row], all_settings)
-    hidden = trace.hidden[picks]
+    hidden = activations.hidden[logit_indices]
     logits = model.decoder(weights).head(hidden, live)
-    is_adjusted = is_live & (settings.is_adjusted | settings.is_guided)
+    is_adjusted = is_live & (settings.is_adjusted | settings.is_constrained)
     wants_logprobs = is_live & settings.wants_logprobs
 
     @jax.named_scope("adjust")
@@ -55,7 +66,7 @@ def sample(
         own_tables = jax.tree.map(lambda table: table[row[group]], tables)
         own_tables = count_drafts(own_tables, group, inputs, depths, model.limits.max_drafts)
         changed = adjust(logits[group], own_tables, own_settings, positions[group])
-        masked = apply_masks(changed, logits[group], masks[group], own_settings.is_guided)
+        masked = apply_masks(changed, logits[group], masks[group], own_settings.is_constrained)
         return masked, own_settings
 
     def draw_adjusted(group: Array, count: Array) -> Array:
@@ -97,10 +108,15 @@ def sample(
 
 
 def score(
-    model: Model, max_logprobs: int, size: int, payload: Array, weights: list[Array], trace: Trace
+    model: Model,
+    max_logprobs: int,
+    size: int,
+    payload: Array,
+    weights: list[Array],
+    activations: Activations,
 ) -> tuple:
     """Logprobs of up to `size` prompt tokens. The payload is (first batch token, count, *ids)."""
     first, live, token_ids = payload[0], payload[1], payload[2:]
-    logits = model.decoder(weights).head(trace.hidden[first + jnp.arange(size)], live)
+    logits = model.decoder(weights).head(activations.hidden[first + jnp.arange(size)], live)
     is_live = jnp.arange(size) < live
     return (pack_scores(model.backend.choice, logits, token_ids, max_logprobs, is_live),)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxserve.config import EngineConfig, Limits
-from jaxserve.container import usable_cores
 from jaxserve.errors import StartupError
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.quantize import kv_dtype
@@ -25,6 +24,7 @@ from jaxserve.runner.footprint import (
 from jaxserve.runner.host_pool import STAGING_BYTES
 from jaxserve.runner.layer_groups import choose_window_groups, group_size
 from jaxserve.runner.memory import OUTSIDE_POOL, DeviceMemory, measure_host
+from jaxserve.utils.container import usable_cores
 
 _GIB = 2**30
 _CPU_POOL_SHARE = 0.1
@@ -32,13 +32,13 @@ _GPU_RESERVE = OUTSIDE_POOL + _GIB // 4  # The rest is for the allocator's gaps.
 _LEAST_STEP_DRAFTS = 384
 
 
-class Companion(NamedTuple):
+class DrafterRequirements(NamedTuple):
     """What a drafter adds to the target's needs."""
 
     num_parameters: int = 0
     spec: ModelSpec | None = None
     """Of its layers, if they keep KV."""
-    taps: tuple[int, ...] = ()
+    aux_layers: tuple[int, ...] = ()
     kv_lookahead: int = 0
 
 
@@ -61,25 +61,25 @@ class Sizing:
     dtype: np.dtype
     memory: DeviceMemory
     favours_latency: bool
-    companion: Companion = Companion()  # noqa: RUF009  It is immutable.
+    requirements: DrafterRequirements = DrafterRequirements()  # noqa: RUF009  It is immutable.
     samples_in_xla: bool = False
 
     @cached_property
     def without_pool(self) -> Limits:
         return _without_pool(
-            self.config, self.spec, self.memory, self.favours_latency, self.companion
+            self.config, self.spec, self.memory, self.favours_latency, self.requirements
         )
 
     @property
     def footprint(self) -> Footprint:
-        spec, dtype, companion = self.spec, self.dtype, self.companion
+        spec, dtype, requirements = self.spec, self.dtype, self.requirements
         budget = self.without_pool.max_num_batched_tokens
         working = activation_bytes(spec, dtype, budget) + self.sampling_reserve
         working += 2 * STAGING_BYTES if self.config.kv_offloading_size else 0
-        tapped = 8 * budget * len(companion.taps) * spec.hidden_size
+        aux_states = 8 * budget * len(requirements.aux_layers) * spec.hidden_size
         return Footprint(
             weights=weight_bytes(spec, dtype),
-            drafter=companion.num_parameters * dtype.itemsize + tapped,
+            drafter=requirements.num_parameters * dtype.itemsize + aux_states,
             adapters=adapter_bytes(self.config, spec, dtype, budget),
             working=working + (0 if self.memory.is_cpu else _GPU_RESERVE),
         )
@@ -87,9 +87,9 @@ class Sizing:
     @property
     def sampling_reserve(self) -> int:
         # Each of these makes up to two more arrays of the logits' size.
-        copiers = self.samples_in_xla, self.spec.num_shards > 1, self.companion.spec is not None
+        copiers = self.samples_in_xla, self.spec.num_shards > 1, self.requirements.spec is not None
         limits = self.without_pool
-        rows = max(limits.max_picks, scored_rows(self.memory.is_cpu))
+        rows = max(limits.max_logits, scored_rows(self.memory.is_cpu))
         vocab_size, num_top = self.spec.vocab_size, self.config.max_logprobs
         usual = sampling_bytes(vocab_size, limits.max_num_seqs, rows, 1 + 2 * sum(copiers))
         return usual + rows * more_logprobs_bytes(vocab_size, num_top)
@@ -113,7 +113,7 @@ class Sizing:
 
     def token_bytes(self, num_layers: int) -> int:
         """A token's KV in that many of the target's layers, and in all the drafter's."""
-        stored, drafter = kv_dtype(self.config.kv_cache_dtype) or self.dtype, self.companion.spec
+        stored, drafter = kv_dtype(self.config.kv_cache_dtype) or self.dtype, self.requirements.spec
         drafted = drafter.num_layers * layer_kv_bytes(drafter, stored) if drafter else 0
         return num_layers * layer_kv_bytes(self.spec, stored) + drafted
 
@@ -139,7 +139,7 @@ def _without_pool(
     spec: ModelSpec,
     memory: DeviceMemory,
     favours_latency: bool,
-    companion: Companion,
+    requirements: DrafterRequirements,
 ) -> Limits:
     length = max(config.max_model_len or 0, 0) or spec.max_positions
     if length > spec.max_positions:
@@ -161,7 +161,7 @@ def _without_pool(
         num_blocks=0,
         max_drafts=max_drafts,
         max_step_drafts=min(num_seqs * max_drafts, max(num_seqs, _LEAST_STEP_DRAFTS)),
-        kv_lookahead=companion.kv_lookahead,
+        kv_lookahead=requirements.kv_lookahead,
         window_groups=choose_window_groups(spec, length),
         window=spec.window or 0,
         adapter_slots=config.max_loras if config.enable_lora else 0,

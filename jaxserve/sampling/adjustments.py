@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.sampling.settings import Settings
-from jaxserve.sampling_params import SamplingParams
-from jaxserve.scheduler import Request
+from jaxserve.scheduler import Sequence
 
 _IS_STOP, _IN_PROMPT, _ONE_OUTPUT = 1, 2, 4
 
 
 class TokenLists(NamedTuple):
-    """A request's lists as arrays, made once and off the step loop."""
+    """A sequence's lists as arrays, made once and off the step loop."""
 
     allowed: np.ndarray
     biased: np.ndarray
@@ -34,7 +34,7 @@ class TokenLists(NamedTuple):
 
 
 class TokenTables(NamedTuple):
-    """Each field ends in a vocabulary axis, so that no list in a request has a length limit."""
+    """Each field ends in a vocabulary axis, so that no list in a sequence has a length limit."""
 
     bias: Any
     """-inf where a token isn't allowed."""
@@ -46,16 +46,16 @@ class TokenTables(NamedTuple):
         return TokenTables(zeros(shape, np.float32), zeros(shape, np.int32))
 
     @staticmethod
-    def of(request: Request, vocab_size: int) -> "TokenTables":
-        lists: TokenLists = request.token_lists
+    def of(sequence: Sequence, vocab_size: int) -> "TokenTables":
+        lists: TokenLists = sequence.token_lists
         tables = TokenTables.blank(vocab_size)
         if len(lists.allowed):
             tables.bias[:] = -np.inf
             tables.bias[lists.allowed] = 0
         tables.bias[lists.biased] += lists.biases
         tables.usage[lists.stops] |= _IS_STOP
-        tables.usage[request.token_ids[: request.prompt_len]] |= _IN_PROMPT
-        np.add.at(tables.usage, request.token_ids[request.prompt_len :], _ONE_OUTPUT)
+        tables.usage[sequence.token_ids[: sequence.prompt_len]] |= _IN_PROMPT
+        np.add.at(tables.usage, sequence.token_ids[sequence.prompt_len :], _ONE_OUTPUT)
         return tables
 
     def with_outputs(self, rows: Array, token_ids: Array, is_counted: Array) -> "TokenTables":
@@ -64,17 +64,19 @@ class TokenTables(NamedTuple):
 
 
 def count_drafts(
-    tables: TokenTables, picks: Array, inputs: Array, depths: Array, most: int
+    tables: TokenTables, logit_indices: Array, inputs: Array, depths: Array, most: int
 ) -> TokenTables:
-    """A pick's token follows the drafts before it, so its penalties count those as output.
+    """A row's token follows the drafts before it, so its penalties count those as output.
 
-    `tables` has a row for each of `picks`, which index `inputs` and `depths`.
+    `tables` has a row for each of `logit_indices`, which index `inputs` and `depths`.
     """
     if most == 0:
         return tables
     back = jnp.arange(most)[None]
-    earlier = inputs[jnp.maximum(picks[:, None] - back, 0)]
-    return tables.with_outputs(jnp.arange(len(picks))[:, None], earlier, back < depths[picks, None])
+    earlier = inputs[jnp.maximum(logit_indices[:, None] - back, 0)]
+    return tables.with_outputs(
+        jnp.arange(len(logit_indices))[:, None], earlier, back < depths[logit_indices, None]
+    )
 
 
 def adjust(logits: Array, tables: TokenTables, settings: Settings, positions: Array) -> Array:

@@ -1,19 +1,19 @@
 """`SamplingParams` as arrays, so that any mix of options runs in one compiled program."""
 
-from collections.abc import Sequence
+from collections import abc
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxserve.sampling_params import SamplingParams
-from jaxserve.scheduler import Request
+from jaxserve.requests.sampling_params import SamplingParams
+from jaxserve.scheduler import Sequence
 
 _GREEDY_BELOW = 1e-5
 _HUGE = 1e30  # Beyond this, float32 arithmetic on logits would overflow.
 
 
 class Settings(NamedTuple):
-    """Each field has one entry for each request."""
+    """Each field has one entry for each sequence."""
 
     temperature: Any
     min_p: Any
@@ -25,7 +25,7 @@ class Settings(NamedTuple):
     min_len: Any
     """No stop id is drawn for a position before this one."""
     is_adjusted: Any
-    is_guided: Any
+    is_constrained: Any
     wants_logprobs: Any
     seed: Any
 
@@ -37,24 +37,24 @@ class Settings(NamedTuple):
         return Settings._make([*columns, np.zeros((count, 2), np.uint32)])
 
     @staticmethod
-    def of(requests: Sequence[Request], padded_count: int) -> "Settings":
+    def of(sequences: abc.Sequence[Sequence], padded_count: int) -> "Settings":
         table = Settings.blank(padded_count)
-        for index, request in enumerate(requests):
-            for column, value in zip(table, _settings_of(request), strict=True):
+        for index, sequence in enumerate(sequences):
+            for column, value in zip(table, _settings_of(sequence), strict=True):
                 column[index] = value
         return table
 
 
 def is_adjusted(params: SamplingParams) -> bool:
-    """Whether the request needs per-token tables: see `adjustments`."""
+    """Whether the sequence needs per-token tables: see `adjustments`."""
     has_penalty = (
         params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
     )
     return bool(has_penalty or params.logit_bias or params.allowed_token_ids or params.min_tokens)
 
 
-def _settings_of(request: Request) -> Settings:
-    params = request.params
+def _settings_of(sequence: Sequence) -> Settings:
+    params = sequence.params
     return Settings(
         temperature=0 if params.temperature < _GREEDY_BELOW else min(params.temperature, _HUGE),
         min_p=params.min_p,
@@ -63,9 +63,9 @@ def _settings_of(request: Request) -> Settings:
         repetition_penalty=min(max(params.repetition_penalty, 1 / _HUGE), _HUGE),
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
-        min_len=request.prompt_len + params.min_tokens,
+        min_len=sequence.prompt_len + params.min_tokens,
         is_adjusted=is_adjusted(params),
-        is_guided=request.guide is not None,
+        is_constrained=sequence.grammar is not None,
         wants_logprobs=params.logprobs is not None,
-        seed=divmod(request.seed, 2**32),
+        seed=divmod(sequence.seed, 2**32),
     )

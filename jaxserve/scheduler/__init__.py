@@ -1,18 +1,18 @@
 """Decides what each step computes. Plain Python: it never sees an array."""
 
-from jaxserve.scheduler.drafts import Offers
-from jaxserve.scheduler.plan import Admission, Grant, Restore, Scoring, StepPlan
-from jaxserve.scheduler.request import FinishReason, Request
+from jaxserve.scheduler.drafts import DraftTokens
+from jaxserve.scheduler.plan import Admission, Restore, ScheduledChunk, Scoring, StepPlan
 from jaxserve.scheduler.scheduler import Scheduler
+from jaxserve.scheduler.sequence import FinishReason, Sequence
 
 __all__ = [
     "Admission",
+    "DraftTokens",
     "FinishReason",
-    "Grant",
-    "Offers",
-    "Request",
     "Restore",
+    "ScheduledChunk",
     "Scheduler",
     "Scoring",
+    "Sequence",
     "StepPlan",
 ]

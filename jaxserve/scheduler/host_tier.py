@@ -1,7 +1,7 @@
 """A second tier of the prefix cache: which evicted blocks the host keeps, and their way back.
 
-A request with a hit here waits aside while its blocks are restored. They then rejoin the pool's
-cache, and the request is admitted like any other.
+A sequence with a hit here waits aside while its blocks are restored. They then rejoin the pool's
+cache, and the sequence is admitted like any other.
 """
 
 from collections import OrderedDict
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from jaxserve.scheduler.block_pool import BlockPool
 from jaxserve.scheduler.plan import Restore
-from jaxserve.scheduler.request import Request
+from jaxserve.scheduler.sequence import Sequence
 from jaxserve.scheduler.waiting_queue import WaitingQueue
 
 
@@ -31,10 +31,10 @@ class HostTier:
         """Whether either tier has it."""
         return name in self._pool.names or name in self._slots or name in self._loading
 
-    def restore(self, request: Request, names: list[bytes], num_blocks: int) -> bool:
-        """Park the request until the pool has all of `names`. False if there is no room.
+    def restore(self, sequence: Sequence, names: list[bytes], num_blocks: int) -> bool:
+        """Park the sequence until the pool has all of `names`. False if there is no room.
 
-        The restore holds `num_blocks`, all that the request will need, so that others can't
+        The restore holds `num_blocks`, all that the sequence will need, so that others can't
         take its place meanwhile.
         """
         missing = [name for name in names if name not in self._pool.names]
@@ -50,8 +50,8 @@ class HostTier:
             self._loading |= dict.fromkeys(missing, restore)
             self._begun.append(restore)
             self.restores.append(restore)
-        restore.requests.append(request)
-        self._waiting.park(request)
+        restore.sequences.append(sequence)
+        self._waiting.park(sequence)
         return True
 
     def finish_restores(self) -> None:
@@ -65,7 +65,7 @@ class HostTier:
                 else:
                     self._free_slots.append(slot)
             self._pool.release(restore.held)
-            self._waiting.unpark(restore.requests)
+            self._waiting.unpark(restore.sequences)
 
     def take_transfers(self) -> tuple[dict[int, int], list[Restore]]:
         """The blocks to save, by slot, and the restores to begin."""

@@ -1,11 +1,11 @@
 """Sizes each step's prefill to hold running streams to a gap, and shares it among the prompts."""
 
 import math
-from collections.abc import Sequence
+from collections import abc
 from typing import NamedTuple
 
 from jaxserve.config import Limits
-from jaxserve.scheduler.request import Request
+from jaxserve.scheduler.sequence import Sequence
 from jaxserve.scheduler.step_cost import StepCost, Work
 
 _AIM = 0.95  # Of the target, since steps vary.
@@ -13,19 +13,21 @@ _LEAST_SHARE = 0.1  # Of a step whose decodes alone overrun the target, so that 
 _OLDEST_SHARE = 0.25
 _FIRST_TRY = 16  # Tokens. A step is at most this and twice the largest that has been timed.
 
-Quotas = dict[Request, int]
+Quotas = dict[Sequence, int]
 """The most tokens that each prompt may compute in a step."""
 
 
 class Prefill(NamedTuple):
-    request: Request
+    sequence: Sequence
     start: int
     length: int
     """What is left of it."""
 
 
 class Pacer:
-    def __init__(self, target_seconds: float, limits: Limits, padded_sizes: Sequence[int]) -> None:
+    def __init__(
+        self, target_seconds: float, limits: Limits, padded_sizes: abc.Sequence[int]
+    ) -> None:
         """`padded_sizes` are the token buckets, on a device where padding takes time."""
         self._target, self._limits, self._sizes = target_seconds, limits, padded_sizes
         self.cost = StepCost()
@@ -52,19 +54,19 @@ class Pacer:
         return quotas
 
     def _deal(self, prefills: list[Prefill], tokens: int, seconds: float) -> Quotas:
-        oldest = min(prefills, key=lambda prefill: prefill.request.rank)
-        shortest_first = sorted(prefills, key=lambda p: (p.request.rank.priority, p.length))
+        oldest = min(prefills, key=lambda prefill: prefill.sequence.rank)
+        shortest_first = sorted(prefills, key=lambda p: (p.sequence.rank.priority, p.length))
         quotas: Quotas = {}
-        for (request, start, length), part in [
+        for (sequence, start, length), part in [
             (oldest, _OLDEST_SHARE),
             *((prefill, 1) for prefill in shortest_first),
         ]:
-            had = quotas.get(request, 0)
+            had = quotas.get(sequence, 0)
             most = min(length - had, math.ceil(part * tokens))
             count = self._affordable(start + had, most, part * seconds)
             count = max(count, min(most, 1)) if part < 1 else count
             if count:
-                quotas[request] = had + count
+                quotas[sequence] = had + count
                 tokens, seconds = tokens - count, seconds - self._seconds(start + had, count)
         return quotas
 
@@ -81,7 +83,7 @@ class Pacer:
         return count * (rates.tokens + rates.prefill_pairs * (start + count / 2))
 
     def _spent(self, quotas: Quotas, prefills: list[Prefill]) -> float:
-        return sum(self._seconds(p.start, quotas.get(p.request, 0)) for p in prefills)
+        return sum(self._seconds(p.start, quotas.get(p.sequence, 0)) for p in prefills)
 
     def _overruns(self, num_tokens: float, seconds_left: float) -> bool:
         """Whether the padding of its bucket would take more than that."""

@@ -4,48 +4,48 @@ from collections.abc import Collection, Iterable, Iterator
 
 from jaxserve.config import Limits
 from jaxserve.scheduler.blocks import Blocks
-from jaxserve.scheduler.drafts import Offers
+from jaxserve.scheduler.drafts import DraftTokens
 from jaxserve.scheduler.pacer import Pacer, Prefill, Quotas
-from jaxserve.scheduler.request import Request
+from jaxserve.scheduler.sequence import Sequence
 from jaxserve.scheduler.step_cost import Work
 from jaxserve.scheduler.waiting_queue import WaitingQueue
 
 MOST_CONSIDERED = 32
-"""Of the waiting requests."""
+"""Of the waiting sequences."""
 
 
 def choose_quotas(
     pacer: Pacer,
-    running: Collection[Request],
+    running: Collection[Sequence],
     waiting: WaitingQueue,
-    offers: Offers,
+    draft_tokens: DraftTokens,
     blocks: Blocks,
     limits: Limits,
 ) -> Quotas:
-    decoding = [request for request in running if request.is_decoding]
-    tokens = len(decoding) + sum(map(len, offers.values()))
+    decoding = [sequence for sequence in running if sequence.is_decoding]
+    tokens = len(decoding) + sum(map(len, draft_tokens.values()))
     tokens = max(min(tokens, limits.max_num_batched_tokens - 1), len(decoding))
-    decodes = Work(tokens, 1, sum([request.num_computed for request in decoding]), 0)
-    begun = [request for request in running if not request.is_decoding]
+    decodes = Work(tokens, 1, sum([sequence.num_computed for sequence in decoding]), 0)
+    begun = [sequence for sequence in running if not sequence.is_decoding]
     prefills = [Prefill(r, r.num_computed, r.gap(r.num_computed)) for r in begun]
     queued = waiting.first(min(limits.max_num_seqs - len(running), MOST_CONSIDERED))
     quotas = pacer.share(decodes, [*prefills, *_admissible(queued, blocks, limits)])
     if begun:  # An admission may yet fail, and the step must not be empty then.
-        quotas.setdefault(min(begun, key=lambda request: request.rank), 1)
+        quotas.setdefault(min(begun, key=lambda sequence: sequence.rank), 1)
     return quotas
 
 
-def _admissible(queued: Iterable[Request], blocks: Blocks, limits: Limits) -> Iterator[Prefill]:
+def _admissible(queued: Iterable[Sequence], blocks: Blocks, limits: Limits) -> Iterator[Prefill]:
     """Those for which there is room, even once the ones before them have theirs."""
     needed, shared = 0, set[int]()
-    for request in queued:
-        if sibling := request.running_sibling():
-            if (start := request.max_reusable) > sibling.num_computed:
+    for sequence in queued:
+        if sibling := sequence.running_sibling():
+            if (start := sequence.max_reusable) > sibling.num_computed:
                 continue
         else:
-            start = blocks.cache.hit_length(request, blocks.host) * limits.block_size
-        shared.update(own := blocks.best_prefix(request, sibling).all_blocks)
-        needed += limits.blocks_at_peak(len(request.token_ids)) - len(own)
+            start = blocks.cache.hit_length(sequence, blocks.host) * limits.block_size
+        shared.update(own := blocks.best_prefix(sequence, sibling).all_blocks)
+        needed += limits.blocks_at_peak(len(sequence.token_ids)) - len(own)
         if not blocks.pool.can_allocate(needed, sharing=list(shared)):
             return
-        yield Prefill(request, start, request.gap(start))
+        yield Prefill(sequence, start, sequence.gap(start))

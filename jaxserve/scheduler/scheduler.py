@@ -1,17 +1,17 @@
 """Spends one token budget a step, on prefill and decode alike."""
 
 import itertools
-from collections.abc import Sequence
+from collections import abc
 
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.scheduler.adapter_slots import AdapterSlots
 from jaxserve.scheduler.blocks import Blocks
-from jaxserve.scheduler.drafts import Offers, add_drafts
+from jaxserve.scheduler.drafts import DraftTokens, add_drafts
 from jaxserve.scheduler.pacer import Pacer, Quotas
-from jaxserve.scheduler.plan import Admission, Grant, Scoring, StepPlan
+from jaxserve.scheduler.plan import Admission, ScheduledChunk, Scoring, StepPlan
 from jaxserve.scheduler.prefix_cache import Prefix
 from jaxserve.scheduler.quotas import MOST_CONSIDERED, choose_quotas
-from jaxserve.scheduler.request import FinishReason, Rank, Request
+from jaxserve.scheduler.sequence import FinishReason, Rank, Sequence
 from jaxserve.scheduler.waiting_queue import WaitingQueue
 
 _SAMPLES_PER_TURN = 8
@@ -20,7 +20,7 @@ _SAMPLES_PER_TURN = 8
 class Scheduler:
     """`schedule` may run one step ahead of `commit`.
 
-    The pool holds any one request whole, and the best-ranked running request is never preempted,
+    The pool holds any one sequence whole, and the best-ranked running sequence is never preempted,
     so it always advances: there is no livelock.
     """
 
@@ -28,7 +28,7 @@ class Scheduler:
         self._pacer = pacer
         self._config = config
         self._limits = limits
-        self._max_grant = config.long_prefill_token_threshold or limits.max_num_batched_tokens
+        self._max_chunk = config.long_prefill_token_threshold or limits.max_num_batched_tokens
         self._arrivals = itertools.count()
         self._turn = 0  # The latest that has been admitted.
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
@@ -36,224 +36,232 @@ class Scheduler:
         self.blocks = Blocks(limits, config.enable_prefix_caching, self.waiting)
         self.pool, self.cache = self.blocks.pool, self.blocks.cache
         self._adapters = AdapterSlots(limits.adapter_slots, self.waiting)
-        self.running: dict[Request, None] = {}  # An ordered set.
+        self.running: dict[Sequence, None] = {}  # An ordered set.
         self.num_preemptions = 0
-        self._held: set[Request] | None = None
+        self._held: set[Sequence] | None = None
 
     @property
     def has_work(self) -> bool:
         num_unheld = len(self.waiting) - len(self._held or ())
         return bool(self.running or num_unheld or self.blocks.host.restores)
 
-    def add(self, request: Request, is_retry: bool = False, place: int = 0) -> None:
+    def add(self, sequence: Sequence, is_retry: bool = False, place: int = 0) -> None:
         """`place` is its index among the samples that a caller submitted together."""
-        priority = request.priority if self._config.scheduling_policy == "priority" else 0
+        priority = sequence.priority if self._config.scheduling_policy == "priority" else 0
         turn = self._turn + 1 + place // _SAMPLES_PER_TURN
-        request.rank = Rank(priority, turn, next(self._arrivals))
+        sequence.rank = Rank(priority, turn, next(self._arrivals))
         if self._held is None or is_retry:
-            self.waiting.push(request)
+            self.waiting.push(sequence)
         else:
-            self._held.add(request)
-            self.waiting.park(request)
+            self._held.add(sequence)
+            self.waiting.park(sequence)
 
     def hold(self) -> None:
-        """New requests wait from now until `resume`. Those that came before go on."""
+        """New sequences wait from now until `resume`. Those that came before go on."""
         self._held = self._held or set()
 
     def resume(self) -> None:
         self.waiting.unpark(self._held or ())
         self._held = None
 
-    def schedule(self, offers: Offers | None = None) -> StepPlan:
+    def schedule(self, draft_tokens: DraftTokens | None = None) -> StepPlan:
         preemptions_before = self.num_preemptions
         self.blocks.host.finish_restores()
         self._adapters.review()
         quotas = None
         if self._pacer:
             queues = self.running, self.waiting
-            quotas = choose_quotas(self._pacer, *queues, offers or {}, self.blocks, self._limits)
-        grants = self._continue_running(quotas)
-        if offers:
-            add_drafts(grants, offers, self._max_grant, self._limits, self.blocks)
+            quotas = choose_quotas(
+                self._pacer, *queues, draft_tokens or {}, self.blocks, self._limits
+            )
+        chunks = self._continue_running(quotas)
+        if draft_tokens:
+            add_drafts(chunks, draft_tokens, self._max_chunk, self._limits, self.blocks)
         budget = self._limits.max_num_batched_tokens
-        for grant in grants:
-            budget -= grant.length
-            self._advance(grant)
+        for chunk in chunks:
+            budget -= chunk.length
+            self._advance(chunk)
         # After a preemption the pool is full, and the victim's last token may still be in flight.
         admissions = []
         if self.num_preemptions == preemptions_before:
-            admissions = self._admit_waiting(budget, grants, quotas)
+            admissions = self._admit_waiting(budget, chunks, quotas)
         loads, transfers = self._adapters.take_loads(), self.blocks.host.take_transfers()
-        return StepPlan(admissions, grants, _take_scorings(grants), loads, *transfers)
+        return StepPlan(admissions, chunks, _take_scorings(chunks), loads, *transfers)
 
-    def commit(self, grant: Grant, token_ids: Sequence[int]) -> None:
-        """Take the tokens that a step sampled for a request that hasn't finished."""
-        request, most = grant.request, 1 + len(grant.drafts)
-        request.num_pending -= most
-        if request.row is not None:  # The slots of rejected drafts will be written again.
-            request.num_computed -= most - len(token_ids)
+    def commit(self, chunk: ScheduledChunk, token_ids: abc.Sequence[int]) -> None:
+        """Take the tokens that a step sampled for a sequence that hasn't finished."""
+        sequence, most = chunk.sequence, 1 + len(chunk.drafts)
+        sequence.num_pending -= most
+        if sequence.row is not None:  # The slots of rejected drafts will be written again.
+            sequence.num_computed -= most - len(token_ids)
         for token_id in token_ids:
-            if reason := request.append(token_id):
-                return self.finish(request, reason)
-        self.cache.publish(request)
+            if reason := sequence.append(token_id):
+                return self.finish(sequence, reason)
+        self.cache.publish(sequence)
 
-    def finish(self, request: Request, reason: FinishReason) -> None:
+    def finish(self, sequence: Sequence, reason: FinishReason) -> None:
         """Safe while a step is in flight: later steps reuse its row and blocks only after it."""
-        request.finish_reason = reason
-        if request.row is None:
-            self.waiting.remove(request)
-            self._adapters.forget(request)
+        sequence.finish_reason = reason
+        if sequence.row is None:
+            self.waiting.remove(sequence)
+            self._adapters.forget(sequence)
             if self._held:
-                self._held.discard(request)
+                self._held.discard(sequence)
         else:
-            self._evict(request)
+            self._evict(sequence)
         if reason == "error":  # A NaN reaches back through its chunk, so no block of it is safe.
-            self.blocks.forget(request)
+            self.blocks.forget(sequence)
 
     def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix, unless a request is running."""
+        """Forget every cached prefix, unless a sequence is running."""
         if not self.running:
             self.blocks.forget_all()
         return not self.running
 
     def outdate_kv(self) -> None:
-        """The weights have changed. Running requests keep their KV, but only for themselves."""
+        """The weights have changed. Running sequences keep their KV, but only for themselves."""
         self.blocks.forget_all()
-        for request in self.running:
-            request.has_stale_kv = True
+        for sequence in self.running:
+            sequence.has_stale_kv = True
 
     def check(self) -> None:
         self.blocks.check(self.running)
-        rows = [request.row for request in self.running] + list(self._free_rows)
+        rows = [sequence.row for sequence in self.running] + list(self._free_rows)
         assert len(rows) == len(set(rows)) == self._limits.max_num_seqs
 
-    def _continue_running(self, quotas: Quotas | None) -> list[Grant]:
+    def _continue_running(self, quotas: Quotas | None) -> list[ScheduledChunk]:
         budget, block_size = self._limits.max_num_batched_tokens, self._limits.block_size
-        grants: dict[Request, Grant] = {}
+        chunks: dict[Sequence, ScheduledChunk] = {}
         windows = self.blocks.windows
-        for request in list(self.running):
-            start, num_known = request.num_computed, len(request.token_ids) + request.num_pending
-            ends_in_flight = request.num_pending and num_known >= request.max_len
-            if ends_in_flight or request.row is None:
+        for sequence in list(self.running):
+            start, num_known = sequence.num_computed, len(sequence.token_ids) + sequence.num_pending
+            ends_in_flight = sequence.num_pending and num_known >= sequence.max_len
+            if ends_in_flight or sequence.row is None:
                 continue
-            length = 1 if request.is_decoding else min(request.gap(start), self._max_grant, budget)
-            if quotas is not None and not request.is_decoding:
-                length = min(length, quotas.get(request, 0))
+            length = (
+                1 if sequence.is_decoding else min(sequence.gap(start), self._max_chunk, budget)
+            )
+            if quotas is not None and not sequence.is_decoding:
+                length = min(length, quotas.get(sequence, 0))
             if not 0 < length <= budget:
                 continue
             # Admission reserved blocks for all the tokens known then, so one more always suffices.
-            grows = start + length > len(request.blocks) * block_size
+            grows = start + length > len(sequence.blocks) * block_size
             needed = int(grows)
             if windows.groups:
-                windows.expire(request)
-                needed += windows.lacking(request, start + length)
-            while needed and request.row is not None and not self.pool.can_allocate(needed):
-                if refund := grants.pop(self._preempt_worst(), None):
+                windows.expire(sequence)
+                needed += windows.lacking(sequence, start + length)
+            while needed and sequence.row is not None and not self.pool.can_allocate(needed):
+                if refund := chunks.pop(self._preempt_worst(), None):
                     budget += refund.length
-            if request.row is not None:
+            if sequence.row is not None:
                 if needed:
-                    request.blocks += self.pool.allocate(grows)
-                    windows.cover(request, start + length)
-                grants[request] = Grant(request, start, length, start + length == num_known, grows)
+                    sequence.blocks += self.pool.allocate(grows)
+                    windows.cover(sequence, start + length)
+                chunks[sequence] = ScheduledChunk(
+                    sequence, start, length, start + length == num_known, grows
+                )
                 budget -= length
-        return list(grants.values())
+        return list(chunks.values())
 
     def _admit_waiting(
-        self, budget: int, grants: list[Grant], quotas: Quotas | None
+        self, budget: int, chunks: list[ScheduledChunk], quotas: Quotas | None
     ) -> list[Admission]:
-        """Admit in order of rank, appending to `grants`, until a request doesn't fit."""
+        """Admit in order of rank, appending to `chunks`, until a sequence doesn't fit."""
         block_size, host = self._limits.block_size, self.blocks.host
         admissions: list[Admission] = []
-        passed_over: list[Request] = []
-        granted_from = {grant.request: grant.start for grant in grants} if self.waiting else {}
+        passed_over: list[Sequence] = []
+        chunk_starts = {chunk.sequence: chunk.start for chunk in chunks} if self.waiting else {}
         while self.waiting.can_pop and budget and len(self._free_rows) > len(host.restores):
             if quotas is not None and len(passed_over) >= MOST_CONSIDERED:
                 break
-            request = self.waiting.pop()
-            if not (most := budget if quotas is None else min(budget, quotas.get(request, 0))):
-                passed_over.append(request)
+            sequence = self.waiting.pop()
+            if not (most := budget if quotas is None else min(budget, quotas.get(sequence, 0))):
+                passed_over.append(sequence)
                 continue
-            if not self._adapters.has_room(request):
-                self._adapters.park(request, next(self._arrivals))
+            if not self._adapters.has_room(sequence):
+                self._adapters.park(sequence, next(self._arrivals))
                 continue
-            sibling = request.running_sibling()
-            if sibling and granted_from.get(sibling, sibling.num_computed) < request.max_reusable:
-                passed_over.append(request)  # Its prompt is being computed for it.
+            sibling = sequence.running_sibling()
+            if sibling and chunk_starts.get(sibling, sibling.num_computed) < sequence.max_reusable:
+                passed_over.append(sequence)  # Its prompt is being computed for it.
                 continue
-            prefix = self.blocks.best_prefix(request, sibling)
-            if not sibling and self.blocks.restore(request, prefix):
+            prefix = self.blocks.best_prefix(sequence, sibling)
+            if not sibling and self.blocks.restore(sequence, prefix):
                 continue
-            admission = self._admit(request, prefix, sibling, budget)
+            admission = self._admit(sequence, prefix, sibling, budget)
             if admission is None:
-                passed_over.append(request)
+                passed_over.append(sequence)
                 break
-            start, num_known = admission.num_computed, len(request.token_ids)
-            length = min(request.gap(start), self._max_grant, most)
-            grant = Grant(request, start, length, start + length == num_known, grew=False)
-            self.blocks.windows.cover(request, start + length)
-            self._advance(grant)
+            start, num_known = admission.num_computed, len(sequence.token_ids)
+            length = min(sequence.gap(start), self._max_chunk, most)
+            chunk = ScheduledChunk(sequence, start, length, start + length == num_known, grew=False)
+            self.blocks.windows.cover(sequence, start + length)
+            self._advance(chunk)
             admissions.append(admission)
-            grants.append(grant)
+            chunks.append(chunk)
             # Its hits may be filled in this very step: they can be shared, but not yet copied.
-            granted_from[request] = min(start, (request.prompt_len - 1) // block_size * block_size)
+            chunk_starts[sequence] = min(
+                start, (sequence.prompt_len - 1) // block_size * block_size
+            )
             budget -= length
-        for request in passed_over:
-            self.waiting.push(request)
+        for sequence in passed_over:
+            self.waiting.push(sequence)
         return admissions
 
     def _admit(
-        self, request: Request, prefix: Prefix, sibling: Request | None, budget: int
+        self, sequence: Sequence, prefix: Prefix, sibling: Sequence | None, budget: int
     ) -> Admission | None:
-        num_tokens, num_reused = len(request.token_ids), prefix.num_tokens
+        num_tokens, num_reused = len(sequence.token_ids), prefix.num_tokens
         fits_budget = self._config.enable_chunked_prefill or num_tokens - num_reused <= budget
-        if not (fits_budget and self.blocks.take(request, prefix)):
+        if not (fits_budget and self.blocks.take(sequence, prefix)):
             return None
-        self._adapters.acquire(request)
-        self._turn = max(self._turn, request.rank.turn)
-        request.has_stale_kv = bool(sibling and sibling.has_stale_kv)
-        request.row = self._free_rows.pop()
-        self.running[request] = None
-        if request.num_cached_tokens is None:
-            request.num_cached_tokens = num_reused
-            if not request.siblings or request is request.siblings[0]:
-                self.blocks.count(request, num_reused)
+        self._adapters.acquire(sequence)
+        self._turn = max(self._turn, sequence.rank.turn)
+        sequence.has_stale_kv = bool(sibling and sibling.has_stale_kv)
+        sequence.row = self._free_rows.pop()
+        self.running[sequence] = None
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = num_reused
+            if not sequence.siblings or sequence is sequence.siblings[0]:
+                self.blocks.count(sequence, num_reused)
         copy_block = None
         if sibling and num_reused % self._limits.block_size:
-            copy_block = sibling.blocks[len(prefix.blocks)], request.blocks[len(prefix.blocks)]
-        return Admission(request, num_reused, copy_block)
+            copy_block = sibling.blocks[len(prefix.blocks)], sequence.blocks[len(prefix.blocks)]
+        return Admission(sequence, num_reused, copy_block)
 
-    def _advance(self, grant: Grant) -> None:
-        request = grant.request
-        request.num_computed = grant.start + grant.length
-        request.num_pending += grant.samples + len(grant.drafts)
-        request.is_decoding = grant.samples
-        if grant.length > 1:  # A decode's token may be unknown here; `commit` publishes it.
-            self.cache.publish(request)
+    def _advance(self, chunk: ScheduledChunk) -> None:
+        sequence = chunk.sequence
+        sequence.num_computed = chunk.start + chunk.length
+        sequence.num_pending += chunk.is_sampled + len(chunk.drafts)
+        sequence.is_decoding = chunk.is_sampled
+        if chunk.length > 1:  # A decode's token may be unknown here; `commit` publishes it.
+            self.cache.publish(sequence)
 
-    def _preempt_worst(self) -> Request:
-        victim = max(self.running, key=lambda request: request.rank)
+    def _preempt_worst(self) -> Sequence:
+        victim = max(self.running, key=lambda sequence: sequence.rank)
         self._evict(victim)
         self.waiting.push(victim)
         self.num_preemptions += 1
         return victim
 
-    def _evict(self, request: Request) -> None:
-        assert request.row is not None
-        self.blocks.release(request)
-        self._adapters.release(request)
-        self._free_rows.append(request.row)
-        del self.running[request]
-        request.row, request.num_computed, request.is_decoding = None, 0, False
+    def _evict(self, sequence: Sequence) -> None:
+        assert sequence.row is not None
+        self.blocks.release(sequence)
+        self._adapters.release(sequence)
+        self._free_rows.append(sequence.row)
+        del self.running[sequence]
+        sequence.row, sequence.num_computed, sequence.is_decoding = None, 0, False
 
 
-def _take_scorings(grants: list[Grant]) -> list[Scoring]:
+def _take_scorings(chunks: list[ScheduledChunk]) -> list[Scoring]:
     scorings, offset = [], 0
-    for grant in grants:
-        if (request := grant.request).num_unscored:
-            first = request.first_unscored
-            count = min(grant.start + grant.length - first, request.num_unscored)
+    for chunk in chunks:
+        if (sequence := chunk.sequence).num_unscored:
+            first = sequence.first_unscored
+            count = min(chunk.start + chunk.length - first, sequence.num_unscored)
             if count > 0:
-                scorings.append(Scoring(request, first + 1, count, offset + first - grant.start))
-                request.num_unscored -= count
-        offset += grant.length
+                scorings.append(Scoring(sequence, first + 1, count, offset + first - chunk.start))
+                sequence.num_unscored -= count
+        offset += chunk.length
     return scorings

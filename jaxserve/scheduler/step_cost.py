@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxserve.scheduler.plan import Grant
+from jaxserve.scheduler.plan import ScheduledChunk
 
 _MEMORY = 0.95  # What a step leaves of those of its kind before it.
 _SWEEPS = 12
@@ -23,13 +23,13 @@ class Work(NamedTuple):
     """Pairs of a query and a key in prefills, which arithmetic limits."""
 
     @staticmethod
-    def of(grants: Iterable[Grant], num_tokens: int) -> "Work":
+    def of(chunks: Iterable[ScheduledChunk], num_tokens: int) -> "Work":
         keys = pairs = 0.0
-        for grant in grants:
-            if grant.length == 1 + len(grant.drafts):
-                keys += grant.start
+        for chunk in chunks:
+            if chunk.length == 1 + len(chunk.drafts):
+                keys += chunk.start
             else:
-                pairs += grant.length * (grant.start + grant.length / 2)
+                pairs += chunk.length * (chunk.start + chunk.length / 2)
         return Work(num_tokens, 1, keys, pairs)
 
 

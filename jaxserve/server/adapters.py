@@ -5,10 +5,10 @@ import asyncio
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 
-from jaxserve.checks import brief
 from jaxserve.server.errors import UnknownModelError
 from jaxserve.server.schemas import LoadAdapterRequest, UnloadAdapterRequest
 from jaxserve.server.served_model import ServedModel
+from jaxserve.utils.checks import brief
 
 
 def adapter_routes(model: ServedModel) -> APIRouter:
@@ -25,7 +25,7 @@ def adapter_routes(model: ServedModel) -> APIRouter:
     @router.post("/unload_lora_adapter")
     async def unload_adapter(request: UnloadAdapterRequest) -> Response:
         name = request.lora_name
-        if not model.intake.adapters.named.pop(name, None):
+        if not model.inputs.adapters.named.pop(name, None):
             raise UnknownModelError("lora_name", f"{brief(name)} is not loaded")
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.middleware.cors import CORSMiddleware
 
-from jaxserve.sampling_params import MAX_TOKEN_LIST
+from jaxserve.requests.sampling_params import MAX_TOKEN_LIST
 from jaxserve.server.adapters import adapter_routes
 from jaxserve.server.api_key import RequireKey
 from jaxserve.server.body_limits import MAX_BODY_BYTES, MAX_PARTS, BodyLimits, ParsingAside

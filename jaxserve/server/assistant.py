@@ -3,7 +3,7 @@
 import secrets
 import string
 
-from jaxserve.outputs import CompletionOutput
+from jaxserve.requests.outputs import CompletionOutput
 from jaxserve.server.encoding import Json
 from jaxserve.server.schemas import ChatRequest
 from jaxserve.server.tools import ToolUse

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jaxserve.engine.job import Job
 from jaxserve.errors import RequestError
-from jaxserve.outputs import CompletionOutput, RequestOutput
+from jaxserve.requests.outputs import CompletionOutput, RequestOutput
 from jaxserve.server.assistant import AssistantMessage
 from jaxserve.server.body_limits import MAX_BODY_BYTES
 from jaxserve.server.encoding import Json
@@ -28,7 +28,7 @@ class ChatExchange(Exchange):
     def __init__(self, model: ServedModel, request: ChatRequest, request_id: str) -> None:
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         super().__init__(model, request, f"chatcmpl-{request_id}", kind)
-        tokenizer = model.intake.require_tokenizer("messages")
+        tokenizer = model.inputs.require_tokenizer("messages")
         with renaming(form_names(request)):
             self._tools = tool_use(request, model.options.tool_call_parser, tokenizer)
         text = model.render_chat(request)
@@ -44,7 +44,7 @@ class ChatExchange(Exchange):
             for _ in range(self.jobs[0].params.n)
         ]
         self._logprobs = LogprobWriter(
-            model.intake.tokenizer, request.top_logprobs, request.return_tokens_as_token_ids
+            model.inputs.tokenizer, request.top_logprobs, request.return_tokens_as_token_ids
         )
         self._has_begun = False
 

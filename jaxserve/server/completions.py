@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxserve.errors import RequestError
-from jaxserve.outputs import CompletionOutput, RequestOutput, TokenLogprobs
+from jaxserve.requests.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 from jaxserve.server.encoding import Json
 from jaxserve.server.errors import renaming
 from jaxserve.server.exchange import Exchange
@@ -42,7 +42,7 @@ class CompletionExchange(Exchange):
                     raise RequestError("prompt", f"has over {MAX_PROMPT_TOKENS} tokens in all")
             self.jobs = sampling.within_logprob_limit(jobs, n, model.options.max_reply_logprobs)
         self._logprobs = LogprobWriter(
-            model.intake.tokenizer, request.logprobs or 0, request.return_tokens_as_token_ids
+            model.inputs.tokenizer, request.logprobs or 0, request.return_tokens_as_token_ids
         )
         # These come once for a prompt, and its samples may begin at different steps.
         self._prompt_logprobs: dict[int, list[TokenLogprobs | None]] = {}
@@ -70,7 +70,7 @@ class CompletionExchange(Exchange):
             }
             is_first = index not in self._text_offsets
             if is_first:
-                self._text_offsets[index] = TextOffsets(self.model.intake.tokenizer)
+                self._text_offsets[index] = TextOffsets(self.model.inputs.tokenizer)
                 self._add_prompt(choice, job_index)
             if self.request.logprobs is not None:
                 self._add_logprobs(choice, job_index, sample, is_first and self.request.echo)
@@ -102,7 +102,7 @@ class CompletionExchange(Exchange):
         choice["logprobs"] = self._logprobs.for_completion(token_ids, positions, offsets)
 
     def _echo(self, job_index: int) -> str:
-        prompt, tokenizer = self._prompts[job_index], self.model.intake.tokenizer
+        prompt, tokenizer = self._prompts[job_index], self.model.inputs.tokenizer
         if not isinstance(prompt, str):  # Decoded once, for all its samples.
             prompt = self._prompts[job_index] = tokenizer.decode(prompt) if tokenizer else ""
         return prompt

@@ -8,9 +8,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from jaxserve.checks import brief
 from jaxserve.errors import EngineStoppedError, RequestError
 from jaxserve.server.encoding import Json, json_response
+from jaxserve.utils.checks import brief
 
 
 class UnknownModelError(RequestError):

@@ -7,12 +7,12 @@ from contextlib import aclosing
 
 from jaxserve.engine.job import Job
 from jaxserve.errors import RequestError
-from jaxserve.outputs import RequestOutput
+from jaxserve.requests.outputs import RequestOutput
 from jaxserve.server.encoding import Json
 from jaxserve.server.errors import GenerationError
 from jaxserve.server.schemas import GenerationRequest
 from jaxserve.server.served_model import ServedModel
-from jaxserve.text.guide import GRAMMAR_FAILED
+from jaxserve.text.constraint import GRAMMAR_FAILED
 
 _LIGHT_REPLY = 20_000  # About as many numbers as take 2 ms to write.
 

@@ -2,10 +2,10 @@
 
 from dataclasses import fields
 
-from jaxserve.checks import brief
 from jaxserve.errors import RequestError
+from jaxserve.requests.structured_outputs import StructuredOutputsParams
 from jaxserve.server.schemas import GenerationRequest
-from jaxserve.structured_outputs import StructuredOutputsParams
+from jaxserve.utils.checks import brief
 
 _KEYS = {field.name for field in fields(StructuredOutputsParams)}
 

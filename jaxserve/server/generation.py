@@ -11,7 +11,7 @@ from typing import TypeVar
 from fastapi import Request, Response
 
 from jaxserve.errors import RequestError
-from jaxserve.outputs import RequestOutput
+from jaxserve.requests.outputs import RequestOutput
 from jaxserve.server.disconnect import unless_client_leaves
 from jaxserve.server.encoding import json_response
 from jaxserve.server.exchange import Exchange

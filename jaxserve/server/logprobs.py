@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from jaxserve.engine.output_builder import OutputBuilder, as_logprobs
-from jaxserve.outputs import Logprob, TokenLogprobs
+from jaxserve.requests.outputs import Logprob, TokenLogprobs
 from jaxserve.sampling.logprobs import Scores
 from jaxserve.server.encoding import Json
 from jaxserve.text.tokenizer import Tokenizer

@@ -8,9 +8,9 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jaxserve.checks import brief
 from jaxserve.server.encoding import json_response
 from jaxserve.server.errors import error_body
+from jaxserve.utils.checks import brief
 
 
 class RefuseOtherOrigins:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Response
 
-from jaxserve.profiling import profile_into
+from jaxserve.utils.profiling import profile_into
 
 
 def profiler_routes(folder: Path) -> APIRouter:

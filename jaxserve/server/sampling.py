@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from jaxserve.engine.intake import Intake
+from jaxserve.engine.inputs import InputProcessor
 from jaxserve.engine.job import Job
 from jaxserve.engine.options import Options
 from jaxserve.errors import RequestError
@@ -17,7 +17,7 @@ from jaxserve.server.schemas import GenerationRequest
 class Sampling:
     """A request is refused for a length of its own that can't be met. A default shrinks to fit."""
 
-    intake: Intake
+    inputs: InputProcessor
     request: GenerationRequest
     options: Options
     has_own_length: bool
@@ -27,25 +27,25 @@ class Sampling:
     def encode(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
         if self.request.truncate_prompt_tokens is None:
             if isinstance(prompt, str):
-                return self.intake.encode(prompt, add_special_tokens)
+                return self.inputs.encode(prompt, add_special_tokens)
             return prompt
         length, keeps_end = self._truncated_length, self.request.truncation_side == "left"
         if not isinstance(prompt, str):
             return prompt[-length:] if keeps_end else prompt[:length]
-        tokenizer = self.intake.require_tokenizer("prompt")
+        tokenizer = self.inputs.require_tokenizer("prompt")
         if keeps_end:
             return tokenizer.encode_end(prompt, add_special_tokens, length)
         return tokenizer.encode(prompt, add_special_tokens, most=length)[:length]
 
     def job(self, token_ids: list[int], request_id: str, adapter: Adapter | None) -> Job:
-        options, room = self.options, self.intake.max_model_len - len(token_ids)
+        options, room = self.options, self.inputs.max_model_len - len(token_ids)
         options = replace(options, params=(params := copy.copy(options.params)))
         if not self.has_own_length and (params.max_tokens or 0) > room:
             params.max_tokens = None
         if self.request.min_tokens is None:
             params.min_tokens = min(params.min_tokens, max(room, 0))
         prompt = {"prompt_token_ids": token_ids, "cache_salt": self.request.cache_salt}
-        return self.intake.job(prompt, options, request_id, self.request.priority, adapter)
+        return self.inputs.job(prompt, options, request_id, self.request.priority, adapter)
 
     def within_logprob_limit(self, jobs: list[Job], prompt_copies: int, limit: int) -> list[Job]:
         """The reply has each prompt's logprobs `prompt_copies` times."""
@@ -68,7 +68,7 @@ class Sampling:
     def _truncated_length(self) -> int:
         asked, room = (
             self.request.truncate_prompt_tokens,
-            self.intake.max_model_len - self.output_len,
+            self.inputs.max_model_len - self.output_len,
         )
         length = room if asked == -1 else asked or 0
         if not 0 < length <= room:

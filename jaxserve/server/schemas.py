@@ -1,4 +1,4 @@
-"""The shapes of request bodies. Ranges are for `SamplingParams` and `Intake` to check."""
+"""The shapes of request bodies. Ranges are for `SamplingParams` and `InputProcessor` to check."""
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -13,10 +13,10 @@ from pydantic import (
     model_validator,
 )
 
-from jaxserve.checks import brief
 from jaxserve.errors import RequestError
-from jaxserve.sampling_params import MAX_STOPS
+from jaxserve.requests.sampling_params import MAX_STOPS
 from jaxserve.server.unsupported import note_ignored, refuse_unsupported
+from jaxserve.utils.checks import brief
 
 
 def _must_be(expected: str) -> WrapValidator:

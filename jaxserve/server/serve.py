@@ -13,10 +13,9 @@ from contextlib import suppress
 import uvicorn
 
 from jaxserve.config import EngineConfig
-from jaxserve.engine.intake import Intake
+from jaxserve.engine.inputs import InputProcessor
 from jaxserve.engine.startup import Started, start_engine
 from jaxserve.errors import EngineStoppedError, StartupError
-from jaxserve.profiling import make_profile_folder
 from jaxserve.server.app import create_app
 from jaxserve.server.connections import Sockets
 from jaxserve.server.options import ServerOptions
@@ -25,6 +24,7 @@ from jaxserve.server.served_model import ServedModel
 from jaxserve.server.stats_log import StatsLog
 from jaxserve.server.trace_recorder import check_trace_file
 from jaxserve.server.watchdog import Watchdog
+from jaxserve.utils.profiling import make_profile_folder
 
 logger = logging.getLogger(__name__)
 
@@ -53,13 +53,13 @@ def check_options(options: ServerOptions) -> None:
 
 def open_model(options: ServerOptions, started: Started) -> ServedModel:
     for _, path in options.lora_modules:  # A bad one is refused before the long wait.
-        started.intake.adapters.read(path)
+        started.inputs.adapters.read(path)
     seed = started.config.seed  # Replicas differ even with one.
     started.engine.reseed(
         f"{seed} {options.replica}" if seed is not None and options.replica else seed
     )
     started.engine.runner.warm_up()
-    index_vocabulary(started.intake)
+    index_vocabulary(started.inputs)
     # Start-up leaves so many objects that a full collection would stall every stream.
     gc.collect()
     gc.freeze()
@@ -93,11 +93,11 @@ def _check_certificate(options: ServerOptions) -> None:
             raise StartupError(f"can't load --ssl-certfile and --ssl-keyfile: {error}") from error
 
 
-def index_vocabulary(intake: Intake) -> None:
+def index_vocabulary(inputs: InputProcessor) -> None:
     """This holds the interpreter's lock, so the first grammar would stall every stream."""
     with suppress(ValueError):  # A request that needs what is missing is told so.
-        intake.rule_maker.compiler.vocabulary()
-        intake.require_tokenizer("prompt").longest_token  # noqa: B018  It is cached.
+        inputs.rule_maker.compiler.vocabulary()
+        inputs.require_tokenizer("prompt").longest_token  # noqa: B018  It is cached.
 
 
 class Upkeep:

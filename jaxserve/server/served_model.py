@@ -5,7 +5,6 @@ import time
 from functools import partial
 from typing import Any
 
-from jaxserve.checks import brief
 from jaxserve.engine.adapter_library import NamedAdapter
 from jaxserve.engine.async_streams import AsyncStreams
 from jaxserve.engine.loop import EngineLoop
@@ -13,7 +12,7 @@ from jaxserve.engine.startup import Started
 from jaxserve.engine.stats import Stats
 from jaxserve.errors import EngineStoppedError, RequestError
 from jaxserve.models.adapter import Adapter
-from jaxserve.sampling_params import RequestOutputKind, SamplingParams
+from jaxserve.requests.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.server.capacity import Capacity
 from jaxserve.server.encoding import Json
 from jaxserve.server.errors import UnknownModelError
@@ -24,6 +23,7 @@ from jaxserve.server.sampling import Sampling
 from jaxserve.server.schemas import Conversation, GenerationRequest
 from jaxserve.server.trace_recorder import TraceRecorder
 from jaxserve.text.reasoning import Thinking
+from jaxserve.utils.checks import brief
 
 
 class ServedModel:
@@ -34,7 +34,7 @@ class ServedModel:
         self.options, config = options, started.config
         self._root, self._names = config.model, options.model_names or (config.model,)
         self.name = self._names[0]
-        self.intake, self.limits = started.intake, started.limits
+        self.inputs, self.limits = started.inputs, started.limits
         for name, path in options.lora_modules:
             self.load_adapter(name, path)
         self.capacity = Capacity(
@@ -74,20 +74,20 @@ class ServedModel:
         card |= {"root": self._root, "parent": None, "max_model_len": self.limits.max_model_len}
         return [{"id": name, **card} for name in self._names] + [
             {"id": name, **card, "root": named.source, "parent": self.name}
-            for name, named in self.intake.adapters.named.copy().items()
+            for name, named in self.inputs.adapters.named.copy().items()
         ]
 
     def check_name(self, name: str | None) -> Adapter | None:
         """The adapter that a request's `model` names, if it names one."""
         if not name or name in self._names:
             return None
-        if named := self.intake.adapters.named.get(name):
+        if named := self.inputs.adapters.named.get(name):
             return named.adapter
-        others = ", or an adapter in /v1/models" if self.intake.adapters.named else ""
+        others = ", or an adapter in /v1/models" if self.inputs.adapters.named else ""
         raise UnknownModelError("model", f"{brief(name)} does not exist: use {self.name!r}{others}")
 
     def load_adapter(self, name: str, path: str, replaces: bool = False) -> None:
-        library = self.intake.adapters
+        library = self.inputs.adapters
         if not name or name in self._names:
             raise RequestError("lora_name", "must be a name, and not the base model's")
         if name in library.named and not replaces:
@@ -101,7 +101,7 @@ class ServedModel:
         variables |= chat.chat_template_kwargs
         if chat.documents is not None:
             variables["documents"] = chat.documents
-        return self.intake.require_tokenizer("messages").render_chat(
+        return self.inputs.require_tokenizer("messages").render_chat(
             chat.messages,
             chat_template=self.options.chat_template,
             add_generation_prompt=chat.adds_turn,
@@ -127,7 +127,7 @@ class ServedModel:
         if "logit_bias" in defaults:
             chosen["logit_bias"] = defaults["logit_bias"] | arguments.get("logit_bias", {})
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
-        options = self.intake.options(SamplingParams(**chosen, output_kind=kind), thinking)
+        options = self.inputs.options(SamplingParams(**chosen, output_kind=kind), thinking)
         has_own_length = "max_tokens" in arguments
         output_len = chosen["max_tokens"] if has_own_length else default_max_tokens or 1
-        return Sampling(self.intake, request, options, has_own_length, output_len)
+        return Sampling(self.inputs, request, options, has_own_length, output_len)

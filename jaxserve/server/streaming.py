@@ -9,7 +9,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from jaxserve.errors import EngineStoppedError
-from jaxserve.outputs import RequestOutput
+from jaxserve.requests.outputs import RequestOutput
 from jaxserve.server.disconnect import unless_client_leaves
 from jaxserve.server.encoding import Json, to_json
 from jaxserve.server.errors import GenerationError, error_body

@@ -19,7 +19,7 @@ def tokenizer_routes(model: ServedModel) -> APIRouter:
     @router.post("/tokenize")
     def tokenize(request: TokenizeRequest) -> Response:
         model.check_name(request.model)
-        tokenizer = model.intake.require_tokenizer("prompt")
+        tokenizer = model.inputs.require_tokenizer("prompt")
         if (request.prompt is None) == (not request.messages):
             raise RequestError("prompt", "or messages is required, and not both")
         text = model.render_chat(request) if request.prompt is None else request.prompt
@@ -38,14 +38,14 @@ def tokenizer_routes(model: ServedModel) -> APIRouter:
     @router.post("/detokenize")
     def detokenize(request: DetokenizeRequest) -> Response:
         model.check_name(request.model)
-        tokenizer = model.intake.require_tokenizer("tokens")
+        tokenizer = model.inputs.require_tokenizer("tokens")
         _check_count("tokens", request.tokens)
-        model.intake.check_ids("tokens", request.tokens)
+        model.inputs.check_ids("tokens", request.tokens)
         return json_response({"prompt": tokenizer.decode(request.tokens)})
 
     @router.get("/tokenizer_info")
     def describe_tokenizer() -> Response:
-        loaded = model.intake.require_tokenizer("tokenizer_info").hugging_face
+        loaded = model.inputs.require_tokenizer("tokenizer_info").hugging_face
         return json_response(
             {
                 "tokenizer_class": type(loaded).__name__,

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from jaxserve.checks import brief
 from jaxserve.errors import RequestError
+from jaxserve.requests.structured_outputs import StructuredOutputsParams
 from jaxserve.server.forms import requested_form
 from jaxserve.server.schemas import ChatRequest, Tool
-from jaxserve.structured_outputs import StructuredOutputsParams
 from jaxserve.text.json_grammar import (
     arguments_grammar,
     bare_calls_or_text_grammar,
@@ -26,6 +25,7 @@ from jaxserve.text.tool_calls import (
     read_arguments,
     read_json_calls,
 )
+from jaxserve.utils.checks import brief
 
 _ANY_OBJECT = {"additionalProperties": True}
 

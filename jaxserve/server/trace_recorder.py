@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
-from jaxserve.checks import require_local
 from jaxserve.engine.stats import FinishedSample, Stats
 from jaxserve.errors import StartupError
 from jaxserve.traces.recorded import OPENING
+from jaxserve.utils.checks import require_local
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from jaxserve.checks import brief
 from jaxserve.errors import RequestError
+from jaxserve.utils.checks import brief
 
 logger = logging.getLogger(__name__)
 

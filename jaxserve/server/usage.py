@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxserve.engine.job import Job
-from jaxserve.outputs import RequestOutput
+from jaxserve.requests.outputs import RequestOutput
 from jaxserve.server.encoding import Json
 
 

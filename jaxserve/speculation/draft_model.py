@@ -4,7 +4,8 @@ Its KV pool has the target's blocks and page tables, but it keeps its own comput
 only when drafts are wanted, and first catches up on what it has missed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import abc
+from collections.abc import Mapping
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -27,15 +28,15 @@ from jaxserve.runner.executor import Command, Program
 from jaxserve.runner.forward import PagedAttend, locate_tokens
 from jaxserve.runner.model import Model
 from jaxserve.runner.rows import FIRST_DRAFT, Rows
-from jaxserve.runner.sizing import Companion
+from jaxserve.runner.sizing import DrafterRequirements
 from jaxserve.sampling.settings import Settings
-from jaxserve.scheduler import Grant, Offers, Request, StepPlan
-from jaxserve.speculation.drafter import Drafter, Recipe, Target
+from jaxserve.scheduler import DraftTokens, ScheduledChunk, Sequence, StepPlan
+from jaxserve.speculation.drafter import Drafter, DrafterFactory, Target
 from jaxserve.speculation.passes import Pass, draw_drafts, pass_commands
 from jaxserve.text.tokenizer import Tokenizer
 
 
-def open_draft_model(target: Target) -> Recipe:
+def open_draft_model(target: Target) -> DrafterFactory:
     files = ModelFiles.open(str(target.speculation.model))
     spec = families.read_spec(read_json(files.folder / "config.json"))
     if spec.vocab_size != target.spec.vocab_size:
@@ -55,8 +56,8 @@ def open_draft_model(target: Target) -> Recipe:
         executor.state["draft_weights"], structure = jax.tree.flatten(decoder)
         return DraftModel(runner, Model(spec, backend, runner.model.limits, structure))
 
-    companion = Companion(num_parameters=spec.num_parameters, spec=spec)
-    return Recipe(build=build, companion=companion, facts=backend)
+    requirements = DrafterRequirements(num_parameters=spec.num_parameters, spec=spec)
+    return DrafterFactory(build=build, requirements=requirements, facts=backend)
 
 
 def _check_spellings(*folders: Path) -> None:
@@ -73,7 +74,7 @@ class DraftModel(Drafter):
         self._runner, self._model = runner, model
         self._share = model.spec.num_parameters / runner.model.spec.share.num_parameters
         self._num_computed: dict[int | None, int] = {}  # By row.
-        self._drafting: set[Request] = set()
+        self._drafting: set[Sequence] = set()
         """Those whose last step had drafts, and so lack at most the tokens in their row."""
         self._filled_blocks: set[int] = set()
 
@@ -89,72 +90,72 @@ class DraftModel(Drafter):
                 partial(draft, model),
                 reads=("draft_weights", "settings"),
                 updates=("draft_kv", "rows"),
-                idle_payloads={size: Pass.pack([], size) for size in runner.request_buckets.sizes},
+                idle_payloads={size: Pass.pack([], size) for size in runner.sequence_buckets.sizes},
             ),
         }
 
-    def has_guess(self, request: Request) -> bool:
-        return len(request.token_ids) < self._model.spec.max_positions
+    def has_guess(self, sequence: Sequence) -> bool:
+        return len(sequence.token_ids) < self._model.spec.max_positions
 
     def cost(self, num_drafts: int) -> float:
         return num_drafts * self._share
 
-    def backlog(self, request: Request) -> int:
-        if request in self._drafting:
+    def backlog(self, sequence: Sequence) -> int:
+        if sequence in self._drafting:
             return 0
         # A first pass computes the two tokens in the row, and one of those may be in flight.
-        needed = len(request.token_ids) + bool(request.num_pending) - 2
-        return max(needed - self._num_computed[request.row], 0)
+        needed = len(sequence.token_ids) + bool(sequence.num_pending) - 2
+        return max(needed - self._num_computed[sequence.row], 0)
 
-    def offer(self, wanted: Mapping[Request, int]) -> Offers:
-        """Catches up by at most one token budget. A request that is still behind waits."""
-        budget, grants = self._model.limits.max_num_batched_tokens, []
-        for request in wanted:
-            self._skip_filled_blocks(request)
-            if length := min(self.backlog(request), budget):
-                start = self._num_computed[request.row]
-                grants.append(Grant(request, start, length, samples=False, grew=False))
-                self._advance(request, start + length)
+    def offer(self, wanted: Mapping[Sequence, int]) -> DraftTokens:
+        """Catches up by at most one token budget. A sequence that is still behind waits."""
+        budget, chunks = self._model.limits.max_num_batched_tokens, []
+        for sequence in wanted:
+            self._skip_filled_blocks(sequence)
+            if length := min(self.backlog(sequence), budget):
+                start = self._num_computed[sequence.row]
+                chunks.append(ScheduledChunk(sequence, start, length, is_sampled=False, grew=False))
+                self._advance(sequence, start + length)
                 budget -= length
-        if grants:
-            size = self._runner.token_buckets.fit(sum(grant.length for grant in grants))
-            self._runner.executor.execute(Command("draft_catch_up", size, self._pack(grants, size)))
+        if chunks:
+            size = self._runner.token_buckets.fit(sum(chunk.length for chunk in chunks))
+            self._runner.executor.execute(Command("draft_catch_up", size, self._pack(chunks, size)))
         return super().offer({r: count for r, count in wanted.items() if not self.backlog(r)})
 
     def propose(self, plan: StepPlan) -> None:
         block_size = self._model.limits.block_size
-        for request, num_reused, _ in plan.admissions:
-            self.forget(request.blocks[num_reused // block_size :])
-            self._num_computed[request.row] = 0
+        for sequence, num_reused, _ in plan.admissions:
+            self.forget(sequence.blocks[num_reused // block_size :])
+            self._num_computed[sequence.row] = 0
         drafting = []
-        for grant in plan.grants:
-            if grant.grew:
-                self._filled_blocks.discard(grant.request.blocks[-1])
-            if grant.drafts:
-                drafting.append(grant)
-                self._advance(grant.request, len(grant.request.token_ids))
-        self._drafting = {grant.request for grant in drafting}
-        for command in pass_commands("draft", drafting, self._runner.request_buckets):
+        for chunk in plan.chunks:
+            if chunk.grew:
+                self._filled_blocks.discard(chunk.sequence.blocks[-1])
+            if chunk.drafts:
+                drafting.append(chunk)
+                self._advance(chunk.sequence, len(chunk.sequence.token_ids))
+        self._drafting = {chunk.sequence for chunk in drafting}
+        for command in pass_commands("draft", drafting, self._runner.sequence_buckets):
             self._runner.executor.execute(command)
 
-    def forget(self, blocks: Sequence[int]) -> None:
+    def forget(self, blocks: abc.Sequence[int]) -> None:
         self._filled_blocks.difference_update(blocks)
 
-    def _skip_filled_blocks(self, request: Request) -> None:
-        """A prefix that it computed for another request needn't be computed again."""
-        if self._num_computed[request.row] == 0:
-            filled = list(takewhile(self._filled_blocks.__contains__, request.blocks))
-            self._num_computed[request.row] = len(filled) * self._model.limits.block_size
+    def _skip_filled_blocks(self, sequence: Sequence) -> None:
+        """A prefix that it computed for another sequence needn't be computed again."""
+        if self._num_computed[sequence.row] == 0:
+            filled = list(takewhile(self._filled_blocks.__contains__, sequence.blocks))
+            self._num_computed[sequence.row] = len(filled) * self._model.limits.block_size
 
-    def _advance(self, request: Request, num_computed: int) -> None:
-        size, before = self._model.limits.block_size, self._num_computed[request.row]
-        self._filled_blocks.update(request.blocks[before // size : num_computed // size])
-        self._num_computed[request.row] = num_computed
+    def _advance(self, sequence: Sequence, num_computed: int) -> None:
+        size, before = self._model.limits.block_size, self._num_computed[sequence.row]
+        self._filled_blocks.update(sequence.blocks[before // size : num_computed // size])
+        self._num_computed[sequence.row] = num_computed
 
-    def _pack(self, grants: list[Grant], size: int) -> tuple[np.ndarray, np.ndarray]:
+    def _pack(self, chunks: list[ScheduledChunk], size: int) -> tuple[np.ndarray, np.ndarray]:
         kv_lens = np.zeros(min(size, self._model.limits.max_num_seqs), np.int32)
-        kv_lens[: len(grants)] = [grant.start + grant.length for grant in grants]
-        return self._runner.layouts[size].pack(grants), kv_lens
+        kv_lens[: len(chunks)] = [chunk.start + chunk.length for chunk in chunks]
+        return self._runner.layouts[size].pack(chunks), kv_lens
 
 
 def catch_up(

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from jaxserve.models.files import SMALL_FILES, locate, read_json
 from jaxserve.speculation.draft_model import open_draft_model
-from jaxserve.speculation.drafter import Recipe, Target
+from jaxserve.speculation.drafter import DrafterFactory, Target
 from jaxserve.speculation.heads.dflash import open_dflash
 from jaxserve.speculation.heads.eagle3 import open_eagle3
 from jaxserve.speculation.heads.mtp import open_mtp
 from jaxserve.speculation.ngram import open_ngram
 
-_OPENERS: dict[str, Callable[[Target], Recipe]] = {
+_OPENERS: dict[str, Callable[[Target], DrafterFactory]] = {
     "ngram": open_ngram,
     "draft_model": open_draft_model,
     "eagle3": open_eagle3,
@@ -19,7 +19,7 @@ _OPENERS: dict[str, Callable[[Target], Recipe]] = {
 }
 
 
-def open_drafter(target: Target) -> Recipe:
+def open_drafter(target: Target) -> DrafterFactory:
     method = target.speculation.method or _method_of(str(target.speculation.model))
     return _OPENERS[method](target)
 

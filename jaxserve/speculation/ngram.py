@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from itertools import count, cycle, islice
 
-from jaxserve.runner.sizing import Companion
-from jaxserve.scheduler import Offers, Request, StepPlan
-from jaxserve.speculation.drafter import Drafter, Recipe, Target
+from jaxserve.runner.sizing import DrafterRequirements
+from jaxserve.scheduler import DraftTokens, Sequence, StepPlan
+from jaxserve.speculation.drafter import Drafter, DrafterFactory, Target
 
 _MOST_WORK = 2**14  # Tokens hashed at once: about a millisecond.
 
 
-def open_ngram(target: Target) -> Recipe:
+def open_ngram(target: Target) -> DrafterFactory:
     bounds = target.speculation.prompt_lookup_min, target.speculation.prompt_lookup_max
-    return Recipe(build=lambda runner: NgramDrafter(*bounds), companion=Companion())
+    return DrafterFactory(
+        build=lambda runner: NgramDrafter(*bounds), requirements=DrafterRequirements()
+    )
 
 
 class NgramIndex:
@@ -25,7 +27,7 @@ class NgramIndex:
         self._next_end = 0
 
     def extend(self, token_ids: list[int]) -> None:
-        """By a bounded number of tokens, since every request waits meanwhile."""
+        """By a bounded number of tokens, since every sequence waits meanwhile."""
         stop = min(len(token_ids), self._next_end + max(_MOST_WORK // sum(self._sizes), 64))
         for size in self._sizes:
             first_end = max(self._next_end, size)
@@ -47,26 +49,26 @@ class NgramDrafter(Drafter):
     needs_last_token = True
 
     def __init__(self, shortest: int, longest: int) -> None:
-        self._indexes = defaultdict[Request, NgramIndex](lambda: NgramIndex(shortest, longest))
+        self._indexes = defaultdict[Sequence, NgramIndex](lambda: NgramIndex(shortest, longest))
 
-    def has_guess(self, request: Request) -> bool:
-        return self._find(request) is not None
+    def has_guess(self, sequence: Sequence) -> bool:
+        return self._find(sequence) is not None
 
-    def offer(self, wanted: Mapping[Request, int]) -> Offers:
+    def offer(self, wanted: Mapping[Sequence, int]) -> DraftTokens:
         # A match near the end is a repeating pattern, so it is continued round and round.
         return {
-            request: list(islice(cycle(request.token_ids[start : start + most]), most))
-            for request, most in wanted.items()
-            if (start := self._find(request))
+            sequence: list(islice(cycle(sequence.token_ids[start : start + most]), most))
+            for sequence, most in wanted.items()
+            if (start := self._find(sequence))
         }
 
     def observe(self, plan: StepPlan) -> None:
-        for grant in plan.grants:
-            if not grant.samples:
-                self._indexes[grant.request].extend(grant.request.token_ids)
+        for chunk in plan.chunks:
+            if not chunk.is_sampled:
+                self._indexes[chunk.sequence].extend(chunk.sequence.token_ids)
 
-    def release(self, request: Request) -> None:
-        self._indexes.pop(request, None)
+    def release(self, sequence: Sequence) -> None:
+        self._indexes.pop(sequence, None)
 
-    def _find(self, request: Request) -> int | None:
-        return self._indexes[request].find(request.token_ids)
+    def _find(self, sequence: Sequence) -> int | None:
+        return self._indexes[sequence].find(sequence.token_ids)

@@ -1,4 +1,4 @@
-"""What drafters on the device share: one pass's requests, and drawing its drafts."""
+"""What drafters on the device share: one pass's sequences, and drawing its drafts."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,30 +17,30 @@ from jaxserve.runner.model import Model
 from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW, Rows
 from jaxserve.sampling.choice import choose
 from jaxserve.sampling.settings import Settings
-from jaxserve.scheduler import Grant
+from jaxserve.scheduler import ScheduledChunk
 
 
 class Pass(NamedTuple):
     """Views of one int32 array `[4, size]`, on the host or the device."""
 
     depth: Any
-    """How many drafts each request has already."""
+    """How many drafts each sequence has already."""
     rows: Any
     new_blocks: Any
     new_block_columns: Any
     """Drafting comes before the target's launch, and may reach into the step's new block."""
 
     @staticmethod
-    def pack(grants: Sequence[Grant], size: int, depth: int = 0) -> np.ndarray:
+    def pack(chunks: Sequence[ScheduledChunk], size: int, depth: int = 0) -> np.ndarray:
         packed = np.zeros((len(Pass._fields), size), np.int32)
         view = Pass(*packed)
         view.rows[:] = view.new_block_columns[:] = NO_ROW
         view.depth[:] = depth
-        for index, grant in enumerate(grants):
-            view.rows[index] = grant.request.row
-            if grant.grew:
-                view.new_blocks[index] = grant.request.blocks[-1]
-                view.new_block_columns[index] = len(grant.request.blocks) - 1
+        for index, chunk in enumerate(chunks):
+            view.rows[index] = chunk.sequence.row
+            if chunk.grew:
+                view.new_blocks[index] = chunk.sequence.blocks[-1]
+                view.new_block_columns[index] = len(chunk.sequence.blocks) - 1
         return packed
 
     @property
@@ -50,9 +50,9 @@ class Pass(NamedTuple):
     def attend_last(
         self, model: Model, rows: Rows, kv_lens: Array, width: Array | int, most: int
     ) -> tuple[PagedAttend, Array, Array]:
-        """Each request computes its last `width` positions, in a batch with room for `most` each.
+        """Each sequence computes its last `width` positions, in a batch with room for `most` each.
 
-        Also gives each token's position, and its request's index.
+        Also gives each token's position, and its sequence's index.
         """
         size = len(self.rows)
         starts = jnp.minimum(jnp.arange(size + 1, dtype=jnp.int32), self.live) * width
@@ -63,12 +63,14 @@ class Pass(NamedTuple):
         return PagedAttend(model.backend.attention, batch, slots), positions, owners
 
 
-def pass_commands(program: str, grants: Sequence[Grant], buckets: Buckets) -> Iterator[Command]:
-    """One launch for each depth, over the requests that want a draft that deep."""
+def pass_commands(
+    program: str, chunks: Sequence[ScheduledChunk], buckets: Buckets
+) -> Iterator[Command]:
+    """One launch for each depth, over the sequences that want a draft that deep."""
     depth = 0
-    while grants := [grant for grant in grants if len(grant.drafts) > depth]:
-        size = buckets.fit(len(grants))
-        yield Command(program, size, Pass.pack(grants, size, depth))
+    while chunks := [chunk for chunk in chunks if len(chunk.drafts) > depth]:
+        size = buckets.fit(len(chunks))
+        yield Command(program, size, Pass.pack(chunks, size, depth))
         depth += 1
 
 

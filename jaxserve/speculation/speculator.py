@@ -3,12 +3,12 @@
 import time
 from collections.abc import Iterable
 
+from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.runner import LaunchedStep, Runner
 from jaxserve.runner.results import StepResult
-from jaxserve.scheduler import Offers, Request, StepPlan
+from jaxserve.scheduler import DraftTokens, Sequence, StepPlan
 from jaxserve.speculation.draft_length import AdaptiveLength
 from jaxserve.speculation.drafter import Drafter
-from jaxserve.speculative_config import SpeculativeConfig
 
 
 class Speculator:
@@ -20,33 +20,33 @@ class Speculator:
         self._last_finish = 0.0
         self._steps_to_ignore = 0
 
-    def wanted(self, running: Iterable[Request]) -> dict[Request, int]:
+    def wanted(self, running: Iterable[Sequence]) -> dict[Sequence, int]:
         """Host tokens may be a step behind here. For a lookup, that is a fair guide."""
-        decoding = [request for request in running if request.is_decoding]
+        decoding = [sequence for sequence in running if sequence.is_decoding]
         config, most = self._config, self._config.most_drafts(len(decoding))
         # A fixed length must not depend on that guide.
         asks = config.adaptive or not self.drafter.needs_last_token
-        requests = [
-            request
-            for request in decoding
-            if request.takes_drafts
-            and len(request.token_ids) + 1 < min(request.max_len, config.max_model_len or 2**31)
-            and (not asks or self.drafter.has_guess(request))
+        sequences = [
+            sequence
+            for sequence in decoding
+            if sequence.takes_drafts
+            and len(sequence.token_ids) + 1 < min(sequence.max_len, config.max_model_len or 2**31)
+            and (not asks or self.drafter.has_guess(sequence))
         ]
-        if not (requests and most):
+        if not (sequences and most):
             return {}
         if not config.adaptive:
-            return dict.fromkeys(requests, most)
-        return self._length.choose(requests, len(decoding) + self._prefill_tokens, most)
+            return dict.fromkeys(sequences, most)
+        return self._length.choose(sequences, len(decoding) + self._prefill_tokens, most)
 
-    def offers(self, wanted: dict[Request, int]) -> Offers:
-        wanted = {request: count for request, count in wanted.items() if request.is_decoding}
-        if any(self.drafter.backlog(request) > 2 for request in wanted):
+    def draft_tokens(self, wanted: dict[Sequence, int]) -> DraftTokens:
+        wanted = {sequence: count for sequence, count in wanted.items() if sequence.is_decoding}
+        if any(self.drafter.backlog(sequence) > 2 for sequence in wanted):
             self._steps_to_ignore = 2  # Catching up would pass for the step's own cost.
         return self.drafter.offer(wanted)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        self._prefill_tokens = sum([grant.length for grant in plan.grants if not grant.samples])
+        self._prefill_tokens = sum([chunk.length for chunk in plan.chunks if not chunk.is_sampled])
         start_time, num_compiled = time.monotonic(), self._executor.num_compiled
         self.drafter.propose(plan)
         step = self._runner.launch(plan)

@@ -5,7 +5,7 @@ from pathlib import Path
 import jinja2
 
 from jaxserve.errors import StartupError
-from jaxserve.json_records import read_text
+from jaxserve.utils.json_records import read_text
 
 
 def read_chat_template(source: str) -> str:

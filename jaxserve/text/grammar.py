@@ -8,7 +8,7 @@ from collections.abc import Collection
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from jaxserve.errors import RequestError
-from jaxserve.structured_outputs import StructuredOutputsParams
+from jaxserve.requests.structured_outputs import StructuredOutputsParams
 from jaxserve.text.grammar_trial import may_force_much, try_grammar
 from jaxserve.text.json_grammar import form_rule
 from jaxserve.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking

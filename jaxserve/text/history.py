@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from jaxserve.checks import brief
 from jaxserve.errors import RequestError
+from jaxserve.utils.checks import brief
 
 Turn = dict[str, Any]
 Conversation = list[Turn]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jaxserve.structured_outputs import StructuredOutputsParams
+from jaxserve.requests.structured_outputs import StructuredOutputsParams
 
 # Enough to indent. With no bound, a model can write spaces until its tokens run out.
 _WHITESPACE = r"[ \t\r\n]{1,24}"

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from jaxserve.checks import brief
 from jaxserve.errors import RequestError
+from jaxserve.utils.checks import brief
 
 Message = Mapping[str, Any]
 CALL_ID_LENGTH = 9

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.text.tokenizer import Tokenizer
 
 

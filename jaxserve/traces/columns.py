@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from jaxserve.checks import brief
 from jaxserve.errors import InputFileError
+from jaxserve.utils.checks import brief
 
 TIME_FIELDS = {"timestamp": 1, "timestamp_ms": 1, "timestamp_s": 1000}
 """With the milliseconds in each one's unit."""

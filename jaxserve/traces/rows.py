@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxserve.errors import InputFileError
-from jaxserve.json_records import parse_records, read_text
 from jaxserve.traces.columns import field_of, fields_of, is_burstgpt
 from jaxserve.traces.recorded import without_cut_lines
+from jaxserve.utils.json_records import parse_records, read_text
 
 _CONTENT = {"input_length", "prompt", "messages"}
 _MOST_TITLE_LINES = 50

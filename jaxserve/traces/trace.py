@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jaxserve.checks import brief
 from jaxserve.errors import InputFileError, RequestError
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.traces.rows import Row, read_rows
 from jaxserve.traces.values import count, seconds_from_start
+from jaxserve.utils.checks import brief
 
 USUAL_OUTPUT_LENGTH = 256
 _MOONCAKE_BLOCK = 512

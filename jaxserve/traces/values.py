@@ -8,10 +8,10 @@ from decimal import Decimal, InvalidOperation
 
 from dateutil import parser
 
-from jaxserve.checks import brief, is_number
 from jaxserve.errors import InputFileError
 from jaxserve.traces.columns import TIME_FIELDS
 from jaxserve.traces.rows import Row
+from jaxserve.utils.checks import brief, is_number
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _DAY_AND_MONTH = re.compile(r"\s*(\d\d?)([/.-])(\d\d?)\2\d{2,4}\b")

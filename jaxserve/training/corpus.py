@@ -1,20 +1,19 @@
 """The target's replies, with the hidden states that it had as it wrote them."""
 
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import abc, defaultdict
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.startup import Started
-from jaxserve.progress import progress_bar
-from jaxserve.sampling_params import SamplingParams
-from jaxserve.scheduler import Request, StepPlan
+from jaxserve.requests.sampling_params import SamplingParams
+from jaxserve.scheduler import Sequence, StepPlan
 from jaxserve.speculation.drafter import Drafter
 from jaxserve.speculation.speculator import Speculator
-from jaxserve.speculative_config import SpeculativeConfig
+from jaxserve.utils.progress import progress_bar
 
 
 class Corpus(NamedTuple):
@@ -23,7 +22,7 @@ class Corpus(NamedTuple):
     next_ids: Any
     positions: Any
     in_reply: Any
-    tapped: Any
+    aux_states: Any
     hidden: Any
 
 
@@ -32,42 +31,44 @@ class _Recorder(Drafter):
 
     def __init__(self, started: Started) -> None:
         self._state = started.engine.runner.executor.state
-        self.states: dict[Request, list[np.ndarray]] = defaultdict(list)
+        self.states: dict[Sequence, list[np.ndarray]] = defaultdict(list)
 
-    def has_guess(self, request: Request) -> bool:
+    def has_guess(self, sequence: Sequence) -> bool:
         return False
 
     def observe(self, plan: StepPlan) -> None:
-        trace, count = self._state["trace"], sum(grant.length for grant in plan.grants)
-        states = np.hstack([np.asarray(part)[:count] for part in (trace.tapped, trace.hidden)])
-        for grant in plan.grants:
-            own, states = states[: grant.length], states[grant.length :]
-            if grant.start == 0:  # Perhaps again, after preemption.
-                self.states[grant.request].clear()
-            self.states[grant.request].append(own.astype(jnp.bfloat16))
+        activations, count = self._state["activations"], sum(chunk.length for chunk in plan.chunks)
+        states = np.hstack(
+            [np.asarray(part)[:count] for part in (activations.aux_states, activations.hidden)]
+        )
+        for chunk in plan.chunks:
+            own, states = states[: chunk.length], states[chunk.length :]
+            if chunk.start == 0:  # Perhaps again, after preemption.
+                self.states[chunk.sequence].clear()
+            self.states[chunk.sequence].append(own.astype(jnp.bfloat16))
 
 
 def record_replies(
     started: Started,
-    prompts: Sequence[list[int]],
+    prompts: abc.Sequence[list[int]],
     params: SamplingParams,
     seconds: float,
     most_bytes: int,
 ) -> Corpus:
     """Takes no new prompt after `seconds`, or once the corpus is that large.
 
-    The engine has taps, and no prefix cache: a hit would have no states.
+    The engine has auxiliary layers, and no prefix cache: a hit would have no states.
     """
     engine, recorder = started.engine, _Recorder(started)
     unused = SpeculativeConfig(method="ngram", num_speculative_tokens=1)
     engine.speculator = Speculator(unused, recorder, engine.runner)
     model, deadline = engine.runner.model, time.monotonic() + seconds
-    tokens_left = most_bytes // (2 * (len(model.taps) + 1) * model.spec.hidden_size)
+    tokens_left = most_bytes // (2 * (len(model.aux_layers) + 1) * model.spec.hidden_size)
     remaining = list(reversed(prompts))
     with progress_bar("Writing replies", len(prompts)) as advance:
         while remaining or engine.has_work:
             while remaining and len(engine.scheduler.waiting) < 8:
-                engine.add(started.intake.job({"prompt_token_ids": remaining.pop()}, params, ""))
+                engine.add(started.inputs.job({"prompt_token_ids": remaining.pop()}, params, ""))
             engine.step()
             stats = engine.take_stats()
             advance(len(stats.finished))
@@ -77,12 +78,12 @@ def record_replies(
 
     pieces = []
     while recorder.states:
-        request, states = recorder.states.popitem()
-        positions = np.arange(len(request.token_ids) - 1, dtype=np.int32)
+        sequence, states = recorder.states.popitem()
+        positions = np.arange(len(sequence.token_ids) - 1, dtype=np.int32)
         both = np.vstack(states)[: len(positions)]
         ids, in_reply = (
-            np.array(request.token_ids[1:], np.int32),
-            positions + 1 >= request.prompt_len,
+            np.array(sequence.token_ids[1:], np.int32),
+            positions + 1 >= sequence.prompt_len,
         )
         pieces.append((ids, positions, in_reply, *np.hsplit(both, [-model.spec.hidden_size])))
     return Corpus._make(map(np.concatenate, zip(*pieces, strict=True)))

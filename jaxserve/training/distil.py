@@ -15,11 +15,11 @@ from jaxserve.models.layer import Step
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.rotary import Rotary
 from jaxserve.ops.xla import XlaDense
-from jaxserve.progress import progress_bar
 from jaxserve.speculation.heads.eagle3 import Eagle3Head, Eagle3Options
 from jaxserve.training.corpus import Corpus
+from jaxserve.utils.progress import progress_bar
 
-# The layers of some models differ a hundredfold in scale, so each tap is normed on its own.
+# The layers of some models differ a hundredfold in scale, so each one is normed on its own.
 OPTIONS = Eagle3Options(fc_norm=True)
 Parameters = dict[str, Array]
 
@@ -128,7 +128,7 @@ def _loss(parameters: Parameters, spec: ModelSpec, teacher: Teacher, batch: Corp
         return jnp.where(counts, errors, 0).mean(), state
 
     def first_pass(window: Corpus, wanted: Array) -> tuple[Array, Array]:
-        return run(window, wanted, head.start(window.tapped[:length], live), 0)
+        return run(window, wanted, head.start(window.aux_states[:length], live), 0)
 
     wanted = jax.vmap(teach)(batch.hidden)
     losses, states = jax.vmap(first_pass)(batch, wanted)

@@ -16,7 +16,7 @@ from jaxserve.models.spec import ModelSpec
 def write_head(
     folder: Path,
     spec: ModelSpec,
-    taps: tuple[int, ...],
+    aux_layers: tuple[int, ...],
     tensors: Mapping[str, Any],
     vocabulary: np.ndarray,
 ) -> None:
@@ -45,7 +45,7 @@ def write_head(
         "rope_theta": spec.rope.theta,
         "rope_scaling": scaling,
         "tie_word_embeddings": False,
-        "eagle_aux_hidden_state_layer_ids": taps,
+        "eagle_aux_hidden_state_layer_ids": aux_layers,
         "fc_norm": "fc_norm.0.weight" in tensors,
     }
     save_file(stored, folder / "model.safetensors", {"format": "pt"})

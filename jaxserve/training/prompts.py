@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from jaxserve.checks import brief
 from jaxserve.errors import InputFileError, RequestError
-from jaxserve.json_records import parse_records, read_text
 from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.utils.checks import brief
+from jaxserve.utils.json_records import parse_records, read_text
 
 _OPENS_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
 

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 
 from jaxserve.config import EngineConfig
+from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.startup import describe_model, load_tokenizer, pinned, start_engine
 from jaxserve.errors import InputFileError, StartupError
 from jaxserve.models import families
@@ -19,9 +20,8 @@ from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.files import ModelFiles
 from jaxserve.models.new_folder import check_new_folder, new_folder
 from jaxserve.models.spec import ModelSpec
-from jaxserve.sampling_params import SamplingParams
-from jaxserve.speculation.heads.eagle3 import default_taps
-from jaxserve.speculative_config import SpeculativeConfig
+from jaxserve.requests.sampling_params import SamplingParams
+from jaxserve.speculation.heads.eagle3 import default_aux_layers
 from jaxserve.training.corpus import Corpus, record_replies
 from jaxserve.training.distil import Teacher, distil
 from jaxserve.training.export import write_head
@@ -57,10 +57,10 @@ def train_drafter(config: EngineConfig, training: Training) -> list[float]:
     if (tokenizer := load_tokenizer(config, files)) is None:
         raise StartupError("train-drafter needs the model's tokenizer")
     prompts = read_prompts(training.prompts, tokenizer)
-    taps = tuple(min(max(layer, 0), spec.num_layers) for layer in default_taps(spec))
+    aux_layers = tuple(min(max(layer, 0), spec.num_layers) for layer in default_aux_layers(spec))
 
     started = start_engine(
-        replace(config, enable_prefix_caching=False), favours_latency=False, taps=taps
+        replace(config, enable_prefix_caching=False), favours_latency=False, aux_layers=aux_layers
     )
     with closing(started.engine.runner):
         held_out, prompts = _split(prompts, started.limits.max_model_len, training, seed)
@@ -76,7 +76,11 @@ def train_drafter(config: EngineConfig, training: Training) -> list[float]:
     parameters = distil(head_spec, teacher, corpus, seconds_left, training.epochs, seed)
     with new_folder(training.output) as draft:
         write_head(
-            draft, head_spec, taps, parameters | {"lm_head.weight": teacher.output}, vocabulary
+            draft,
+            head_spec,
+            aux_layers,
+            parameters | {"lm_head.weight": teacher.output},
+            vocabulary,
         )
     return _acceptance(config, training, held_out)
 
@@ -134,7 +138,7 @@ def _acceptance(
     with closing(engine.runner):
         for ids in prompts:  # The head's share of the pool may have narrowed the window.
             if len(ids) + training.max_tokens <= started.limits.max_model_len:
-                engine.add(started.intake.job({"prompt_token_ids": ids}, params, ""))
+                engine.add(started.inputs.job({"prompt_token_ids": ids}, params, ""))
         while engine.has_work:
             engine.step()
     outcomes = engine.take_stats().draft_outcomes

@@ -18,7 +18,7 @@ from jaxserve.models.sharding import sizes_that_work
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend, check_backend_settings
 from jaxserve.runner.memory import DeviceMemory
-from jaxserve.runner.sizing import Companion, Sizing
+from jaxserve.runner.sizing import DrafterRequirements, Sizing
 from jaxserve.speculation.drafter import Target
 from jaxserve.speculation.methods import open_drafter
 from jaxserve.traces.trace import Entry
@@ -38,7 +38,7 @@ class Planner:
     def __init__(self, config: EngineConfig, memory: DeviceMemory) -> None:
         files, _, self.spec = describe_model(config)
         _refuse_what_serve_would(config, files, self.spec)
-        self._config, self._memory, self._companion = config, memory, Companion()
+        self._config, self._memory, self._companion = config, memory, DrafterRequirements()
         is_float32 = config.dtype == "float32" or (
             config.dtype == "auto" and not has_bfloat16(memory)
         )
@@ -53,7 +53,7 @@ class Planner:
                     Backend, None
                 ),  # Only a drafter that is built uses it.
             )
-            self._companion = open_drafter(target).companion
+            self._companion = open_drafter(target).requirements
 
     def plan(
         self, entries: Sequence[Entry], concurrency: int | None, knows_lengths: bool = True

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxserve.tuning.hit_rate import hit_rate
-from jaxserve.tuning.lab import Lab
+from jaxserve.tuning.measure import Measurer
 from jaxserve.tuning.settings import Settings
 from jaxserve.tuning.slo import Slo, worst_ratio
 from jaxserve.tuning.trial import Trial, is_clearly_lower, judge
@@ -45,17 +45,24 @@ class Outcome:
 
 
 class Search:
-    def __init__(self, lab: Lab, given: Settings, slos: Sequence[Slo], offload_gib: float) -> None:
+    def __init__(
+        self, measurer: Measurer, given: Settings, slos: Sequence[Slo], offload_gib: float
+    ) -> None:
         """A `given` setting that is among those tried is the value to try."""
-        self._lab, self._given, self._slos, self._offload_gib = lab, given, slos, offload_gib
+        self._measurer, self._given, self._slos, self._offload_gib = (
+            measurer,
+            given,
+            slos,
+            offload_gib,
+        )
         self._plain = {name: value for name, value in given.items() if name not in _TRIED}
         self._plain["enable_prefix_caching"] = False
         self._settings, self._best, self._steps = self._plain, Trial(), list[Step]()
 
     def run(self) -> Outcome:
         logger.info("Checking the model's output, with every optimisation off")
-        sample = self._lab.check_model(self._plain)
-        baseline = self._best = self._lab.trial(self._plain)
+        sample = self._measurer.check_model(self._plain)
+        baseline = self._best = self._measurer.trial(self._plain)
         reason = baseline.failure or "The settings given, with no prefix caching or speculation."
         self._note(Step("Baseline", {}, baseline, True, reason))
         cached = self._try("Prefix caching", {"enable_prefix_caching": True})
@@ -85,14 +92,14 @@ class Search:
         name, share = "Speculation", self._best.decode_share
         if share < _DECODE_DOMINATES:
             self._skip(name, f"Decode doesn't dominate: it is {share:.0%} of the latency.")
-        elif not all(entry.has_text for entry in self._lab.parts[0]):
+        elif not all(entry.has_text for entry in self._measurer.parts[0]):
             why = "drafts need a trace with text: made-up words say nothing of how often they pass"
             self._skip(name, f"Decode is {share:.0%} of the latency, but {why}.")
         else:
             self._try(name, {"speculative_config": self._given.get("speculative_config", _NGRAM)})
 
     def _try_memory(self, cached: Trial | None) -> None:
-        allowed = hit_rate(self._lab.parts[0], self._given.get("block_size", 16))
+        allowed = hit_rate(self._measurer.parts[0], self._given.get("block_size", 16))
         loses_hits = bool(cached and not cached.failure and allowed - cached.hit_rate > _LOST_HITS)
         if not (self._best.is_short_of_memory or loses_hits):
             reason = (
@@ -108,7 +115,7 @@ class Search:
 
     def _try(self, name: str, change: Settings) -> Trial | None:
         settings, best = self._settings | change, self._best
-        if not self._lab.has_time_for(settings):
+        if not self._measurer.has_time_for(settings):
             self._note(Step(name, change, None, False, "There was no time left for it."))
             return None
 
@@ -120,7 +127,7 @@ class Search:
             may_near = not best.meets(self._slos) and max(new) < min(old)
             return not may_near and max(trial.mean_latencies) >= min(best.mean_latencies)
 
-        trial = self._lab.trial(settings, is_lost=is_lost)
+        trial = self._measurer.trial(settings, is_lost=is_lost)
         self._note(step := Step(name, change, trial, *judge(best, trial, self._slos)))
         if step.is_kept:
             self._settings, self._best = settings, trial
@@ -130,11 +137,11 @@ class Search:
         logger.info("Checking on the part of the trace that was held back")
         settings, best = self._settings, self._best
         num_trials = 1 + (settings != self._plain) + (not best.meets(self._slos))
-        self._lab.lengthen_held_back_part(num_trials)
-        final = self._lab.trial(settings, held_back=True)
+        self._measurer.lengthen_held_back_part(num_trials)
+        final = self._measurer.trial(settings, held_back=True)
         checks, notes = [Step("Chosen", {}, final, True, final.failure or "")], []
         if settings != self._plain:
-            plain = self._lab.trial(self._plain, held_back=True)
+            plain = self._measurer.trial(self._plain, held_back=True)
             is_better, reason = judge(plain, final, self._slos)
             is_worse = judge(final, plain, self._slos)[0] and (
                 bool(final.failure) or is_clearly_lower(final.mean_latencies, plain.mean_latencies)
@@ -173,14 +180,14 @@ class Search:
                 f"The target can't be met: no trial served the load. The baseline: {best.failure}"
             )
         logger.info("Looking for a request rate that meets the target")
-        rate = self._lab.highest_rate(settings, self._slos, reached, is_later)
+        rate = self._measurer.highest_rate(settings, self._slos, reached, is_later)
         ending = rate if isinstance(rate, str) else f"It could be at {rate:.2g} requests a second."
         return f"The target can't be met at the trace's rate. {ending}"
 
     def _verdict_if_met(self, final: Trial) -> str:
         for slo in self._slos:
             if len(final.runs[0][slo.latency]) < slo.least_samples:
-                count = len(self._lab.parts[1])
+                count = len(self._measurer.parts[1])
                 return (
                     f"The target is met only as far as {count} held-back requests "
                     f"can show, and they are too few for {slo.name}, which takes "

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxserve.checks import require_local
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import describe_model, load_tokenizer
 from jaxserve.errors import InputFileError, StartupError
@@ -13,13 +12,14 @@ from jaxserve.runner.memory import measure_host
 from jaxserve.traces.trace import read_trace, tokenise
 from jaxserve.tuning.hit_rate import hit_rate
 from jaxserve.tuning.journal import Journal
-from jaxserve.tuning.lab import Lab
+from jaxserve.tuning.measure import Measurer
 from jaxserve.tuning.parts import LEAST_REQUESTS
 from jaxserve.tuning.report import render_report
 from jaxserve.tuning.search import Outcome, Search
 from jaxserve.tuning.settings import as_yaml, changed_settings
 from jaxserve.tuning.slo import Slo
 from jaxserve.tuning.spoilers import find_spoilers
+from jaxserve.utils.checks import require_local
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +46,9 @@ def tune(
     given = changed_settings(config)
     question = hashlib.sha256(repr((config.model, given, slos)).encode() + trace.read_bytes())
     journal = Journal(folder, question.hexdigest(), 60 * minutes * _FOR_TRIALS)
-    lab = Lab(config.model, entries, tokenizer, journal, folder)
+    measurer = Measurer(config.model, entries, tokenizer, journal, folder)
     offload_gib = round(_OFFLOAD_SHARE * measure_host().total / 2**30, 1)
-    outcome = Search(lab, given, slos, offload_gib).run()
+    outcome = Search(measurer, given, slos, offload_gib).run()
 
     (folder / "serve.yaml").write_text(yaml := as_yaml(config.model, outcome.settings))
     report = render_report(
@@ -58,7 +58,7 @@ def tune(
         model=config.model,
         trace=trace.name,
         yaml=yaml,
-        parts=lab.parts,
+        parts=measurer.parts,
         too_long=too_long,
         minutes=journal.seconds_spent / 60,
         hit_rate=hit_rate(entries, config.block_size),

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 
 from jaxserve import SamplingParams
-from jaxserve.caching.programs import ProgramCache
+from jaxserve.compilation.programs import ProgramCache
 
 
 def prompt(length, seed=0):

@@ -44,9 +44,9 @@ def held_at_two_tokens(llm, monkeypatch):
     scheduler = llm._engine.scheduler
     schedule = scheduler.schedule
 
-    def stall(offers):
+    def stall(draft_tokens):
         is_held = any(len(r.token_ids) >= r.prompt_len + 2 for r in scheduler.running)
-        return NOTHING if is_held else schedule(offers)
+        return NOTHING if is_held else schedule(draft_tokens)
 
     monkeypatch.setattr(scheduler, "schedule", stall)
 

@@ -6,7 +6,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from jaxserve import SamplingParams, StructuredOutputsParams
 from jaxserve.engine.rules import RuleMaker
-from jaxserve.text.guide import TokenGuide
+from jaxserve.text.constraint import GrammarState
 from jaxserve.text.json_grammar import bare_calls_or_text_grammar, calls_or_json_grammar
 from jaxserve.text.reasoning import Thinking
 from jaxserve.text.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ def tokenizer(agent_folder):
 
 def allows(tokenizer, token_ids, vocab_size=512, **form):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(**form))
-    guide = TokenGuide(RuleMaker(tokenizer, vocab_size, [EOS]).rules(params, Thinking.NEVER))
+    guide = GrammarState(RuleMaker(tokenizer, vocab_size, [EOS]).rules(params, Thinking.NEVER))
     taken = []
     for token in token_ids:
         mask = next(guide.masks(taken, []))

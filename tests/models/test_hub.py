@@ -58,7 +58,7 @@ def renders(tokenizer):
 def test_one_commit_gives_every_file_that_the_model_needs_and_no_other(hub, tmp_path):
     with LLM(NAME, dtype="float32", max_num_batched_tokens=8) as llm:
         np.testing.assert_equal(np.array(llm.params["head"]), tiny_tensors()["lm_head.weight"])
-        assert renders(llm._intake.tokenizer) == ("plain Hi", "tools Hi")
+        assert renders(llm._inputs.tokenizer) == ("plain Hi", "tools Hi")
         llm.save_checkpoint(tmp_path / "saved")
     assert [path.name for path in hub.cache.iterdir()] == [OLD]
     assert not (hub.cache / OLD / "consolidated.safetensors").exists()

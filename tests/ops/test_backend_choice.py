@@ -222,7 +222,7 @@ def test_a_tpu_gets_bfloat16_on_xla():
 
 CHOOSING_MOSAIC = """
 import sys, jax
-from jaxserve.caching.fingerprint import fingerprint
+from jaxserve.compilation.fingerprint import fingerprint
 from tests.ops.test_backend_choice import NEEDS, Verdict, backend, card, pallas_kernels
 
 pallas_kernels.mosaic_available = lambda: True

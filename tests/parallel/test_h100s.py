@@ -94,7 +94,7 @@ def test_a_card_holds_what_the_plan_says(prefill, sample, jaxserve, tmp_path):  
     assert prefill.memory.alias_size_in_bytes >= held["kv"]
     # XLA counts the arguments on one card. Those that a program leaves unused are not among them.
     head = 2 * 128256 * 8192 / 4
-    taken = said["weights"] - head + said["kv_cache"] + held["rows"] + held["trace"]
+    taken = said["weights"] - head + said["kv_cache"] + held["rows"] + held["activations"]
     assert prefill.memory.argument_size_in_bytes == pytest.approx(taken, rel=1e-5)
     peak = sum(held.values()) + max(step.memory.temp_size_in_bytes for step in (prefill, sample))
     assert 0.95 * sum(said.values()) < peak + _GPU_RESERVE <= sum(said.values())

@@ -192,7 +192,7 @@ def test_sleep_frees_memory_and_wakes_with_the_latest_weights(tiny_folder, level
 
 def test_waking_follows_a_sleep_that_is_under_way(llm):
     began, resume = threading.Event(), threading.Event()
-    llm._loop.call_when_idle(lambda e: (began.set(), resume.wait(), e.residence.sleep(0)))
+    llm._loop.call_when_idle(lambda e: (began.set(), resume.wait(), e.sleep_mode.sleep(0)))
     began.wait()
     threading.Timer(0.05, resume.set).start()
     llm.wake_up()

@@ -88,7 +88,7 @@ def test_kv_is_copied_unless_donated():
         programs["forward"],
         function=returning_kv,
         reads=("weights", "adapters", "kv"),
-        updates=("rows", "trace"),
+        updates=("rows", "activations"),
     )
     step = compile_step(runner, "forward", 8)
     assert step.memory.alias_size_in_bytes < size_of(runner.executor.state["kv"])
@@ -101,7 +101,7 @@ def test_a_decode_has_no_room_for_a_hidden_copy_of_kv(decode):
 
 def test_the_largest_batch_fits_in_its_working_space(prefill):
     model, state = prefill.runner.model, prefill.runner.executor.state
-    resident = size_of([state[name] for name in ("rows", "settings", "trace")])
+    resident = size_of([state[name] for name in ("rows", "settings", "activations")])
     allowed = activation_bytes(model.spec, model.backend.dtype, LIMITS.max_num_batched_tokens)
     assert prefill.memory.temp_size_in_bytes <= allowed - resident
 

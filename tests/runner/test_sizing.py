@@ -25,7 +25,7 @@ def limits(memory=H100, **settings):
 def test_a_gpu_is_filled_to_the_share_asked_for(share):
     chosen = limits(gpu_memory_utilization=share)
     work = activation_bytes(LLAMA_8B, BFLOAT16, chosen.max_num_batched_tokens)
-    work += sampling_bytes(LLAMA_8B.vocab_size, chosen.max_num_seqs, chosen.max_picks)
+    work += sampling_bytes(LLAMA_8B.vocab_size, chosen.max_num_seqs, chosen.max_logits)
     taken = 2 * LLAMA_8B.num_parameters + work + chosen.num_blocks * BLOCK_BYTES
     assert share * H100.total - 1.1 * GIB < taken <= share * H100.total
 

@@ -7,8 +7,8 @@ from itertools import product
 from typing import NamedTuple
 
 from jaxserve.config import EngineConfig, Limits
-from jaxserve.sampling_params import SamplingParams
-from jaxserve.scheduler import Request, Scheduler
+from jaxserve.requests.sampling_params import SamplingParams
+from jaxserve.scheduler import Scheduler, Sequence
 from jaxserve.scheduler.pacer import Pacer
 
 VOCABULARY = 3
@@ -19,19 +19,19 @@ def next_token(token_ids, seed):
     return zlib.crc32(repr((token_ids, seed)).encode()) % VOCABULARY
 
 
-def undisturbed_tokens(request):
+def undisturbed_tokens(sequence):
     """The prompt and output of a request that runs alone."""
-    token_ids = request.token_ids[: request.prompt_len]
-    while len(token_ids) < request.max_len:
-        token_ids.append(next_token(token_ids, request.seed))
-        if token_ids[-1] in request.stop_token_ids:
+    token_ids = sequence.token_ids[: sequence.prompt_len]
+    while len(token_ids) < sequence.max_len:
+        token_ids.append(next_token(token_ids, sequence.seed))
+        if token_ids[-1] in sequence.stop_token_ids:
             break
     return token_ids
 
 
 @dataclass
 class Row:
-    request: Request
+    sequence: Sequence
     token_ids: list[int]
     num_computed: int
     blocks: list[int]
@@ -42,7 +42,7 @@ class Row:
     def kv(self, position, table):
         """Stands for everything that the KV at a position depends on."""
         text = (self.token_ids + self.drafts)[: position + 1]
-        return self.request.cache_salt, self.request.adapter, table, text
+        return self.sequence.cache_salt, self.sequence.adapter, table, text
 
     def block(self, index, table):
         return self.columns[index][table - 1] if table else self.blocks[index]
@@ -79,45 +79,45 @@ class Device:
         for slot, adapter in plan.adapter_loads.items():
             self.adapters[slot] = adapter
         self._admit(plan.admissions)
-        batch = [token for grant in plan.grants for token in self._write(grant)]
-        for grant in plan.grants:
-            self._read(self.rows[grant.request.row], grant.length)
-        for request, start, length, offset in plan.scorings:
+        batch = [token for chunk in plan.chunks for token in self._write(chunk)]
+        for chunk in plan.chunks:
+            self._read(self.rows[chunk.sequence.row], chunk.length)
+        for sequence, start, length, offset in plan.scorings:
             positions = range(start, start + length)
-            assert batch[offset : offset + length] == [(request, p - 1) for p in positions]
-            self.scored[request] += positions
-        return [(g, self._sample(self.rows[g.request.row])) for g in plan.grants if g.samples]
+            assert batch[offset : offset + length] == [(sequence, p - 1) for p in positions]
+            self.scored[sequence] += positions
+        return [(g, self._sample(self.rows[g.sequence.row])) for g in plan.chunks if g.is_sampled]
 
     def _admit(self, admissions):
         copies = [admission.copy_block for admission in admissions if admission.copy_block]
         for target, content in [(target, list(self.blocks[source])) for source, target in copies]:
             self.blocks[target] = content
-        for request, num_computed, _ in admissions:
-            tables = list(request.blocks), dict(enumerate(request.window_blocks))
-            self.rows[request.row] = Row(
-                request, list(request.token_ids), num_computed, *tables, request.adapter_slot
+        for sequence, num_computed, _ in admissions:
+            tables = list(sequence.blocks), dict(enumerate(sequence.window_blocks))
+            self.rows[sequence.row] = Row(
+                sequence, list(sequence.token_ids), num_computed, *tables, sequence.adapter_slot
             )
 
-    def _write(self, grant):
-        row = self.rows[grant.request.row]
-        assert row.request is grant.request
-        start, row.drafts = row.num_computed, list(grant.drafts)
-        end, num_known = start + grant.length, len(row.token_ids) + len(row.drafts)
+    def _write(self, chunk):
+        row = self.rows[chunk.sequence.row]
+        assert row.sequence is chunk.sequence
+        start, row.drafts = row.num_computed, list(chunk.drafts)
+        end, num_known = start + chunk.length, len(row.token_ids) + len(row.drafts)
         # The host's start is too far on while rejected drafts are in flight.
-        assert start <= grant.start <= start + self.max_drafts
-        assert start < end <= min(num_known, row.request.max_len)
-        assert grant.samples == (end == num_known)
-        if grant.grew:
-            row.blocks.append(grant.request.blocks[-1])
-        assert row.blocks == grant.request.blocks
-        newest = list(enumerate(grant.request.window_blocks))
-        row.columns.update(newest[-self.limits.blocks_for(grant.length) :])
-        assert row.request.adapter == [*self.adapters, None][row.adapter_slot]
+        assert start <= chunk.start <= start + self.max_drafts
+        assert start < end <= min(num_known, row.sequence.max_len)
+        assert chunk.is_sampled == (end == num_known)
+        if chunk.grew:
+            row.blocks.append(chunk.sequence.blocks[-1])
+        assert row.blocks == chunk.sequence.blocks
+        newest = list(enumerate(chunk.sequence.window_blocks))
+        row.columns.update(newest[-self.limits.blocks_for(chunk.length) :])
+        assert row.sequence.adapter == [*self.adapters, None][row.adapter_slot]
         for position, table in product(range(start, end), self.tables):
             index, offset = divmod(position, self.block_size)
             self.blocks[row.block(index, table)][offset] = row.kv(position, table)
         row.num_computed = end
-        return [(row.request, position) for position in range(start, end)]
+        return [(row.sequence, position) for position in range(start, end)]
 
     def _read(self, row, length):
         oldest = max(row.num_computed - length - self.limits.window + 1, 0)
@@ -129,7 +129,7 @@ class Device:
     def _sample(self, row):
         first = len(row.token_ids)
         for draft in [*row.drafts, None]:
-            row.token_ids.append(next_token(row.token_ids, row.request.seed))
+            row.token_ids.append(next_token(row.token_ids, row.sequence.seed))
             if row.token_ids[-1] != draft:
                 break
         row.num_computed, row.drafts = len(row.token_ids) - 1, []
@@ -175,7 +175,7 @@ class Simulation:
         self.pacer = target_seconds and Pacer(target_seconds, self.limits, padded_sizes)
         self.scheduler = Scheduler(self.config, self.limits, self.pacer)
         self.device = Device(self.limits)
-        self.requests = []
+        self.sequences = []
         self.plans = []
         self._in_flight = []
 
@@ -185,7 +185,7 @@ class Simulation:
     def add_samples(self, prompt, seeds, max_tokens=1, scores_prompt=False, **options):
         samples = []
         for place, seed in enumerate(seeds):
-            request = Request(
+            sequence = Sequence(
                 token_ids=list(prompt),
                 prompt_len=len(prompt),
                 max_len=len(prompt) + max_tokens,
@@ -195,61 +195,61 @@ class Simulation:
                 num_unscored=len(prompt) - 1 if scores_prompt and not samples else 0,
                 **options,
             )
-            samples.append(request)
-            self.scheduler.add(request, place=place)
-        self.requests += samples
+            samples.append(sequence)
+            self.scheduler.add(sequence, place=place)
+        self.sequences += samples
         return samples
 
     @property
     def unfinished(self):
-        return [request for request in self.requests if request.finish_reason is None]
+        return [sequence for sequence in self.sequences if sequence.finish_reason is None]
 
     def step(self):
         """Returns how many tokens each request was granted."""
         was_restoring = bool(self.scheduler.blocks.host.restores)
         self.device.land()
-        decoding = [request for request in self.scheduler.running if request.is_decoding]
+        decoding = [sequence for sequence in self.scheduler.running if sequence.is_decoding]
         plan = self.scheduler.schedule(
             {r: self._guess(r) for r in decoding if self.limits.max_drafts}
         )
-        assert sum(len(grant.drafts) for grant in plan.grants) <= self.limits.max_step_drafts
+        assert sum(len(chunk.drafts) for chunk in plan.chunks) <= self.limits.max_step_drafts
         self.plans.append(plan)
         self._check_that_no_one_is_parked_for_nothing()
-        is_busy = plan.grants or self._in_flight or self.scheduler.blocks.host.restores
+        is_busy = plan.chunks or self._in_flight or self.scheduler.blocks.host.restores
         assert is_busy or was_restoring or not self.unfinished, "stalled"
-        granted = {grant.request: grant.length for grant in plan.grants}
-        assert len(granted) == len(plan.grants)
+        granted = {chunk.sequence: chunk.length for chunk in plan.chunks}
+        assert len(granted) == len(plan.chunks)
         assert sum(granted.values()) <= self.limits.max_num_batched_tokens
         if cap := self.config.long_prefill_token_threshold:
             assert all(length <= cap for length in granted.values())
         sampled = self.device.run(plan)
         if self.config.async_scheduling:
             sampled, self._in_flight = self._in_flight, sampled
-        for grant, token_ids in sampled:
-            if grant.request.finish_reason is None:
-                self.scheduler.commit(grant, token_ids)
+        for chunk, token_ids in sampled:
+            if chunk.sequence.finish_reason is None:
+                self.scheduler.commit(chunk, token_ids)
         self.scheduler.check()
         return granted
 
     def _check_that_no_one_is_parked_for_nothing(self):
         """A request is set aside only while it, or another that waits, lacks an adapter slot."""
-        in_use = {request.adapter for request in self.scheduler.running} - {None}
-        waiting = [request for request in self.unfinished if request.row is None]
+        in_use = {sequence.adapter for sequence in self.scheduler.running} - {None}
+        waiting = [sequence for sequence in self.unfinished if sequence.row is None]
         lacks_a_slot = len(in_use) == self.limits.adapter_slots and any(
-            request.adapter not in (None, *in_use) for request in waiting
+            sequence.adapter not in (None, *in_use) for sequence in waiting
         )
         assert lacks_a_slot or not self.scheduler._adapters._parked, "held up by no one"
 
-    def _guess(self, request):
+    def _guess(self, sequence):
         """Drafts from the device's own tokens, about one in four of them wrong."""
-        token_ids = list(self.device.rows[request.row].token_ids)
+        token_ids = list(self.device.rows[sequence.row].token_ids)
         for _ in range(self.limits.max_drafts):
             is_wrong = zlib.crc32(repr((token_ids, len(self.plans))).encode()) % 4 == 0
-            token_ids.append((next_token(token_ids, request.seed) + is_wrong) % VOCABULARY)
+            token_ids.append((next_token(token_ids, sequence.seed) + is_wrong) % VOCABULARY)
         return token_ids[-self.limits.max_drafts :]
 
     def run(self):
-        """Steps until every request has ended, and returns each step's grants."""
+        """Steps until every request has ended, and returns each step's chunks."""
         steps = []
         while self.unfinished or self._in_flight or self.scheduler.blocks.host.restores:
             steps.append(self.step())
@@ -257,6 +257,6 @@ class Simulation:
         return [granted for granted in steps if granted]
 
     def complete(self, prompt, max_tokens=1, **options):
-        request = self.add(prompt, max_tokens, **options)
+        sequence = self.add(prompt, max_tokens, **options)
         self.run()
-        return request
+        return sequence

@@ -16,8 +16,8 @@ def test_the_least_recently_used_adapter_leaves():
 
 def test_requests_that_share_an_adapter_or_have_none_pass_one_that_waits():
     simulation = Simulation(adapter_slots=1)
-    requests = [simulation.add([0], 3, adapter=adapter) for adapter in (A, B, A, None, B)]
-    assert list(simulation.step()) == [requests[0], requests[2], requests[3]]
+    sequences = [simulation.add([0], 3, adapter=adapter) for adapter in (A, B, A, None, B)]
+    assert list(simulation.step()) == [sequences[0], sequences[2], sequences[3]]
     simulation.run()
     assert loads(simulation) == [A, B]
 
@@ -50,4 +50,4 @@ def test_a_request_of_many_samples_gives_its_slot_to_a_newcomer():
     newcomer = simulation.add([1], adapter=B)
     while newcomer not in simulation.step():
         pass
-    assert sum(request.finish_reason is not None for request in many) <= 24
+    assert sum(sequence.finish_reason is not None for sequence in many) <= 24

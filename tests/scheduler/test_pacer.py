@@ -9,7 +9,7 @@ TARGET = 0.05
 
 
 def seconds(plan, pacer):
-    work = Work.of(plan.grants, pacer.padded(sum(grant.length for grant in plan.grants)))
+    work = Work.of(plan.chunks, pacer.padded(sum(chunk.length for chunk in plan.chunks)))
     return work, 0.01 + 0.001 * work.tokens + 4e-6 * work.prefill_pairs + 1e-5 * work.decode_keys
 
 

@@ -93,9 +93,9 @@ def test_blocks_that_cache_nothing_are_reused_first():
 def test_a_prompt_to_score_is_computed_though_cached():
     simulation = Simulation(budget=4)
     simulation.complete(range(10))
-    request = simulation.complete(range(10), 0, scores_prompt=True)
-    assert simulation.device.scored[request] == list(range(1, 10))
-    assert (request.token_ids, request.finish_reason) == (list(range(10)), "length")
+    sequence = simulation.complete(range(10), 0, scores_prompt=True)
+    assert simulation.device.scored[sequence] == list(range(1, 10))
+    assert (sequence.token_ids, sequence.finish_reason) == (list(range(10)), "length")
 
 
 def test_samples_of_one_prompt_count_as_one_query():

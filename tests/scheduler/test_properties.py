@@ -37,8 +37,8 @@ def add_random_job(rng, simulation):
     max_model_len = simulation.limits.max_model_len
     length = rng.randint(1, rng.choice([max_model_len, max_model_len // 3]))
     prompt = rng.choices(range(VOCABULARY), k=length)
-    if simulation.requests and rng.random() < 0.7:
-        earlier = rng.choice(simulation.requests[-4:])
+    if simulation.sequences and rng.random() < 0.7:
+        earlier = rng.choice(simulation.sequences[-4:])
         prompt = rng.choice([earlier.token_ids + prompt, earlier.token_ids[: earlier.prompt_len]])
         prompt = prompt[: rng.choice([length, max_model_len])]
     room = max_model_len - len(prompt)
@@ -66,32 +66,32 @@ def play(seed, **settings):
         while rng.random() < 0.2:
             scoring += add_random_job(rng, simulation)
         if simulation.unfinished and rng.random() < 0.08:
-            aborted.add(request := rng.choice(simulation.unfinished))
-            scheduler.finish(request, "abort")
+            aborted.add(sequence := rng.choice(simulation.unfinished))
+            scheduler.finish(sequence, "abort")
         if rng.random() < 0.02:
             scheduler.reset_prefix_cache()
         simulation.step()
     simulation.run()
 
     assert (len(scheduler.waiting), len(scheduler.running), scheduler.pool.usage) == (0, 0, 0)
-    for request in simulation.requests:
-        tokens = undisturbed_tokens(request)
-        scored = list(range(1, request.prompt_len)) if request in scoring else []
-        if request in aborted:
-            assert request.finish_reason == "abort"
-            tokens = tokens[: len(request.token_ids)]
-            scored = scored[: len(simulation.device.scored[request])]
+    for sequence in simulation.sequences:
+        tokens = undisturbed_tokens(sequence)
+        scored = list(range(1, sequence.prompt_len)) if sequence in scoring else []
+        if sequence in aborted:
+            assert sequence.finish_reason == "abort"
+            tokens = tokens[: len(sequence.token_ids)]
+            scored = scored[: len(simulation.device.scored[sequence])]
         else:
-            stopped = len(tokens) > request.prompt_len and tokens[-1] in request.stop_token_ids
-            assert request.finish_reason == ("stop" if stopped else "length")
-        assert request.token_ids == tokens
-        assert simulation.device.scored[request] == scored
+            stopped = len(tokens) > sequence.prompt_len and tokens[-1] in sequence.stop_token_ids
+            assert sequence.finish_reason == ("stop" if stopped else "length")
+        assert sequence.token_ids == tokens
+        assert simulation.device.scored[sequence] == scored
     return Counter(
         aborts=len(aborted),
         preemptions=scheduler.num_preemptions,
         hits=scheduler.cache.hit_tokens,
         copies=sum(bool(a.copy_block) for plan in simulation.plans for a in plan.admissions),
-        drafts=sum(len(grant.drafts) for plan in simulation.plans for grant in plan.grants),
+        drafts=sum(len(chunk.drafts) for plan in simulation.plans for chunk in plan.chunks),
         restores=scheduler.blocks.host.hit_tokens,
         adapter_loads=sum(len(plan.adapter_loads) for plan in simulation.plans),
         hits_past_a_window=sum(

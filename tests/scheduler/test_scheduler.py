@@ -41,8 +41,8 @@ def test_without_chunking_only_the_uncached_part_must_fit():
 @pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1, 2, 3]), ("priority", [3, 1, 2, 0])])
 def test_order_of_admission(policy, order):
     simulation = Simulation(rows=1, scheduling_policy=policy)
-    requests = [simulation.add([9], priority=priority) for priority in (5, 0, 0, -1)]
-    assert simulation.run() == [{requests[index]: 1} for index in order]
+    sequences = [simulation.add([9], priority=priority) for priority in (5, 0, 0, -1)]
+    assert simulation.run() == [{sequences[index]: 1} for index in order]
 
 
 @sync_and_async
@@ -53,10 +53,10 @@ def test_the_worst_ranked_request_is_preempted(policy, overlaps):
     simulation.step()
     urgent = simulation.add([8] * 4, 12, priority=0)
     simulation.run()
-    admitted = [admission.request for plan in simulation.plans for admission in plan.admissions]
+    admitted = [admission.sequence for plan in simulation.plans for admission in plan.admissions]
     assert admitted == [early, urgent, early if policy == "priority" else urgent]
     assert simulation.scheduler.num_preemptions == 1
-    assert all(request.token_ids == undisturbed_tokens(request) for request in (early, urgent))
+    assert all(sequence.token_ids == undisturbed_tokens(sequence) for sequence in (early, urgent))
 
 
 def test_a_prompt_waits_until_the_pool_holds_all_of_it():
@@ -67,30 +67,30 @@ def test_a_prompt_waits_until_the_pool_holds_all_of_it():
 
 def test_one_step_ahead_no_step_is_spent_past_max_tokens():
     simulation = Simulation(async_scheduling=True)
-    request = simulation.add([7, 8], 3)
-    assert simulation.run() == [{request: 2}, {request: 1}, {request: 1}]
+    sequence = simulation.add([7, 8], 3)
+    assert simulation.run() == [{sequence: 2}, {sequence: 1}, {sequence: 1}]
 
 
 def test_a_stop_token_in_the_last_place_is_a_stop():
-    request = Simulation().complete([7], 1, stop_token_ids=frozenset({0, 1, 2}))
-    assert request.finish_reason == "stop"
+    sequence = Simulation().complete([7], 1, stop_token_ids=frozenset({0, 1, 2}))
+    assert sequence.finish_reason == "stop"
 
 
 def test_a_step_may_yield_several_tokens_and_those_past_a_stop_are_dropped():
     simulation = Simulation(max_drafts=2, async_scheduling=False)
-    request = simulation.add([0], 10, stop_token_ids=frozenset([5]))
+    sequence = simulation.add([0], 10, stop_token_ids=frozenset([5]))
     simulation.step()
-    [grant] = simulation.scheduler.schedule({request: [4, 5]}).grants
-    simulation.scheduler.commit(grant, [4, 5, 6])
-    assert (request.token_ids[2:], request.finish_reason) == ([4, 5], "stop")
+    [chunk] = simulation.scheduler.schedule({sequence: [4, 5]}).chunks
+    simulation.scheduler.commit(chunk, [4, 5, 6])
+    assert (sequence.token_ids[2:], sequence.finish_reason) == ([4, 5], "stop")
 
 
 def test_an_abort_frees_the_row_while_a_step_is_in_flight():
     simulation = Simulation(rows=1, async_scheduling=True)
     running, waiting, last = (simulation.add([token], 2) for token in (7, 8, 9))
     simulation.step()
-    for request in (running, waiting):
-        simulation.scheduler.finish(request, "abort")
+    for sequence in (running, waiting):
+        simulation.scheduler.finish(sequence, "abort")
     assert simulation.run() == [{last: 1}, {last: 1}]
 
 
@@ -146,9 +146,9 @@ def test_a_newcomer_waits_for_one_turn_of_a_request_of_many_samples():
     many = simulation.add_samples([0], range(200), max_tokens=2)
     for _ in range(20):
         simulation.step()
-    started = sum(request.finish_reason is not None for request in many)
+    started = sum(sequence.finish_reason is not None for sequence in many)
     newcomer = simulation.add([1])
     while newcomer not in simulation.step():
         pass
-    assert sum(request.finish_reason is not None for request in many) <= started + 20
+    assert sum(sequence.finish_reason is not None for sequence in many) <= started + 20
     simulation.run()

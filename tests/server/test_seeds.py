@@ -1,7 +1,7 @@
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import start_engine
+from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.runner import Runner
-from jaxserve.sampling_params import SamplingParams
 from jaxserve.server.options import ServerOptions
 from jaxserve.server.serve import open_model
 
@@ -16,7 +16,7 @@ def test_starts_differ_unless_seeded_and_replicas_always_do(tiny_folder, monkeyp
         )
 
         def peek(engine):
-            engine.add(job := model.intake.job([7], SamplingParams(), ""))
+            engine.add(job := model.inputs.job([7], SamplingParams(), ""))
             [request] = engine._samples
             engine.abort(job)
             return request.seed

@@ -140,7 +140,7 @@ def test_other_requests_are_served_while_a_large_prompt_is_tokenised(poisoned, m
     model, api = poisoned
     has_begun, may_end = threading.Event(), threading.Event()
     monkeypatch.setattr(
-        model.intake.tokenizer,
+        model.inputs.tokenizer,
         "encode",
         lambda *_, **__: has_begun.set() or (may_end.wait() and [7]),
     )

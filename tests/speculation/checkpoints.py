@@ -93,7 +93,11 @@ def eagle3(folder):
     }
     shapes |= {"fc": (WIDTH, 3 * WIDTH), "lm_head": (REDUCED, WIDTH)}
     tensors = tensors_of("eagle3", shapes) | reduced_vocabulary()
-    return {"model": write(folder, config, tensors)}, tensors, partial(dense.eagle3, taps=(2, 2, 1))
+    return (
+        {"model": write(folder, config, tensors)},
+        tensors,
+        partial(dense.eagle3, aux_layers=(2, 2, 1)),
+    )
 
 
 def eagle3_specforge(folder):
@@ -106,7 +110,7 @@ def eagle3_specforge(folder):
         "use_sliding_window": False,
     }
     write(folder, config, tensors)
-    return setting, tensors, partial(dense.eagle3, taps=(1, 2, 3), norm_logits=False)
+    return setting, tensors, partial(dense.eagle3, aux_layers=(1, 2, 3), norm_logits=False)
 
 
 def eagle3_windowed(folder):
@@ -135,7 +139,11 @@ def eagle3_speculators(folder):
         "speculators", shapes | {"fc": (WIDTH, 2 * WIDTH), "input_norm": (2 * WIDTH,)}
     )
     reference = partial(
-        dense.eagle3, taps=(3, 1), prefix="layers.0.", norm_before_residual=True, norm_output=True
+        dense.eagle3,
+        aux_layers=(3, 1),
+        prefix="layers.0.",
+        norm_before_residual=True,
+        norm_output=True,
     )
     return {"method": "eagle3", "model": write(folder, config, tensors)}, tensors, reference
 

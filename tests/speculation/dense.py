@@ -102,7 +102,7 @@ def eagle3(
     text,
     drafts,
     *,
-    taps,
+    aux_layers,
     prefix="midlayer.",
     norm_before_residual=False,
     norm_output=False,
@@ -110,9 +110,9 @@ def eagle3(
     window=None,
 ):
     inputs = streams(target, text[:-1])
-    parts = [inputs[tap] for tap in taps]
+    parts = [inputs[tap] for tap in aux_layers]
     if head.has("input_norm"):
-        parts = np.hsplit(head.norm("input_norm", np.hstack(parts)), len(taps))
+        parts = np.hsplit(head.norm("input_norm", np.hstack(parts)), len(aux_layers))
     if head.has("fc_norm.0"):
         parts = [head.norm(f"fc_norm.{index}", part) for index, part in enumerate(parts)]
     states, w, results = head.linear("fc", np.hstack(parts)), head.under(prefix), []

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from jaxserve import SamplingParams
-from jaxserve.scheduler import Request
+from jaxserve.scheduler import Sequence
 from jaxserve.speculation.draft_length import AdaptiveLength
 from jaxserve.speculation.drafter import Drafter
 
@@ -24,8 +24,8 @@ class Simulation:
         self.hidden_cost = 0  # Of any step with drafts, unknown to the drafter.
         if has_seen_prefill:
             self.length.time(256, [], self.seconds(256))
-        self.requests = [
-            Request(token_ids=[1], prompt_len=1, max_len=10**6, params=SamplingParams())
+        self.sequences = [
+            Sequence(token_ids=[1], prompt_len=1, max_len=10**6, params=SamplingParams())
             for _ in range(users)
         ]
 
@@ -35,9 +35,9 @@ class Simulation:
         )
 
     def speed_up(self, acceptance, steps=300):
-        users, tokens, elapsed = len(self.requests), 0, 0
+        users, tokens, elapsed = len(self.sequences), 0, 0
         for _ in range(steps):
-            counts = list(self.length.choose(self.requests, users, MOST).values())
+            counts = list(self.length.choose(self.sequences, users, MOST).values())
             self.backlog = 0 if counts else self.backlog + 1
             passed = [[self.rng.random() < acceptance for _ in range(n)] + [False] for n in counts]
             outcomes = [(n, draws.index(False)) for n, draws in zip(counts, passed, strict=True)]
@@ -50,7 +50,7 @@ class Simulation:
         return tokens / elapsed / (users / self.seconds(users))
 
     def best_speed_up(self, acceptance):
-        users = len(self.requests)
+        users = len(self.sequences)
         return self.seconds(users) * max(
             sum(acceptance**depth for depth in range(k + 1))
             / self.seconds(users * (k + 1), k, users)
@@ -78,7 +78,7 @@ def test_it_keeps_probing_and_follows_a_change():
 @pytest.mark.parametrize("free_tokens", [4, 8])
 def test_it_probes_though_an_idle_drafter_falls_behind(free_tokens):
     simulation = Simulation(users=1, free_tokens=free_tokens)
-    simulation.drafter.backlog = lambda request: simulation.backlog
+    simulation.drafter.backlog = lambda sequence: simulation.backlog
     simulation.speed_up(0, steps=100)
     assert simulation.speed_up(0.9, steps=1000) > 2
 

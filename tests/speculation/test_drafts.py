@@ -21,21 +21,21 @@ def record_drafts(llm):
 
     def recording(plan):
         step, offset = launch(plan), 0
-        trace = runner.executor.state["trace"]
+        trace = runner.executor.state["activations"]
         token_ids, positions = (
             np.array(trace.token_ids).tolist(),
             np.array(trace.positions).tolist(),
         )
-        for grant in plan.grants:
-            if grant.drafts:
+        for chunk in plan.chunks:
+            if chunk.drafts:
                 found.append(
                     (
-                        grant.request,
+                        chunk.sequence,
                         positions[offset],
-                        token_ids[offset + 1 : offset + grant.length],
+                        token_ids[offset + 1 : offset + chunk.length],
                     )
                 )
-            offset += grant.length
+            offset += chunk.length
         return step
 
     runner.launch = recording
@@ -85,14 +85,14 @@ def test_drafts_equal_the_dense_ones(target, tmp_path, kind, dtype):
     assert hits == 3
     assert {accepted for _, accepted in llm.outcomes} == {0, 1, 2, 3}
 
-    for request, position, drafts in drafted:
-        scores = drafter.reference(request.token_ids[: position + 1], drafts)
+    for sequence, position, drafts in drafted:
+        scores = drafter.reference(sequence.token_ids[: position + 1], drafts)
         scores += (
-            request.params.temperature
-            * noise(request.seed, range(position + 1, position + 4))[: len(drafts)]
+            sequence.params.temperature
+            * noise(sequence.seed, range(position + 1, position + 4))[: len(drafts)]
         )
         shortfall = scores.max(axis=1) - scores[range(len(drafts)), drafts]
-        assert shortfall.max() <= BOUNDS[dtype], (request.prompt_len, position, drafts)
+        assert shortfall.max() <= BOUNDS[dtype], (sequence.prompt_len, position, drafts)
 
 
 def test_an_idle_draft_model_does_nothing_and_then_catches_up(target):
@@ -129,7 +129,7 @@ def test_steps_overlap_when_drafts_are_made_on_the_device(target, tmp_path, kind
         launch = engine.runner.launch
 
         def recording(plan):
-            if plan.grants[0].drafts:
+            if plan.chunks[0].drafts:
                 overlapped.append(engine._in_flight is not None)
             return launch(plan)
 

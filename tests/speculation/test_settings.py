@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 from jaxserve import LLM
+from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.speculation.heads.drafter import HeadDrafter
-from jaxserve.speculation.heads.eagle3 import default_taps
-from jaxserve.speculative_config import SpeculativeConfig
+from jaxserve.speculation.heads.eagle3 import default_aux_layers
 from tests.engine.helpers import generate, greedy, prompt
 from tests.server.servers import force, server_thread
 from tests.speculation import checkpoints as kinds
@@ -59,7 +59,7 @@ def test_a_target_named_as_its_own_drafter_uses_its_mtp_head(target):
 
 
 def test_eagle3_reads_the_published_layers_by_default():
-    assert default_taps(SimpleNamespace(num_layers=32)) == (2, 16, 29)
+    assert default_aux_layers(SimpleNamespace(num_layers=32)) == (2, 16, 29)
 
 
 def test_another_vocabulary_is_refused(tiny_folder, tmp_path):

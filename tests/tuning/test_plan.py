@@ -67,7 +67,7 @@ def test_the_plan_is_what_the_engine_allocates(plan, tmp_path, family, settings)
 
 def test_an_8b_model_on_an_h100(plan, jaxserve, llama, served):
     records = [{"input_length": 100 * n, "output_length": 48} for n in range(1, 102)]
-    arguments = llama, "--trace", write_lines(llama / "trace", records), "--device", "H100"
+    arguments = llama, "--trace", write_lines(llama / "activations", records), "--device", "H100"
     planned = plan(*arguments, "--concurrency", 60)
     assert planned["input_length"] == {"p50": 5100, "p95": 9600, "max": 10100}
     assert (planned["kv_bytes_per_token"], planned["bytes"]["weights"]) == (
@@ -135,7 +135,7 @@ def test_it_finds_what_spoils_a_prefix_and_what_mending_gains(
     def planned(form):
         prompts = [form.format(field, rules, n) for n, field in enumerate(fields)]
         records = [{"prompt": prompt} for prompt in (*prompts, "Another prompt altogether")]
-        return plan(smollm_folder, "--trace", write_lines(tmp_path / "trace", records))
+        return plan(smollm_folder, "--trace", write_lines(tmp_path / "activations", records))
 
     spoilt = planned("You are helpful. Now: {}\n{}\nQuestion {}")
     if kind is None:

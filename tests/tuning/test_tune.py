@@ -11,7 +11,7 @@ from jaxserve.bench.exchange import Reply, Target
 from jaxserve.bench.load import Run
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.traces.trace import Entry
-from jaxserve.tuning import lab, quality
+from jaxserve.tuning import measure, quality
 from jaxserve.tuning.journal import Journal
 from jaxserve.tuning.parts import Speed, cut_parts
 from jaxserve.tuning.trial_server import TrialError, TrialServer
@@ -28,8 +28,8 @@ class World:
         self.factors, self.faults, self.started = {}, {}, []
         self.pool_tokens, self.most_rate, self.later_factors = 10**6, 10**6, {}
         self.cold_factor, self.cached, self.later_most_rate = 1, set(), 10**6
-        monkeypatch.setattr(lab, "trial_server", self.server)
-        monkeypatch.setattr(lab, "run_load", self.load)
+        monkeypatch.setattr(measure, "trial_server", self.server)
+        monkeypatch.setattr(measure, "run_load", self.load)
         monkeypatch.setattr(quality, "answers", self.answers)
 
     def has(self, feature):
@@ -210,7 +210,7 @@ def test_real_servers_are_measured_and_a_crash_is_a_result(tiny_folder, tmp_path
         Entry(place="", seconds=n / 20, hash_ids=(1, 2 + n // 7), **shape) for n in range(21)
     ]
     journal, sizes = Journal(tmp_path, "", 500), {"max_num_seqs": 1, "max_num_batched_tokens": 8}
-    bench = lab.Lab(str(tiny_folder), entries, Tokenizer(tiny_folder), journal, tmp_path)
+    bench = measure.Measurer(str(tiny_folder), entries, Tokenizer(tiny_folder), journal, tmp_path)
     assert bench.check_model(sizes)
     trial = bench.trial(sizes)
     assert (trial.failure, len(trial.runs), trial.token_budget) == (None, 3, 8)

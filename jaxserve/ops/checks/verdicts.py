@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import jax
 
-from jaxserve.caching.fingerprint import SOURCE, fingerprint
-from jaxserve.caching.folder import cache_dir, write_entry
+from jaxserve.compilation.fingerprint import SOURCE, fingerprint
+from jaxserve.compilation.folder import cache_dir, write_entry
 from jaxserve.ops.checks.child import Errand
 from jaxserve.ops.checks.faults import Kernel, Needs
 from jaxserve.ops.cuda_driver import card_memory

@@ -20,10 +20,10 @@ from typing import IO, cast
 import jax
 import jaxlib
 
-from jaxserve.caching.fingerprint import cpu_features
-from jaxserve.caching.folder import cache_dir
-from jaxserve.container import usable_cores
-from jaxserve.progress import progress_bar
+from jaxserve.compilation.fingerprint import cpu_features
+from jaxserve.compilation.folder import cache_dir
+from jaxserve.utils.container import usable_cores
+from jaxserve.utils.progress import progress_bar
 
 _SOURCES = Path(__file__).parent / "kernels"
 

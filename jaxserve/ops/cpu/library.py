@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxserve.container import usable_cores
 from jaxserve.ops.cpu.build import BuildError, build_library
+from jaxserve.utils.container import usable_cores
 
 _HANDLERS = (
     *("embed", "rms_norm", "rotate"),

@@ -10,7 +10,7 @@ from jaxserve.ops.interface import LayerKV
 from jaxserve.runner.executor import Command, Program
 from jaxserve.runner.rows import FIRST_DRAFT, Rows
 from jaxserve.sampling.settings import Settings
-from jaxserve.scheduler import Grant
+from jaxserve.scheduler import ScheduledChunk
 from jaxserve.speculation.heads.drafter import HeadDrafter
 from jaxserve.speculation.passes import Pass, draw_drafts, pass_commands
 
@@ -27,12 +27,12 @@ class ChainedDrafter(HeadDrafter):
             reads=("weights", "draft_weights", "settings"),
             updates=("draft_kv", "draft_states", "rows"),
             idle_payloads={
-                size: Pass.pack([], size) for size in self._runner.request_buckets.sizes
+                size: Pass.pack([], size) for size in self._runner.sequence_buckets.sizes
             },
         )
 
-    def _drafting_commands(self, grants: Sequence[Grant]) -> Iterable[Command]:
-        return pass_commands("draft", grants, self._runner.request_buckets)
+    def _drafting_commands(self, chunks: Sequence[ScheduledChunk]) -> Iterable[Command]:
+        return pass_commands("draft", chunks, self._runner.sequence_buckets)
 
     def _draft(
         self,

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxserve.checks import is_integer
 from jaxserve.errors import StartupError
 from jaxserve.models import families
 from jaxserve.models.layer import Layer, Norm, ParameterSource, Projection, Step
@@ -21,11 +20,12 @@ from jaxserve.runner.executor import Command, Program
 from jaxserve.runner.forward import PagedAttend, locate_tokens
 from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW, Rows
 from jaxserve.sampling.settings import Settings
-from jaxserve.scheduler import Grant
-from jaxserve.speculation.drafter import Recipe, Target
+from jaxserve.scheduler import ScheduledChunk
+from jaxserve.speculation.drafter import DrafterFactory, Target
 from jaxserve.speculation.heads import head
 from jaxserve.speculation.heads.drafter import HeadDrafter
 from jaxserve.speculation.passes import draw_drafts
+from jaxserve.utils.checks import is_integer
 
 _NOT_IMPLEMENTED = (
     "use_swa",
@@ -57,8 +57,8 @@ class DFlashHead(nnx.Module):
         )
         self.final_norm = Norm(spec, ops, read("norm.weight"))
 
-    def start(self, tapped: Array, live: Array) -> Array:
-        return self.state_norm(self.ops.logits(tapped, self.mix.weight, live), live)
+    def start(self, aux_states: Array, live: Array) -> Array:
+        return self.state_norm(self.ops.logits(aux_states, self.mix.weight, live), live)
 
     def context(self, embedded: Array, state: Array, step: Step) -> list[tuple[Array, Array]]:
         """Context never runs through the layers: each projects the same state."""
@@ -81,7 +81,7 @@ class DFlashDrafter(HeadDrafter):
 
     def _drafting_program(self) -> Program:
         runner = self._runner
-        largest = runner.token_buckets.fit(runner.model.limits.max_picks)
+        largest = runner.token_buckets.fit(runner.model.limits.max_logits)
         return Program(
             self._draft,
             reads=("weights", "draft_weights", "settings"),
@@ -91,9 +91,9 @@ class DFlashDrafter(HeadDrafter):
             },
         )
 
-    def _drafting_commands(self, grants: Sequence[Grant]) -> list[Command]:
-        size = self._runner.token_buckets.fit(sum(grant.length for grant in grants))
-        return [Command("draft", size, self._runner.layouts[size].pack(grants))]
+    def _drafting_commands(self, chunks: Sequence[ScheduledChunk]) -> list[Command]:
+        size = self._runner.token_buckets.fit(sum(chunk.length for chunk in chunks))
+        return [Command("draft", size, self._runner.layouts[size].pack(chunks))]
 
     def _draft(
         self,
@@ -128,7 +128,7 @@ class DFlashDrafter(HeadDrafter):
         return kv, draw_drafts(model, logits, row, depth, live, settings, rows), None
 
 
-def open_dflash(target: Target) -> Recipe:
+def open_dflash(target: Target) -> DrafterFactory:
     config, files = head.open_head(target)
     options: dict[str, Any] = config | (config.get("dflash_config") or {})
     if refused := [name for name in _NOT_IMPLEMENTED if options.get(name)]:
@@ -146,13 +146,13 @@ def open_dflash(target: Target) -> Recipe:
         options["aux_hidden_state_layer_ids"] = [layer + 1 for layer in outputs]
     if "aux_hidden_state_layer_ids" not in options:
         raise StartupError("the drafter is not in a DFlash layout: it lists no target_layer_ids")
-    taps = head.check_taps(options["aux_hidden_state_layer_ids"], target.spec)
+    aux_layers = head.check_aux_layers(options["aux_hidden_state_layer_ids"], target.spec)
     mask = options.get("mask_token_id")
     if not (isinstance(mask, int) and 0 <= mask < spec.vocab_size):
         raise StartupError("the DFlash drafter needs a mask_token_id within the vocabulary")
 
     shapes, columns = head.vocabulary_of(config, spec, target.spec, files)
-    shapes["fc.weight"] = spec.hidden_size, len(taps) * target.spec.hidden_size
+    shapes["fc.weight"] = spec.hidden_size, len(aux_layers) * target.spec.hidden_size
     shapes["hidden_norm.weight"] = shapes["norm.weight"] = (spec.hidden_size,)
     for index in range(spec.num_layers):
         shapes |= head.layer_shapes(spec, f"layers.{index}.")
@@ -160,6 +160,6 @@ def open_dflash(target: Target) -> Recipe:
         files.check(shapes, ignored=("d2t", "t2d"))
     create = partial(DFlashHead, spec, shapes, mask, not options.get("sliding_window_non_causal"))
     layout = head.HeadLayout(
-        spec=spec, taps=taps, shapes=shapes, create=create, files=files, columns=columns
+        spec=spec, aux_layers=aux_layers, shapes=shapes, create=create, files=files, columns=columns
     )
-    return DFlashDrafter.recipe(target, layout)
+    return DFlashDrafter.factory(target, layout)

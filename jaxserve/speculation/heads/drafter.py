@@ -23,12 +23,12 @@ from jaxserve.ops.interface import LayerKV, RaggedBatch
 from jaxserve.runner import Runner
 from jaxserve.runner.batch import LAST_TOKEN, BatchLayout
 from jaxserve.runner.executor import Command, Program
-from jaxserve.runner.forward import PagedAttend, Trace, locate_tokens
+from jaxserve.runner.forward import Activations, PagedAttend, locate_tokens
 from jaxserve.runner.model import Model
 from jaxserve.runner.rows import FIRST_DRAFT, Rows, copy_block
-from jaxserve.runner.sizing import Companion
-from jaxserve.scheduler import Grant, StepPlan
-from jaxserve.speculation.drafter import Drafter, Recipe, Target
+from jaxserve.runner.sizing import DrafterRequirements
+from jaxserve.scheduler import ScheduledChunk, StepPlan
+from jaxserve.speculation.drafter import Drafter, DrafterFactory, Target
 from jaxserve.speculation.heads.head import HeadLayout
 
 
@@ -37,16 +37,18 @@ class HeadDrafter(Drafter, ABC):
     cached_pools = ("draft_kv",)
 
     @classmethod
-    def recipe(cls, target: Target, layout: HeadLayout) -> Recipe:
-        companion = Companion(
+    def factory(cls, target: Target, layout: HeadLayout) -> DrafterFactory:
+        requirements = DrafterRequirements(
             num_parameters=sum(map(math.prod, layout.shapes.values())),
             spec=layout.spec,
-            taps=layout.taps,
+            aux_layers=layout.aux_layers,
             kv_lookahead=cls.kv_lookahead,
         )
         backend = target.backend_for(layout.spec)
         build = partial(cls, layout, backend, target.config.seed or 0)
-        return Recipe(build=build, companion=companion, facts=(cls, layout.create, backend))
+        return DrafterFactory(
+            build=build, requirements=requirements, facts=(cls, layout.create, backend)
+        )
 
     def __init__(self, layout: HeadLayout, backend: Backend, seed: int, runner: Runner) -> None:
         executor, limits, target = runner.executor, runner.model.limits, runner.model.spec.share
@@ -75,7 +77,7 @@ class HeadDrafter(Drafter, ABC):
             "draft": self._drafting_program(),
             "draft_context": Program(
                 self._write_context,
-                reads=("weights", "draft_weights", "trace", "rows"),
+                reads=("weights", "draft_weights", "activations", "rows"),
                 updates=("draft_kv", "draft_states"),
                 idle_payloads={size: self._pack([], size) for size in runner.token_buckets.sizes},
             ),
@@ -88,29 +90,29 @@ class HeadDrafter(Drafter, ABC):
     def _drafting_program(self) -> Program: ...
 
     @abstractmethod
-    def _drafting_commands(self, grants: Sequence[Grant]) -> Iterable[Command]: ...
+    def _drafting_commands(self, chunks: Sequence[ScheduledChunk]) -> Iterable[Command]: ...
 
     def propose(self, plan: StepPlan) -> None:
         execute = self._runner.executor.execute
         for admission in plan.admissions:
             if admission.copy_block:
                 execute(Command("draft_copy_block", 1, np.array(admission.copy_block, np.int32)))
-        if drafting := [grant for grant in plan.grants if grant.drafts]:
+        if drafting := [chunk for chunk in plan.chunks if chunk.drafts]:
             for command in self._drafting_commands(drafting):
                 execute(command)
 
     def observe(self, plan: StepPlan) -> None:
-        size = self._runner.token_buckets.fit(sum([grant.length for grant in plan.grants]))
-        self._runner.executor.execute(Command("draft_context", size, self._pack(plan.grants, size)))
+        size = self._runner.token_buckets.fit(sum([chunk.length for chunk in plan.chunks]))
+        self._runner.executor.execute(Command("draft_context", size, self._pack(plan.chunks, size)))
 
-    def _pack(self, grants: Sequence[Grant], size: int) -> tuple[np.ndarray, np.ndarray]:
-        """The step's batch, and the token that follows each request's share of it."""
+    def _pack(self, chunks: Sequence[ScheduledChunk], size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The step's batch, and the token that follows each sequence's share of it."""
         following = np.zeros(min(size, self._model.limits.max_num_seqs), np.int32)
-        following[: len(grants)] = [
-            LAST_TOKEN if grant.samples else grant.request.token_ids[grant.start + grant.length]
-            for grant in grants
+        following[: len(chunks)] = [
+            LAST_TOKEN if chunk.is_sampled else chunk.sequence.token_ids[chunk.start + chunk.length]
+            for chunk in chunks
         ]
-        return self._runner.layouts[size].pack(grants), following
+        return self._runner.layouts[size].pack(chunks), following
 
     def _unflatten(self, weights: tuple) -> tuple[Any, Array | None]:
         leaves, columns = weights
@@ -122,7 +124,7 @@ class HeadDrafter(Drafter, ABC):
         payload: tuple,
         target_weights: list[Array],
         weights: tuple,
-        trace: Trace,
+        activations: Activations,
         rows: Rows,
         kv: list[LayerKV],
         states: Array,
@@ -132,16 +134,18 @@ class HeadDrafter(Drafter, ABC):
         batch = BatchLayout(size, model.limits).view(packed)
         live, last = batch.counts[0], batch.query_starts[1:] - 1
         is_live = jnp.diff(batch.query_starts) > 0
-        kv_lens = jnp.where(is_live, trace.positions[last] + 1, 0)
+        kv_lens = jnp.where(is_live, activations.positions[last] + 1, 0)
         ragged = RaggedBatch(rows.page_table[batch.rows], kv_lens, batch.query_starts)
         positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
 
         # The slots of rejected drafts, which follow the last kept, will be written again.
         last_kept = jnp.where(is_live, last - (kv_lens - rows.num_computed[batch.rows]), size)
         following = jnp.where(following < 0, rows.tokens[batch.rows, FIRST_DRAFT - 1], following)
-        next_ids = jnp.roll(trace.token_ids[:size], -1).at[last_kept].set(following, mode="drop")
+        next_ids = (
+            jnp.roll(activations.token_ids[:size], -1).at[last_kept].set(following, mode="drop")
+        )
         embedded = module.vocabulary.embed(next_ids, self._runner.model.decoder(target_weights))
-        state = module.start(trace.tapped[:size], live)
+        state = module.start(activations.aux_states[:size], live)
 
         ops = model.backend.attention
         step = Step.at(model.spec, positions, live, PagedAttend(ops, ragged, slots))

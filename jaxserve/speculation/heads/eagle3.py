@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxserve.checks import is_integer
 from jaxserve.errors import StartupError
 from jaxserve.models import families
 from jaxserve.models.layer import Layer, Norm, ParameterSource, Projection, Step
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.interface import DenseOps, LayerKV
-from jaxserve.speculation.drafter import Recipe, Target
+from jaxserve.speculation.drafter import DrafterFactory, Target
 from jaxserve.speculation.heads import head
 from jaxserve.speculation.heads.chained import ChainedDrafter
+from jaxserve.utils.checks import is_integer
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -26,7 +26,7 @@ class Eagle3Options:
     """The switches have their names in `config.json`."""
 
     layer_prefix: str = "midlayer."
-    num_taps: int = 3
+    num_aux_layers: int = 3
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
@@ -36,21 +36,23 @@ class Eagle3Options:
     """Whether the logits do. SpecForge calls this `norm_output`."""
 
     def shapes(self, spec: ModelSpec, target_width: int) -> Shapes:
-        width, tapped = spec.hidden_size, self.num_taps * target_width
+        width, aux_states = spec.hidden_size, self.num_aux_layers * target_width
         shapes = head.layer_shapes(spec, self.layer_prefix)
         for projection in ("q_proj", "k_proj", "v_proj"):
             name = f"{self.layer_prefix}self_attn.{projection}.weight"
             shapes[name] = shapes[name][0], 2 * width
         shapes[f"{self.layer_prefix}hidden_norm.weight"] = shapes["norm.weight"] = (width,)
-        shapes["fc.weight"] = width, tapped
+        shapes["fc.weight"] = width, aux_states
         if self.norm_before_fc:
-            shapes["input_norm.weight"] = (tapped,)
+            shapes["input_norm.weight"] = (aux_states,)
         if self.fc_norm:
-            shapes |= {f"fc_norm.{tap}.weight": (target_width,) for tap in range(self.num_taps)}
+            shapes |= {
+                f"fc_norm.{layer}.weight": (target_width,) for layer in range(self.num_aux_layers)
+            }
         return shapes
 
 
-def default_taps(target: ModelSpec) -> tuple[int, ...]:
+def default_aux_layers(target: ModelSpec) -> tuple[int, ...]:
     return 2, target.num_layers // 2, target.num_layers - 3
 
 
@@ -69,19 +71,21 @@ class Eagle3Head(nnx.Module):
         self.ops, self.options = ops, options
         self.vocabulary = head.Vocabulary(ops, shapes, read)
         self.joint_norms = norms("input_norm.weight")
-        self.tap_norms = norms(*(f"fc_norm.{tap}.weight" for tap in range(options.num_taps)))
+        self.aux_norms = norms(
+            *(f"fc_norm.{layer}.weight" for layer in range(options.num_aux_layers))
+        )
         self.mix = Projection(ops, read("fc.weight"))
         self.state_norm = Norm(spec, ops, read(f"{options.layer_prefix}hidden_norm.weight"))
         self.layer = Layer(spec, ops, head.layer_source(read, options.layer_prefix))
         self.final_norm = Norm(spec, ops, read("norm.weight"))
 
-    def start(self, tapped: Array, live: Array) -> Array:
+    def start(self, aux_states: Array, live: Array) -> Array:
         for norm in self.joint_norms:
-            tapped = norm(tapped, live)
-        if self.tap_norms:
-            parts = zip(self.tap_norms, jnp.hsplit(tapped, len(self.tap_norms)), strict=True)
-            tapped = jnp.hstack([norm(part, live) for norm, part in parts])
-        return self.ops.logits(tapped, self.mix.weight, live)
+            aux_states = norm(aux_states, live)
+        if self.aux_norms:
+            parts = zip(self.aux_norms, jnp.hsplit(aux_states, len(self.aux_norms)), strict=True)
+            aux_states = jnp.hstack([norm(part, live) for norm, part in parts])
+        return self.ops.logits(aux_states, self.mix.weight, live)
 
     def context(self, embedded: Array, state: Array, step: Step) -> list[tuple[Array, Array]]:
         return [self.layer.keys_and_values(self._inputs(embedded, state, step.live)[1], step)]
@@ -117,28 +121,28 @@ def _as_speculators_means_it(config: dict[str, Any]) -> dict[str, Any]:
     return config | {"norm_logits": config.get("norm_output", True), "norm_output": False}
 
 
-def open_eagle3(target: Target) -> Recipe:
+def open_eagle3(target: Target) -> DrafterFactory:
     config, files = head.open_head(target)
     config = _as_speculators_means_it(config)
     is_qwen3 = config.get("model_type") == "qwen3"
     spec = head.read_head_spec(config, families.QWEN3 if is_qwen3 else families.LLAMA, target.spec)
     if spec.num_layers != 1 or not config.get("use_aux_hidden_state", True):
         raise StartupError("an EAGLE-3 head must have one layer, and use_aux_hidden_state")
-    layers = config.get(_LAYER_IDS) or default_taps(target.spec)
-    taps = head.check_taps(layers, target.spec)
+    layers = config.get(_LAYER_IDS) or default_aux_layers(target.spec)
+    aux_layers = head.check_aux_layers(layers, target.spec)
     switches: dict[str, Any] = {
         field.name: bool(config.get(field.name))
         for field in fields(Eagle3Options)
         if field.type is bool
     }
     prefix = "layers.0." if files and "layers.0.hidden_norm.weight" in files else "midlayer."
-    options = Eagle3Options(layer_prefix=prefix, num_taps=len(taps), **switches)
+    options = Eagle3Options(layer_prefix=prefix, num_aux_layers=len(aux_layers), **switches)
     shapes, columns = head.vocabulary_of(config, spec, target.spec, files)
     shapes |= options.shapes(spec, target.spec.hidden_size)
     if files:
         files.check(shapes, ignored=("d2t", "t2d"))
     create = partial(Eagle3Head, spec, options, shapes)
     layout = head.HeadLayout(
-        spec=spec, taps=taps, shapes=shapes, create=create, files=files, columns=columns
+        spec=spec, aux_layers=aux_layers, shapes=shapes, create=create, files=files, columns=columns
     )
-    return ChainedDrafter.recipe(target, layout)
+    return ChainedDrafter.factory(target, layout)

@@ -10,7 +10,6 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxserve.checks import brief, is_integer
 from jaxserve.errors import StartupError
 from jaxserve.models.config_json import read_sizes
 from jaxserve.models.decoder import Decoder
@@ -21,6 +20,7 @@ from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.models.tensor_files import TensorFiles
 from jaxserve.ops.interface import DenseOps, LayerKV
 from jaxserve.speculation.drafter import Target
+from jaxserve.utils.checks import brief, is_integer
 
 _MASK_EMBEDDING = "mask_embedding.pt"
 
@@ -51,7 +51,7 @@ class Vocabulary(nnx.Module):
 class Head(Protocol):
     vocabulary: Vocabulary
 
-    def start(self, tapped: Array, live: Array) -> Array:
+    def start(self, aux_states: Array, live: Array) -> Array:
         """Its state at each position, from the target's hidden states there."""
 
     def context(self, embedded: Array, state: Array, step: Step) -> list[tuple[Array, Array]]:
@@ -68,7 +68,7 @@ class HeadLayout:
     """A head, described. Its parameters go by their names in its checkpoint."""
 
     spec: ModelSpec
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
     shapes: Shapes
     create: Callable[[DenseOps, ParameterSource], Any]
     files: TensorFiles | None
@@ -124,7 +124,7 @@ def read_head_spec(config: dict[str, Any], family: Family, target: ModelSpec) ->
     return spec
 
 
-def check_taps(layers: Any, target: ModelSpec) -> tuple[int, ...]:
+def check_aux_layers(layers: Any, target: ModelSpec) -> tuple[int, ...]:
     is_list = isinstance(layers, list | tuple) and layers
     if not (is_list and all(is_integer(n) and 0 <= n <= target.num_layers for n in layers)):
         raise StartupError(

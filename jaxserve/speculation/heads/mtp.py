@@ -15,7 +15,7 @@ from jaxserve.models.residual import Residual
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.tensor_files import TensorFiles
 from jaxserve.ops.interface import DenseOps, LayerKV
-from jaxserve.speculation.drafter import Recipe, Target
+from jaxserve.speculation.drafter import DrafterFactory, Target
 from jaxserve.speculation.heads import head
 from jaxserve.speculation.heads.chained import ChainedDrafter
 
@@ -34,9 +34,9 @@ class MtpHead(nnx.Module):
         self.mix = Projection(ops, read(_MIX))
         self.layer = Layer(spec, ops, head.layer_source(read, _PREFIX))
 
-    def start(self, tapped: Array, live: Array) -> Array:
+    def start(self, aux_states: Array, live: Array) -> Array:
         """The last layer's output, from before the target's final norm."""
-        return tapped
+        return aux_states
 
     def context(self, embedded: Array, state: Array, step: Step) -> list[tuple[Array, Array]]:
         normed = self.layer.attention_norm(self._stream(embedded, state, step), step.live)
@@ -55,7 +55,7 @@ class MtpHead(nnx.Module):
         return self.ops.logits(both, self.mix.weight, step.live)
 
 
-def open_mtp(target: Target) -> Recipe:
+def open_mtp(target: Target) -> DrafterFactory:
     if Path(target.speculation.model or target.config.model) != Path(target.config.model):
         raise StartupError("mtp takes no model: its head is in the target's checkpoint")
     if not read_json(target.files.folder / "config.json").get("num_nextn_predict_layers"):
@@ -67,6 +67,8 @@ def open_mtp(target: Target) -> Recipe:
     if target.config.load_format != "dummy":
         files = TensorFiles(target.files.with_weights())
         files.check(shapes, ignored=("",))  # The rest is the target's.
-    taps, create = (target.spec.num_layers,), partial(MtpHead, spec)
-    layout = head.HeadLayout(spec=spec, taps=taps, shapes=shapes, create=create, files=files)
-    return ChainedDrafter.recipe(target, layout)
+    aux_layers, create = (target.spec.num_layers,), partial(MtpHead, spec)
+    layout = head.HeadLayout(
+        spec=spec, aux_layers=aux_layers, shapes=shapes, create=create, files=files
+    )
+    return ChainedDrafter.factory(target, layout)

@@ -7,8 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from jaxserve.checks import brief, is_integer
 from jaxserve.errors import StartupError
+from jaxserve.utils.checks import brief, is_integer
 
 METHODS = ("ngram", "draft_model", "eagle3", "mtp", "dflash")
 MOST_DRAFTS = 32

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from jaxserve.checks import brief, is_integer, is_number
 from jaxserve.engine.adapter_library import AdapterLibrary
+from jaxserve.engine.rules import RuleMaker
 from jaxserve.engine.job import Job
 from jaxserve.engine.options import Options
-from jaxserve.engine.rules import RuleMaker
 from jaxserve.errors import RequestError
 from jaxserve.models.adapter import Adapter
+from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.sampling.adjustments import TokenLists
-from jaxserve.sampling_params import SamplingParams
-from jaxserve.text.guide import Rules
+from jaxserve.text.constraint import Constraint
 from jaxserve.text.reasoning import Thinking
 from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.utils.checks import brief, is_integer, is_number
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`."""
@@ -41,7 +41,7 @@ def as_batch(prompts: Any) -> list[Any]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Intake:
+class InputProcessor:
     """Safe to use from any thread."""
 
     tokenizer: Tokenizer | None
@@ -66,7 +66,7 @@ class Intake:
             params=params,
             stop_token_ids=stop_token_ids,
             token_lists=TokenLists.of(params, stop_token_ids),
-            rules=self._rules(params, thinking) if params.is_guided else None,
+            constraint=self._constraint(params, thinking) if params.is_constrained else None,
         )
 
     def job(
@@ -92,7 +92,7 @@ class Intake:
             priority=int(priority),
             cache_salt=cache_salt,
             adapter=adapter,
-            rules=options.rules,
+            constraint=options.constraint,
             token_lists=options.token_lists,
         )
 
@@ -116,9 +116,9 @@ class Intake:
             raise RequestError(field, "needs a tokenizer, and this model has none: use token ids")
         return self.tokenizer
 
-    def _rules(self, params: SamplingParams, thinking: Thinking) -> Rules:
+    def _constraint(self, params: SamplingParams, thinking: Thinking) -> Constraint:
         self.require_tokenizer("structured_outputs" if params.structured_outputs else "bad_words")
-        return self.rule_maker.rules(params, thinking)
+        return self.rule_maker.constraint(params, thinking)
 
     def read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
         parts: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxserve.checks import brief
 from jaxserve.errors import InputFileError
+from jaxserve.utils.checks import brief
 
 Records = Iterator[tuple[str, dict[str, Any]]]
 """Each object, after where it stands, for use in messages."""

@@ -11,7 +11,7 @@ _FIRST_LETTER, _NUM_LETTERS = 0x10000, 0x100000
 
 
 @dataclass(frozen=True)
-class Parcel:
+class ForwardedRequest:
     method: str
     path: str
     headers: list[tuple[bytes, bytes]]

@@ -13,7 +13,7 @@ GRAMMAR_FAILED = "the grammar failed: "
 
 
 @dataclass(frozen=True)
-class Rules:
+class Constraint:
     """What a job's samples share."""
 
     vocab_size: int
@@ -22,13 +22,13 @@ class Rules:
     """The tokens that would complete a bad word, after each run of tokens that opens one."""
 
 
-class TokenGuide:
+class GrammarState:
     """A mask has a bit for each token, the lowest bit of a byte first."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._opening_lengths = {len(opening) for opening in rules.banned}
-        self._matcher = rules.matcher  # Shared, until it has a token to take.
+    def __init__(self, constraint: Constraint) -> None:
+        self._constraint = constraint
+        self._opening_lengths = {len(opening) for opening in constraint.banned}
+        self._matcher = constraint.matcher  # Shared, until it has a token to take.
         self._output: list[int] = []
 
     @property
@@ -43,7 +43,7 @@ class TokenGuide:
 
     def masks(self, new_tokens: Sequence[int], drafts: Sequence[int]) -> Iterator[np.ndarray]:
         """Takes the new tokens. Yields the next token's mask, and then one after each draft."""
-        if self._matcher and self._matcher is self._rules.matcher:
+        if self._matcher and self._matcher is self._constraint.matcher:
             self._matcher = self._matcher.deep_copy()
         self._output += new_tokens
         matcher = self._matcher
@@ -59,11 +59,11 @@ class TokenGuide:
             yield self._mask(matcher, [*recent, *drafts[:depth]])
 
     def _mask(self, matcher: "LLMatcher | None", recent: list[int]) -> np.ndarray:
-        size = -(-self._rules.vocab_size // 8)
+        size = -(-self._constraint.vocab_size // 8)
         bits = matcher.compute_bitmask()[:size] if matcher else b"\xff" * size
         allowed = np.frombuffer(bits, np.uint8)
         narrowed = allowed.copy()
         for length in self._opening_lengths:
-            for token in self._rules.banned.get(tuple(recent[-length:] if length else ()), ()):
+            for token in self._constraint.banned.get(tuple(recent[-length:] if length else ()), ()):
                 narrowed[token // 8] &= 0xFF ^ (1 << token % 8)
         return narrowed if narrowed.any() else allowed

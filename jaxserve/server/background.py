@@ -43,7 +43,7 @@ class BackgroundServer:
         )
         place = Port(host, port)
         llm.warm_up()
-        serve.index_vocabulary(llm._intake)
+        serve.index_vocabulary(llm._inputs)
         place.listen()
         self.url = place.url()
         """Add `/v1` for an OpenAI client."""

@@ -1,10 +1,11 @@
 """One sequence, as the scheduler sees it."""
 
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.requests.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 Column = tuple[int, ...]
@@ -18,7 +19,7 @@ class Rank(NamedTuple):
 
     priority: int
     turn: int
-    """A request of many samples takes a few in each turn, so that it holds up no newcomer."""
+    """A sequence of many samples takes a few in each turn, so that it holds up no newcomer."""
     arrival: int
 
 
@@ -29,17 +30,17 @@ class Adapter(Protocol):
     def digest(self) -> bytes: ...
 
 
-class Guide(Protocol):
-    """Says which tokens a request may draw. The runner asks it; the scheduler only carries it."""
+class Grammar(Protocol):
+    """Says which tokens a sequence may draw. The runner asks it; the scheduler only carries it."""
 
     @property
     def num_taken(self) -> int: ...
 
-    def masks(self, new_tokens: Sequence[int], drafts: Sequence[int]) -> Iterator[Any]: ...
+    def masks(self, new_tokens: abc.Sequence[int], drafts: abc.Sequence[int]) -> Iterator[Any]: ...
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Request:
+class Sequence:
     """There is no prefill phase and no decode phase, only a gap for steps to close.
 
     0                num_computed           len(token_ids) + num_pending        max_len
@@ -54,11 +55,11 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()
     priority: int = 0
     cache_salt: str | None = None
-    siblings: Sequence["Request"] = ()
+    siblings: abc.Sequence["Sequence"] = ()
     """The samples of one prompt, this one among them."""
     num_unscored: int = 0
     """How many tokens at the prompt's end still need their logprobs."""
-    guide: Guide | None = None
+    grammar: Grammar | None = None
     token_lists: Any = None
     """The runner reads them. The scheduler only carries them."""
     adapter: Adapter | None = None
@@ -102,14 +103,14 @@ class Request:
             return last - start  # Its first token ends it, so it lets its siblings join first.
         return len(self.token_ids) + self.num_pending - start
 
-    def running_sibling(self) -> "Request | None":
-        """A sample of the same prompt whose KV this request can start from."""
+    def running_sibling(self) -> "Sequence | None":
+        """A sample of the same prompt whose KV this sequence can start from."""
         if len(self.token_ids) > self.prompt_len:
             return None
         return next((sibling for sibling in self.siblings if sibling.row is not None), None)
 
     def append(self, token_id: int) -> FinishReason | None:
-        """Take a sampled token, and say why the request ends with it, if it does."""
+        """Take a sampled token, and say why the sequence ends with it, if it does."""
         if len(self.token_ids) == self.max_len:  # It asked for prompt logprobs alone.
             return "length"
         if len(self.token_ids) == self.prompt_len:  # Until now, its job's samples shared the list.

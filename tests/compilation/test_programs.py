@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from jaxserve import LLM
-from jaxserve.caching import fingerprint, programs
-from jaxserve.caching.programs import ProgramCache
+from jaxserve.compilation import fingerprint, programs
+from jaxserve.compilation.programs import ProgramCache
 from jaxserve.runner.mesh import choose_mesh
 from tests.engine.helpers import completion, greedy, prompt
 from tests.speculation import checkpoints as kinds

@@ -40,7 +40,7 @@ _OPENING = "The three largest cities in France are"  # A reader can judge what f
 _LOSSY = ("quantization", "kv_cache_dtype")
 
 
-class Lab:
+class Measurer:
     def __init__(
         self,
         model: str,

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxserve.checks import brief
 from jaxserve.errors import RequestError
+from jaxserve.utils.checks import brief
 
 MAX_GRAMMAR_CHARACTERS = 2**19
 _FORMS = ("json", "regex", "choice", "grammar", "json_object")

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxserve.checks import brief, is_integer, is_number
 from jaxserve.errors import RequestError
-from jaxserve.structured_outputs import StructuredOutputsParams
+from jaxserve.requests.structured_outputs import StructuredOutputsParams
+from jaxserve.utils.checks import brief, is_integer, is_number
 
 MAX_SAMPLES = 1024
 MAX_TOKEN_LIST = 2**20
@@ -86,7 +86,7 @@ class SamplingParams:
         self._require("stop", self.detokenize or not self.stop, "empty if detokenize is false")
 
     @property
-    def is_guided(self) -> bool:
+    def is_constrained(self) -> bool:
         """Whether the tokens that it may draw depend on those before."""
         return bool(self.structured_outputs or self.bad_words)
 

@@ -16,7 +16,7 @@ _DISCARDED = "sleep(level=2) or a failed update discarded the weights: call upda
 _TORN = "update_weights failed midway, and nothing is served until another one succeeds"
 
 
-class Residence:
+class SleepMode:
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._runner, self._executor, self._scheduler = runner, runner.executor, scheduler
         self.sleep_level: int | None = None

@@ -25,8 +25,8 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
-from jaxserve.caching.fingerprint import SOURCE, fingerprint
-from jaxserve.caching.folder import cache_dir, write_entry
+from jaxserve.compilation.fingerprint import SOURCE, fingerprint
+from jaxserve.compilation.folder import cache_dir, write_entry
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import jax
 
-from jaxserve.checks import require_local
 from jaxserve.errors import StartupError
+from jaxserve.utils.checks import require_local
 
 logger = logging.getLogger(__name__)
 

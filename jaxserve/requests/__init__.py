@@ -1,0 +1,1 @@
+"""What users ask of an engine, and what they get back. Plain data, checked when it is made."""
