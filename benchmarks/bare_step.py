@@ -25,13 +25,13 @@ class BareStep:
         sampling.setdefault("temperature", 0)
         params = SamplingParams(max_tokens=None, ignore_eos=True, **sampling)
         prompts = np.random.default_rng(0).integers(inputs.vocab_size, size=(users, context))
-        jobs = [inputs.job({"prompt_token_ids": ids}, params, "") for ids in prompts]
+        requests = [inputs.request({"prompt_token_ids": ids}, params, "") for ids in prompts]
         engine.scheduler.reset_prefix_cache()
-        for job in jobs:
-            engine.add(job)
+        for request in requests:
+            engine.add(request)
 
         def is_prefilling() -> bool:
-            lengths = [request.num_computed for request in engine.scheduler.running]
+            lengths = [sequence.num_computed for sequence in engine.scheduler.running]
             return len(lengths) < users or min(lengths) < context
 
         while steps and is_prefilling():
@@ -43,8 +43,8 @@ class BareStep:
             while is_prefilling():
                 engine.step()
         self.commands = [call.args[0] for call in recorder.call_args_list]
-        for job in jobs:
-            engine.abort(job)
+        for request in requests:
+            engine.abort(request.key)
         while engine.has_work:
             engine.step()
 

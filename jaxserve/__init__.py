@@ -1,13 +1,18 @@
 """An LLM inference engine on JAX. These names are the whole Python API."""
 
-from jaxserve.engine.async_llm import AsyncLLM
-from jaxserve.engine.llm import LLM
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from jaxserve.errors import EngineStoppedError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import CompletionOutput, Logprob, RequestOutput
 from jaxserve.requests.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
-from jaxserve.server.background import BackgroundServer
+
+if TYPE_CHECKING:
+    from jaxserve.engine.async_llm import AsyncLLM
+    from jaxserve.engine.llm import LLM
+    from jaxserve.server.background import BackgroundServer
 
 __all__ = [
     "LLM",
@@ -22,3 +27,20 @@ __all__ = [
     "SamplingParams",
     "StructuredOutputsParams",
 ]
+
+# Imported on first use: an API server's process has no need of JAX, nor an `LLM` of FastAPI.
+_MODULES = {
+    "LLM": "engine.llm",
+    "AsyncLLM": "engine.async_llm",
+    "BackgroundServer": "server.background",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")
+    return getattr(import_module(f"jaxserve.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

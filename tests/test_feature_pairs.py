@@ -79,7 +79,7 @@ def run(llm, together, adapters=(None,)):
     else:
         requests = zip(prompts, params, adapters, strict=True)
         outputs = [generate(llm, *pair, lora_request=adapter)[0] for *pair, adapter in requests]
-    llm._engine.scheduler.check()
+    llm._core.engine.scheduler.check()
     return [replace(output, request_id="", num_cached_tokens=0) for output in outputs]
 
 
@@ -106,11 +106,11 @@ def test_output_is_unchanged(target, plain, tmp_path, drafter, adaptive, engine)
     with target.engine(setting, **ENGINES[engine]) as llm:
         if adaptive:  # The real choice depends on timings, and might never draft.
             rng = random.Random(0)
-            llm._engine.speculator._length.choose = lambda requests, _, most: {
+            llm._core.engine.speculator._length.choose = lambda requests, _, most: {
                 request: rng.randint(1, most) for request in requests if rng.random() < 0.5
             }
         assert run(llm, together=True) == plain
-        scheduler = llm._engine.scheduler
+        scheduler = llm._core.engine.scheduler
     assert scheduler.num_preemptions > 0
     assert (scheduler.cache.hit_tokens > 0) == ("uncached" not in engine)
     if drafter:
@@ -146,6 +146,6 @@ def test_with_quantisation_adapters_offload_and_pacing(target, tmp_path, variant
         setting = kinds.write_drafter(drafter, tmp_path / drafter.__name__, None).setting
         with target.engine(setting, kv_offloading_size=0.1, target_itl_ms=2, **settings) as llm:
             assert run(llm, True, adapters) == run(llm, True, adapters) == alone
-            scheduler = llm._engine.scheduler
+            scheduler = llm._core.engine.scheduler
         assert scheduler.num_preemptions > 0 and scheduler.blocks.host.hit_tokens > 0
         assert {accepted > 0 for _, accepted in llm.outcomes} == {False, True}

@@ -69,18 +69,17 @@ def main(
 
 
 async def measure(server: servers.Server, large: Large, patience: float) -> Cost:
-    process, body = (
-        psutil.Process(server.pid),
-        json.dumps(large.body, separators=(",", ":")).encode(),
-    )
+    """Growth adds up the peaks of the server's processes, which needn't come at one moment."""
+    processes, body = server.processes, json.dumps(large.body, separators=(",", ":")).encode()
     headers, no_limit = {"Content-Type": "application/json"}, aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(server.url, headers=headers, timeout=no_limit) as session:
         times: list[float] = []
         bystander = asyncio.create_task(_stream(session, times))
         await asyncio.sleep(0.5)
-        usual_threads = {thread.id for thread in process.threads()}
-        Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Resets its peak.
-        before, start, status = process.memory_info().rss, time.monotonic(), None
+        usual_threads = {thread.id for process in processes for thread in process.threads()}
+        for process in processes:
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets its peak.
+        before, start, status = server.resident_bytes, time.monotonic(), None
         with suppress(TimeoutError):
             async with (
                 asyncio.timeout(patience),
@@ -91,7 +90,7 @@ async def measure(server: servers.Server, large: Large, patience: float) -> Cost
                         print(piece[:300].decode())
                 status = r.status
         end = time.monotonic()
-        while await _is_busy(session, process, usual_threads):
+        while await _is_busy(session, processes, usual_threads):
             pass
         quiet = time.monotonic()
         if bystander.done():
@@ -99,7 +98,7 @@ async def measure(server: servers.Server, large: Large, patience: float) -> Cost
         bystander.cancel()
     edges = [start, *(at for at in times if at > start), quiet]
     pause = max(later - earlier for earlier, later in pairwise(edges))
-    growth = (_peak_bytes(server.pid) - before) / 1e6
+    growth = (sum(_peak_bytes(process.pid) for process in processes) - before) / 1e6
     return Cost(status, end - start, pause, growth, quiet - end)
 
 
@@ -117,19 +116,21 @@ async def _stream(session: aiohttp.ClientSession, times: list[float]) -> None:
 
 
 async def _is_busy(
-    session: aiohttp.ClientSession, process: psutil.Process, usual_threads: set[int]
+    session: aiohttp.ClientSession, processes: list[psutil.Process], usual_threads: set[int]
 ) -> bool:
     """With another request, or in a thread or a process that was started for one."""
 
     def helpers_seconds() -> float:
-        helpers = (thread for thread in process.threads() if thread.id not in usual_threads)
+        threads = (thread for process in processes for thread in process.threads())
+        helpers = (thread for thread in threads if thread.id not in usual_threads)
         return sum(thread.user_time + thread.system_time for thread in helpers)
 
     before = helpers_seconds()
     await asyncio.sleep(0.1)
     async with session.get("/load") as response:
         load = (await response.json())["server_load"]
-    return load > 1 or bool(process.children()) or helpers_seconds() > before + 0.02
+    has_children = len(processes[0].children(recursive=True)) >= len(processes)
+    return load > 1 or has_children or helpers_seconds() > before + 0.02
 
 
 def _peak_bytes(pid: int) -> int:

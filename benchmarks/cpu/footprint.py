@@ -3,7 +3,6 @@
 import os
 import tempfile
 
-import psutil
 import typer
 
 from benchmarks.cpu import servers
@@ -28,7 +27,7 @@ def main(model: str = servers.SMALL_MODEL, requests: int = 10_000) -> None:
             print(f"Weights take {weights / MIB:.0f} MiB, and the KV pool {POOL_BYTES / MIB:.0f}")
             for fifth in range(1, 6):
                 server.send(prompts.random(requests // 5, 17, 2, 0, 0), users=128, logprobs=1)
-                beyond = psutil.Process(server.pid).memory_info().rss - weights - POOL_BYTES
+                beyond = server.resident_bytes - weights - POOL_BYTES
                 print(f"After {fifth * requests // 5} requests: {beyond / MIB:.0f} MiB more")
 
 

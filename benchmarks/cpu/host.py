@@ -39,15 +39,15 @@ def milliseconds(started: Started, waiting: int) -> float:
     rng = np.random.default_rng()
     params = SamplingParams(max_tokens=100, ignore_eos=True, stop=["never appears"])
     prompts = rng.integers(inputs.vocab_size, size=(running + waiting, 16)).tolist()
-    jobs = [inputs.job({"prompt_token_ids": ids}, params, "") for ids in prompts]
+    requests = [inputs.request({"prompt_token_ids": ids}, params, "") for ids in prompts]
     tokens = jnp.asarray(rng.integers(1000, 30_000, size=(running, 64), dtype=np.int32))
 
     def answer(command: Command) -> Any:
         return tokens if command.program == "sample" else None
 
     with mock.patch.object(engine.runner.executor, "execute", answer):
-        for job in jobs:
-            engine.add(job)
+        for request in requests:
+            engine.add(request)
         seconds = []
         for _ in range(8 + STEPS):
             start = time.perf_counter()
@@ -55,8 +55,8 @@ def milliseconds(started: Started, waiting: int) -> float:
             engine.take_stats()
             seconds.append(time.perf_counter() - start)
         assert len(updates) == running and len(engine.scheduler.waiting) == waiting
-        for job in jobs:
-            engine.abort(job)
+        for request in requests:
+            engine.abort(request.key)
         engine.step()
     return 1e3 * statistics.mean(seconds[-STEPS:])
 

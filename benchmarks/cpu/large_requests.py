@@ -13,11 +13,11 @@ from jaxserve.requests.sampling_params import (
     MAX_STOPS,
     MAX_TOKEN_LIST,
 )
-from jaxserve.server.body_limits import MAX_BODY_BYTES, MAX_PARTS
-from jaxserve.server.completions import MAX_PROMPT_TOKENS, MAX_SEQUENCES
+from jaxserve.server.api.completions import MAX_PROMPT_TOKENS, MAX_SEQUENCES
+from jaxserve.server.api.schemas import MAX_TOOLS
+from jaxserve.server.api.tokenize import MAX_TOKENS
+from jaxserve.server.middleware.body_limits import MAX_BODY_BYTES, MAX_PARTS
 from jaxserve.server.options import ServerOptions
-from jaxserve.server.schemas import MAX_TOOLS
-from jaxserve.server.tokenizing import MAX_TOKENS
 from jaxserve.text.control_tokens import MAX_SPELLINGS
 
 WINDOW, VOCABULARY = 32_768, 49_152

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.cpu.ceilings import CORES
 from jaxserve.bench.exchange import Reply, Target
 from jaxserve.bench.load import run_load
@@ -36,6 +38,16 @@ class Server:
     pid: int
     seconds_to_ready: float
     read_log: Callable[[], str]
+
+    @property
+    def processes(self) -> list[psutil.Process]:
+        """Its own, and its children."""
+        own = psutil.Process(self.pid)
+        return [own, *own.children(recursive=True)]
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(process.memory_info().rss for process in self.processes)
 
     def send(
         self,
@@ -81,8 +93,10 @@ class Server:
 
 
 @contextmanager
-def jaxserve(model: str, *flags: str) -> Iterator[Server]:
-    with _running(model, sys.executable, "-m", "jaxserve", "serve", model, *flags) as server:
+def jaxserve(model: str, *flags: str, checkout: Path | None = None) -> Iterator[Server]:
+    """By default, this checkout's."""
+    command = sys.executable, "-m", "jaxserve", "serve", model, *flags
+    with _running(model, *command, folder=checkout) as server:
         yield server
 
 
@@ -95,14 +109,14 @@ def llama_cpp(model: str, binary: Path, gguf: Path, slots: int, context: int) ->
 
 
 @contextmanager
-def _running(model: str, *command: str | Path) -> Iterator[Server]:
+def _running(model: str, *command: str | Path, folder: Path | None = None) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, start = f"http://127.0.0.1:{port}", time.perf_counter()
     address = ["--host", "127.0.0.1", "--port", str(port)]
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen([*command, *address], stdout=log, stderr=log) as process,
+        subprocess.Popen([*command, *address], cwd=folder, stdout=log, stderr=log) as process,
     ):
         read_log = Path(log.name).read_text
         try:

@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any
 
 import aiohttp
-import psutil
 import typer
 
 from benchmarks.cpu import servers
@@ -76,7 +75,7 @@ async def soak(server: servers.Server, requests: int, connections: int) -> Count
         for fifth in range(1, 6):
             turns = iter(range(requests // 5))
             await asyncio.gather(*(connection() for _ in range(connections)))
-            memory = psutil.Process(server.pid).memory_info().rss / 2**20
+            memory = server.resident_bytes / 2**20
             print(f"After {fifth * requests // 5} requests: {memory:.0f} MiB", flush=True)
 
         await asyncio.sleep(2)

@@ -82,7 +82,7 @@ def engine(model: str, speculation: dict[str, Any] | None) -> LLM:
         "max_num_seqs": 32,
     }
     llm = LLM(model, speculative_config=speculation, **sizes)
-    llm._engine.runner.warm_up()
+    llm._core.engine.runner.warm_up()
     return llm
 
 

@@ -17,7 +17,7 @@ class PinnedLLM(LLM):
     def __init__(self, folder: Path, backend: str, setup: Setup, **settings: Any) -> None:
         setting = machine.backend_setting(backend, setup)
         super().__init__(folder, attention_backend=setting, **settings)
-        runner = self._engine.runner
+        runner = self._core.engine.runner
         self.executor, self.limits = runner.executor, runner.model.limits
         if (serving := runner.model.backend.attention.name) != backend:
             self.close()
@@ -42,7 +42,7 @@ class PinnedLLM(LLM):
         return self.generate(batch, params, use_tqdm=False, lora_request=adapters)
 
     def on_engine(self, function: Callable[[Started], T]) -> T:
-        return self._loop.call(lambda engine: function(self._started)).result()
+        return self._core.loop.call(lambda engine: function(self._core.started)).result()
 
 
 def _kernels_off(model: Model) -> list[str]:

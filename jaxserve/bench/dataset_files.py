@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxserve.bench.workload import BenchError, BenchRequest
+from jaxserve.chat.template import render_chat
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.checks import brief, is_integer
 from jaxserve.utils.json_records import read_records
@@ -62,7 +63,7 @@ def read_custom(
 
     def request(prompt: str, length: int) -> BenchRequest:
         if as_chat:
-            prompt = tokenizer.render_chat([{"role": "user", "content": prompt}])
+            prompt = render_chat(tokenizer, [{"role": "user", "content": prompt}])
         return BenchRequest(prompt, len(tokenizer.encode(prompt)), length)
 
     return _take(itertools.starmap(request, pairs), count, path)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxserve.bench.summary import Result
-from jaxserve.engine.core import Engine
+from jaxserve.engine.engine import Engine
 from jaxserve.engine.startup import Started
 from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.utils.profiling import profile_into
@@ -70,7 +70,7 @@ def _run(
     start, num_out, num_cached = time.perf_counter(), 0, 0
     for token_ids, output_len in prompts:
         params = SamplingParams(n=n, max_tokens=output_len, ignore_eos=True)
-        engine.add(started.inputs.job({"prompt_token_ids": token_ids}, params, ""))
+        engine.add(started.inputs.request({"prompt_token_ids": token_ids}, params, ""))
     with progress_bar(
         "Generating", n * sum(count for _, count in prompts), shows_progress
     ) as advance:

@@ -14,13 +14,14 @@ from jaxserve.cli.convert import convert
 from jaxserve.cli.dotted_flags import join_dotted_flags
 from jaxserve.cli.flag_groups import repeat_list_flags
 from jaxserve.cli.plan import plan
-from jaxserve.cli.process import exit_on_signals, set_up_logging
+from jaxserve.cli.process import exit_on_signals
 from jaxserve.cli.serve import LIST_FLAGS, serve
 from jaxserve.cli.terminal import chat, generate
 from jaxserve.cli.train_drafter import train_drafter
 from jaxserve.cli.tune import tune
 from jaxserve.cli.vllm_flags import without_vllm_flags
 from jaxserve.errors import EngineStoppedError, InputFileError, RequestError, StartupError
+from jaxserve.utils.logs import set_up_logging
 
 app = typer.Typer(
     help="An LLM inference engine and OpenAI-compatible server on JAX.",

@@ -1,6 +1,5 @@
 """Settings of the whole process, which a command may make and a library may not."""
 
-import logging
 import os
 import resource
 import signal
@@ -15,20 +14,10 @@ import jax
 from jaxserve.compilation.folder import cache_dir
 from jaxserve.config import EngineConfig
 from jaxserve.runner.memory import set_allocator_share
+from jaxserve.utils.logs import set_up_logging
 
 _LAST_SECONDS = 3
 _MOST_FILES = 2**16
-
-
-def set_up_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    # Not on the root: JAX and the Hub's client have handlers already, and would print twice.
-    for name, level in (("jaxserve", logging.INFO), ("uvicorn", logging.WARNING)):
-        logging.getLogger(name).addHandler(handler)
-        logging.getLogger(name).setLevel(level)
-        logging.getLogger(name).propagate = False  # Ray Serve gives the root a handler.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is absent.
 
 
 class _Exit(SystemExit):

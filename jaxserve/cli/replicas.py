@@ -1,5 +1,6 @@
 """`jaxserve serve --data-parallel-size`"""
 
+import logging
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -13,6 +14,8 @@ from jaxserve.server.options import ServerOptions
 from jaxserve.server.port import Port
 from jaxserve.server.serve import check_options
 
+logger = logging.getLogger(__name__)
+
 
 def check_replicable(options: ServerOptions) -> None:
     for what, is_wanted in (
@@ -22,6 +25,8 @@ def check_replicable(options: ServerOptions) -> None:
     ):
         if is_wanted:
             raise StartupError(f"{what} works on one engine, and not on replicas")
+    if options.api_server_count > 1:
+        logger.info("--api-server-count has no effect: each replica has its own API server")
 
 
 def serve_on_ray(config: EngineConfig, options: ServerOptions, scale: ScaleFlags) -> None:

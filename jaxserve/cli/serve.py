@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from jaxserve.chat.formats import REASONING_FORMATS, TOOL_FORMATS
+from jaxserve.chat.template import read_chat_template
 from jaxserve.cli.dataset_flags import count
 from jaxserve.cli.engine_flags import with_engine_flags
 from jaxserve.cli.flag_groups import switch, text, with_flag_groups
@@ -16,7 +18,6 @@ from jaxserve.cli.scale_flags import ScaleFlags
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
 from jaxserve.server.options import ServerOptions as Defaults
-from jaxserve.text.chat_template import read_chat_template
 
 LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-origins", "--lora-modules")
 _HOSTS_STEP_TIMEOUT = 20  # It also bounds how long a dead host goes unnoticed.
@@ -40,8 +41,9 @@ class ServerFlags:
     lora_modules: Annotated[list[str] | None, text("Adapters to serve.", "NAME=PATH...")] = None
     chat_template: Annotated[str | None, text("A Jinja file, or the template itself.")] = None
     default_chat_template_kwargs: Annotated[str, text("The template's variables.", "JSON")] = "{}"
-    tool_call_parser: Literal["hermes", "llama3_json"] | None = None
-    reasoning_parser: Literal["deepseek_r1", "qwen3"] | None = None
+    tool_call_parser: Literal[*TOOL_FORMATS] | None = None  # type: ignore[valid-type]
+    reasoning_parser: Literal[*REASONING_FORMATS] | None = None  # type: ignore[valid-type]
+    api_server_count: Annotated[int, count("Processes that speak HTTP, beside the engine's.")] = 1
     max_num_queued_reqs: Annotated[int, count("Samples that may wait.", least=0)] = (
         Defaults.max_queued_samples
     )
@@ -78,7 +80,8 @@ class ServerFlags:
             chat_template=self.chat_template and read_chat_template(self.chat_template),
             template_variables=_json("--default-chat-template-kwargs", variables, dict),
             tool_call_parser=self.tool_call_parser,
-            parses_reasoning=self.reasoning_parser is not None,
+            reasoning_parser=self.reasoning_parser,
+            api_server_count=self.api_server_count,
             max_queued_samples=self.max_num_queued_reqs,
             max_queued_tokens=self.max_num_queued_tokens,
             max_reply_logprobs=self.max_reply_logprobs,

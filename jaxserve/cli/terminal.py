@@ -1,6 +1,5 @@
 """jaxserve generate, and jaxserve chat"""
 
-import queue
 import sys
 from collections.abc import Iterator
 from contextlib import closing
@@ -9,14 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxserve.chat.messages import Message
+from jaxserve.chat.template import render_chat
 from jaxserve.cli.engine_flags import with_engine_flags
 from jaxserve.config import EngineConfig
-from jaxserve.engine.client import EngineClient
+from jaxserve.engine.base_llm import BaseLLM
 from jaxserve.engine.inputs import Prompt
-from jaxserve.engine.job import Update
 from jaxserve.errors import RequestError
 from jaxserve.requests.sampling_params import SamplingParams
-from jaxserve.text.messages import Message
 
 Temperature = Annotated[
     float | None, typer.Option(help="0 is greedy. Default: the generation config's, or 1.")
@@ -74,7 +73,7 @@ def _typed_lines() -> Iterator[str]:
             yield line
 
 
-class _Printer(EngineClient):
+class _Printer(BaseLLM):
     """Writes what the model generates to standard output."""
 
     def __init__(
@@ -89,18 +88,14 @@ class _Printer(EngineClient):
 
     def reply(self, messages: list[Message]) -> str:
         tokenizer = self._inputs.require_tokenizer("chat")
-        token_ids = tokenizer.encode(tokenizer.render_chat(messages), add_special_tokens=False)
+        token_ids = tokenizer.encode(render_chat(tokenizer, messages), add_special_tokens=False)
         return self.continue_text({"prompt_token_ids": token_ids})
 
     def continue_text(self, prompt: Prompt) -> str:
-        inbox: queue.SimpleQueue[list[Update] | Exception] = queue.SimpleQueue()
-        self._loop.submit([self._inputs.job(prompt, self._params, "terminal")], inbox.put)
-        text = ""
-        while not isinstance(updates := inbox.get(), Exception):
+        request, text = self._inputs.request(prompt, self._params, "terminal"), ""
+        for updates in self._client.run([request]):
             new_text = "".join(update.text for update in updates)
             print(new_text, end="", flush=True)
             text += new_text
-            if updates[-1].finish_reason:
-                print(flush=True)
-                return text
-        raise updates
+        print(flush=True)
+        return text

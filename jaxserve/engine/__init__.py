@@ -1,1 +1,1 @@
-"""The step loop, and `LLM` and `AsyncLLM` over it."""
+"""The engine's core, the client that reaches it, and `LLM` and `AsyncLLM` over that client."""

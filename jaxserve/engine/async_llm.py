@@ -11,29 +11,31 @@ from typing import Any, Self
 from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig
-from jaxserve.engine.async_streams import AsyncStreams
-from jaxserve.engine.client import EngineClient
+from jaxserve.engine.base_llm import BaseLLM
 from jaxserve.engine.inputs import Prompt
-from jaxserve.engine.job import Job
-from jaxserve.engine.output_builder import OutputBuilder
+from jaxserve.engine.messages import EngineRequest, ResetPrefixCache
+from jaxserve.engine.outputs import OutputBuilder
 from jaxserve.errors import RequestError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import RequestOutput
 from jaxserve.requests.sampling_params import SamplingParams
 
 
-class AsyncLLM(EngineClient):
-    """A model that many coroutines share. `settings` are those of docs/settings.md."""
+class AsyncLLM(BaseLLM):
+    """A model that many coroutines share, each with a stream of its own.
+
+    Args:
+        model: a name on the Hub, or a folder.
+        mesh: the devices to use, if they are a trainer's. See docs/research.md.
+        **settings: those of docs/settings.md.
+    """
 
     def __init__(
         self, model: str | os.PathLike[str], *, mesh: Mesh | None = None, **settings: Any
     ) -> None:
         config = EngineConfig(model=os.fspath(model), **settings)
         super().__init__(config, favours_latency=True, mesh=mesh)
-        self._streams = AsyncStreams(
-            self._loop, partial(OutputBuilder, tokenizer=self._inputs.tokenizer)
-        )
-        self._jobs: dict[str, Job] = {}
+        self._open: dict[str, EngineRequest] = {}
 
     async def generate(
         self,
@@ -44,38 +46,45 @@ class AsyncLLM(EngineClient):
         lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yields outputs as `output_kind` asks. Leaving the stream early aborts the request."""
+        """Continues one prompt. Leaving the stream early aborts the request.
+
+        Args:
+            prompt: text, token ids, or a dict with `prompt` or `prompt_token_ids`.
+            sampling_params: by default, `get_default_sampling_params()`.
+            request_id: its name for `abort`, which no open request may have.
+            lora_request: the adapter to use.
+            priority: lower goes first, if `scheduling_policy` is "priority".
+
+        Yields:
+            Outputs, as `sampling_params.output_kind` asks. The last is `finished`.
+        """
         if request_id is None:
             request_id = uuid.uuid4().hex
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-
-        def make_job() -> Job:
-            adapter = self._inputs.adapters.find(lora_request)
-            return self._inputs.job(prompt, params, request_id, priority, adapter)
-
-        may_be_slow = lora_request or getattr(params, "structured_outputs", None)
-        job = await asyncio.to_thread(make_job) if may_be_slow else make_job()
-        if self._jobs.setdefault(request_id, job) is not job:
+        make = partial(self._inputs.request, prompt, params, request_id, priority, lora_request)
+        has_grammar = getattr(params, "structured_outputs", None)
+        request = await asyncio.to_thread(make) if has_grammar else make()
+        if self._open.setdefault(request_id, request) is not request:
             raise RequestError("request_id", f"{request_id!r} is in use")
+        builder = OutputBuilder(request, self._inputs.tokenizer)
         try:
-            async with aclosing(self._streams.run([job])) as outputs:
+            async with aclosing(self._client.stream([builder])) as outputs:
                 async for _, output in outputs:
                     if output.finished:
-                        del self._jobs[request_id]
+                        del self._open[request_id]
                     yield output
         finally:
-            if self._jobs.get(request_id) is job:
-                del self._jobs[request_id]
+            if self._open.get(request_id) is request:
+                del self._open[request_id]
 
     async def abort(self, request_id: str) -> None:
-        """End a request, if it is open. Its stream finishes with the reason "abort"."""
-        if job := self._jobs.get(request_id):
-            self._loop.abort([job])
+        """Ends a request, if it is open. Its stream finishes with the reason "abort"."""
+        if request := self._open.get(request_id):
+            self._client.abort([request])
 
     async def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix. Does nothing, and returns False, while a request runs."""
-        done = self._loop.call(lambda engine: engine.scheduler.reset_prefix_cache())
-        return await asyncio.wrap_future(done)
+        """Forgets every cached prefix. Does nothing, and returns False, while a request runs."""
+        return await self._client.call_async(ResetPrefixCache())
 
     def shutdown(self) -> None:
         """The same as `close`, under vLLM's name."""

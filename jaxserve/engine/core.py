@@ -1,196 +1,184 @@
-"""One step: schedule, launch, and commit what came back. Everything here runs on one thread."""
+"""The engine's core: it takes clients' messages, and owns the step loop and the adapters."""
 
-import random
-import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-from jaxserve.config import EngineConfig, Limits
-from jaxserve.engine.job import Job, Update
-from jaxserve.engine.sample import Sample
-from jaxserve.engine.sleep_mode import SleepMode
-from jaxserve.engine.stats import Stats, StatsRecorder
-from jaxserve.engine.step_timer import StepTimer
-from jaxserve.runner import LaunchedStep, Runner
-from jaxserve.runner.offload import Offloader
-from jaxserve.runner.results import StepResult
-from jaxserve.sampling.logprobs import Scores
-from jaxserve.scheduler import DraftTokens, Scheduler, Sequence, StepPlan
-from jaxserve.scheduler.pacer import Pacer
-from jaxserve.speculation.speculator import Speculator
-from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.utils.profiling import host_phase
+import jax
+
+from jaxserve.engine import messages
+from jaxserve.engine.adapters import AdapterMaker
+from jaxserve.engine.engine import Engine
+from jaxserve.engine.forks import refuse_after_fork
+from jaxserve.engine.loop import EngineLoop
+from jaxserve.engine.messages import EngineRequest, FromCore, ToCore
+from jaxserve.engine.startup import Started
+from jaxserve.models.parameters import Params
+from jaxserve.utils.profiling import profile_into
 
 
-class Engine:
-    def __init__(
-        self,
-        config: EngineConfig,
-        limits: Limits,
-        runner: Runner,
-        tokenizer: Tokenizer | None,
-        speculator: Speculator | None = None,
-        offloader: Offloader | None = None,
-    ) -> None:
-        pacer = self._timer = None
-        if config.target_itl_ms:
-            sizes = () if runner.model.backend.skips_padding else runner.token_buckets.sizes
-            pacer = Pacer(config.target_itl_ms / 1000, limits, sizes)
-            self._timer = StepTimer(pacer, runner.executor)
-        self.scheduler = Scheduler(config, limits, pacer)
-        self.runner = runner
-        self.speculator = speculator
-        self.sleep_mode = SleepMode(runner, self.scheduler)
-        self._offloader = offloader
-        self._was_idle = False
-        self._tokenizer = tokenizer
-        self._overlaps = config.async_scheduling
-        self._seeds = random.Random(config.seed or 0)
-        self._samples: dict[Sequence, Sample] = {}
-        self._jobs: dict[Job, dict[Sequence, None]] = {}  # Its unfinished samples.
-        self._in_flight: LaunchedStep | None = None
-        self._recorder = StatsRecorder()
+class EngineCore:
+    """Serves any number of clients, in this process or in others.
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self._in_flight or self.scheduler.has_work)
+    Args:
+        started: the engine, which from now on only the core's own thread may touch.
+    """
 
-    def holds(self, job: Job) -> bool:
-        return job in self._jobs
+    def __init__(self, started: Started) -> None:
+        self.started, self.engine, self.adapters = started, started.engine, started.adapters
+        self.loop = EngineLoop(started.engine, started.limits)
+        self._adapter_maker = AdapterMaker(started.engine.runner)
+        self._profile: ExitStack | None = None
+        self._chores = ThreadPoolExecutor(1, thread_name_prefix="jaxserve-chore")
+        self._preparers = ThreadPoolExecutor(thread_name_prefix="jaxserve-prepare")
 
-    def reseed(self, seed: int | str | None) -> None:
-        """For the requests that bring no seed. None takes the system's randomness."""
-        self._seeds.seed(seed)
+    def connect(self, deliver: Callable[[FromCore], None]) -> Callable[[ToCore], None]:
+        """Adds a client.
 
-    def add(self, job: Job, first_place: int = 0) -> None:
-        """All its samples enter, or none. `first_place` counts those submitted with it before."""
-        self.sleep_mode.require_whole_weights()
-        seed = job.params.seed
-        if seed is None or seed == -1:
-            seed = self._seeds.getrandbits(64)
-        indices = range(job.params.n)
-        samples = [Sample(job, i, (seed + i) % 2**64, self._tokenizer) for i in indices]
-        sequences = [sample.sequence for sample in samples]
-        self._jobs[job] = dict.fromkeys(sequences)
-        for place, sample in enumerate(samples, first_place):
-            if job.params.n > 1:
-                sample.sequence.siblings = sequences
-            self._samples[sample.sequence] = sample
-            self.scheduler.add(sample.sequence, place=place)
+        Args:
+            deliver: takes the core's messages, on any thread, and must not block.
 
-    def abort(self, job: Job) -> list[Update]:
-        updates = []
-        for sequence in list(self._jobs.get(job, ())):
-            self.scheduler.finish(sequence, "abort")
-            updates.append(
-                self._report(sequence, None, time.monotonic(), self.runner.weight_version)
-            )
-        return updates
+        Returns:
+            The function that takes the client's messages. It doesn't wait for a step.
+        """
+        self.loop.stopped.add_done_callback(lambda done: deliver(messages.Stopped(done.result())))
+        return _Connection(self, deliver).receive
 
-    def step(self) -> list[Update]:
-        """With overlap, this launches one step and then waits for the step before it."""
-        updates, draft_tokens = self._draft(self.speculator) if self.speculator else ([], None)
-        with host_phase("schedule"):
-            plan = self._schedule(draft_tokens)
-        with host_phase("launch"):
-            step = self._launch(plan) if plan.chunks else None
-        if self._overlaps:
-            step, self._in_flight = self._in_flight, step
-        return updates + self._collect(step)
+    def close(self, timeout: float | None = None) -> None:
+        """Stops the step loop and frees the device's memory. Open requests get an error."""
+        self.loop.close(timeout)
+        self.adapters.clear()
 
-    def take_stats(self) -> Stats:
-        return self._recorder.take(self.scheduler, self.sleep_mode.sleep_level)
+    def add(self, requests: list[EngineRequest], deliver: Callable[[FromCore], None]) -> Future:
+        """Returns a future that resolves once they are in the step loop's queue."""
 
-    def close(self) -> None:
-        if self._offloader:
-            self._offloader.close()
-        self.sleep_mode.close()
-        self.runner.close()
+        def prepare_and_submit() -> None:
+            for request in requests:
+                if request.constraint and not request.constraint.is_compiled:
+                    request.constraint.compile(self.started.inputs.grammar_compiler)
+            adapters = [self.adapters.find(request.lora) for request in requests]
+            self.loop.submit(requests, adapters, deliver)
 
-    def _schedule(self, draft_tokens: DraftTokens | None) -> StepPlan:
-        if self._offloader is None:
-            return self.scheduler.schedule(draft_tokens)
-        self._offloader.land(waits=self._was_idle)
-        self._offloader.begin(plan := self.scheduler.schedule(draft_tokens))
-        self._was_idle = not plan.chunks
-        if self.speculator:
-            self.speculator.drafter.forget([b for restore in plan.restores for b in restore.blocks])
-        return plan
+        if any(map(_is_slow_to_prepare, requests)):
+            return self._preparers.submit(prepare_and_submit)
+        return _at_once(prepare_and_submit)
 
-    def _draft(self, speculator: Speculator) -> tuple[list[Update], DraftTokens]:
-        updates = []
-        with host_phase("draft"):
-            wanted = speculator.wanted(self.scheduler.running)
-            if wanted and speculator.drafter.needs_last_token:
-                updates, self._in_flight = self._collect(self._in_flight), None
-            return updates, speculator.draft_tokens(wanted)
+    def answer(self, call: messages.Call) -> Future:
+        loop, engine, adapters = self.loop, self.engine, self.adapters
+        match call:
+            case messages.GetStatus():
+                status = engine.runner.weight_version, engine.sleep_mode.sleep_level
+                return _at_once(messages.Status, *status)
+            case messages.GetMetrics():
+                return _at_once(loop.read_metrics)
+            case messages.ResetPrefixCache():
+                return loop.call(lambda engine: engine.scheduler.reset_prefix_cache())
+            case messages.CompileAll():
+                return loop.call(lambda engine: engine.runner.executor.compile_all())
+            case messages.StartProfile():
+                return self._chores.submit(self._start_profile, call.folder)
+            case messages.StopProfile():
+                return self._chores.submit(self._stop_profile)
+            case messages.ListAdapters():
+                return _at_once(adapters.sources)
+            case messages.LoadAdapter():
+                return self._chores.submit(adapters.load, call.name, call.path, call.replaces)
+            case messages.UnloadAdapter():
+                return _at_once(adapters.unload, call.name)
+            case messages.UpdateAdapter():
+                return _at_once(self._update_adapter, call)
+            case messages.ReadWeights():
+                return loop.call(partial(_read_weights, to_host=call.to_host))
+            case messages.UpdateWeights(arrays=arrays):
+                schedule: Callable = loop.call_when_idle if call.waits else loop.call
+                return schedule(lambda engine: engine.sleep_mode.write_weights(arrays))
+            case messages.Sleep(level=level):
+                return loop.call_when_idle(lambda engine: engine.sleep_mode.sleep(level))
+            case messages.IsAsleep():
+                return loop.call(lambda engine: engine.sleep_mode.sleep_level is not None)
+            case messages.WakeUp():
+                return loop.call_when_idle(lambda engine: engine.sleep_mode.wake_up())
+        raise TypeError(f"the core has no answer to {type(call).__name__}")
 
-    def _launch(self, plan: StepPlan) -> LaunchedStep:
-        for admission in plan.admissions:
-            self._recorder.admitted(self._samples[admission.sequence])
-        step = (self.speculator or self.runner).launch(plan)
-        if self._timer:
-            self._timer.launched(plan, step)
-        return step
+    def _update_adapter(self, call: messages.UpdateAdapter) -> None:
+        self.adapters.put(call.name, self._adapter_maker.make(call.params, call.scale), call.name)
 
-    def _collect(self, step: LaunchedStep | None) -> list[Update]:
-        if step is None:
-            return []
-        with host_phase("wait"):
-            result = step.wait()
-        with host_phase("commit"):
-            if self._timer:
-                self._timer.finished(step)
-            self._recorder.stepped(step.num_tokens, result.draft_outcomes)
-            if self.speculator:
-                self.speculator.finished(step, result)
-            return self._commit(result, step.weight_version)
+    def _start_profile(self, folder: Path) -> bool:
+        if self._profile is not None:
+            return False
+        recording = ExitStack()
+        recording.enter_context(profile_into(folder))
+        self._profile = recording
+        return True
 
-    def _commit(self, result: StepResult, version: int) -> list[Update]:
-        now = time.monotonic()
-        for sequence, prompt_scores in result.prompt_scores:
-            if (sample := self._samples.get(sequence)) and sample.prompt_scores is not None:
-                sample.prompt_scores += prompt_scores
-        updates = []
-        for chunk, token_ids, scores in result.samples:
-            sequence = chunk.sequence
-            if sequence.finish_reason:  # It has ended since the launch.
-                continue
-            if token_ids and not (sequence.grammar and self._samples[sequence].grammar_has_failed):
-                self.scheduler.commit(chunk, token_ids)
-                updates.append(self._report(sequence, scores, now, version))
-            else:
-                updates += self._fail(sequence, now, version)
-        return updates
+    def _stop_profile(self) -> bool:
+        recording, self._profile = self._profile, None
+        if recording is None:
+            return False
+        recording.close()
+        return True
 
-    def _fail(self, sequence: Sequence, now: float, version: int) -> list[Update]:
-        """A NaN may have come from a shared block, so a request gets one more try on its own."""
-        sample = self._samples[sequence]
-        self.scheduler.finish(sequence, "error")
-        if sample.is_isolated or sample.grammar_has_failed:
-            return [self._report(sequence, None, now, version)]
-        sample.isolate()
-        self._release(sequence)
-        del self._samples[sequence], self._jobs[sample.job][sequence]
-        self._samples[sample.sequence], self._jobs[sample.job][sample.sequence] = sample, None
-        self.scheduler.add(sample.sequence, is_retry=True)
-        return []
 
-    def _report(
-        self, sequence: Sequence, scores: list[Scores] | None, now: float, version: int
-    ) -> Update:
-        sample = self._samples[sequence]
-        update = sample.report(scores, version)
-        self._recorder.updated(sample, update, now)
-        if update.finish_reason:
-            if sequence.finish_reason is None:  # A stop string, which the scheduler can't see.
-                self.scheduler.finish(sequence, update.finish_reason)
-            del self._samples[sequence], self._jobs[sample.job][sequence]
-            self._release(sequence)
-            if not self._jobs[sample.job]:
-                del self._jobs[sample.job]
-        return update
+class _Connection:
+    """The core's end of one client's messages."""
 
-    def _release(self, sequence: Sequence) -> None:
-        if self.speculator:
-            self.speculator.drafter.release(sequence)
-        # Siblings hold each other, so until the last has ended these would stay in memory.
-        sequence.grammar = None
+    def __init__(self, core: EngineCore, deliver: Callable[[FromCore], None]) -> None:
+        self._core, self._deliver = core, deliver
+        self._pending: dict[int, Future] = {}
+        """By key, the calls that are unanswered and the requests that are being prepared."""
+
+    def receive(self, message: ToCore) -> None:
+        refuse_after_fork()
+        match message:
+            case messages.AddRequests(requests):
+                keys = [request.key for request in requests]
+                self._watch(keys, self._core.add(requests, self._deliver), has_reply=False)
+            case messages.AbortRequests(keys):
+                if adding := self._pending.get(keys[0]):  # The abort must not overtake it.
+                    adding.add_done_callback(lambda _: self._core.loop.abort(keys))
+                else:
+                    self._core.loop.abort(keys)
+            case messages.CancelCall(key):
+                if answering := self._pending.get(key):
+                    answering.cancel()
+            case messages.Call():
+                self._watch([message.key], self._core.answer(message), has_reply=True)
+
+    def _watch(self, keys: list[int], work: Future, has_reply: bool) -> None:
+        def report(done: Future) -> None:
+            for key in keys:
+                del self._pending[key]
+            if done.cancelled():
+                return
+            if isinstance(error := done.exception(), Exception):
+                self._deliver(messages.Failure(keys, error))
+            elif has_reply:
+                self._deliver(messages.Reply(keys[0], done.result()))
+
+        self._pending |= dict.fromkeys(keys, work)
+        work.add_done_callback(report)
+
+
+def _is_slow_to_prepare(request: EngineRequest) -> bool:
+    """Whether it may have a folder to read, or a grammar from another process to compile."""
+    has_folder = request.lora is not None and request.lora.lora_path is not None
+    return has_folder or (request.constraint is not None and not request.constraint.is_compiled)
+
+
+def _read_weights(engine: Engine, to_host: bool) -> Params:
+    if to_host:
+        return engine.sleep_mode.read_weights(jax.device_get)
+    engine.runner.weights.prepare()  # So that not even the first update compiles.
+    return engine.sleep_mode.read_weights()
+
+
+def _at_once(function: Callable[..., Any], *arguments: Any) -> Future:
+    future: Future = Future()
+    try:
+        future.set_result(function(*arguments))
+    except Exception as error:
+        future.set_exception(error)
+    return future

@@ -1,23 +1,23 @@
 """Checks each request at the door. JAX clamps a bad index silently, so none may get further."""
 
 import hashlib
+from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jaxserve.engine.adapter_library import AdapterLibrary
-from jaxserve.engine.rules import RuleMaker
-from jaxserve.engine.job import Job
-from jaxserve.engine.options import Options
+from jaxserve.engine.messages import EngineInfo, EngineRequest
 from jaxserve.errors import RequestError
-from jaxserve.models.adapter import Adapter
-from jaxserve.requests.sampling_params import SamplingParams
-from jaxserve.sampling.adjustments import TokenLists
-from jaxserve.text.constraint import Constraint
-from jaxserve.text.reasoning import Thinking
+from jaxserve.requests.lora import LoRARequest
+from jaxserve.requests.sampling_params import SamplingParams, TokenLists
+from jaxserve.text.constraint import Constraint, banned_tokens
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.checks import brief, is_integer, is_number
+
+if TYPE_CHECKING:
+    from jaxserve.text.grammar import GrammarCompiler
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`."""
@@ -25,6 +25,7 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _COUNTED_EXCESS = 2**18  # So that an error can say by how much a prompt is too long.
 _SALT_CHARACTERS = 127
+_SCORING = SamplingParams(temperature=0, max_tokens=0, prompt_logprobs=0, detokenize=False)
 
 
 def is_token_ids(value: Any) -> bool:
@@ -41,18 +42,31 @@ def as_batch(prompts: Any) -> list[Any]:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Options:
+    """What follows from a `SamplingParams` alone. Many prompts may share it."""
+
+    params: SamplingParams
+    """A checked copy, whose lists hold no id twice."""
+    stop_token_ids: frozenset[int]
+    token_lists: TokenLists
+    constraint: Constraint | None
+
+
 class InputProcessor:
-    """Safe to use from any thread."""
+    """Turns what users give into requests that an engine can run. Any thread may use it."""
 
-    tokenizer: Tokenizer | None
-    vocab_size: int
-    max_model_len: int
-    max_logprobs: int
-    eos_token_ids: frozenset[int]
-    adapters: AdapterLibrary
+    def __init__(self, info: EngineInfo, tokenizer: Tokenizer | None) -> None:
+        self.info, self.tokenizer = info, tokenizer
+        self.vocab_size, self.max_model_len = info.vocab_size, info.limits.max_model_len
+        self.max_logprobs, self.eos_token_ids = info.max_logprobs, info.eos_token_ids
 
-    def options(self, params: SamplingParams, thinking: Thinking = Thinking.NEVER) -> Options:
-        """A grammar applies from the end of the model's thinking."""
+    def options(self, params: SamplingParams, preamble: str | None = None) -> Options:
+        """Checks the parameters, and compiles their grammar.
+
+        Args:
+            params: the caller's own, which are not changed or kept.
+            preamble: a grammar for what may come before the answer: see `GrammarCompiler.compile`.
+        """
         if not isinstance(params, SamplingParams):
             raise RequestError("sampling_params", f"must be SamplingParams, not {brief(params)}")
         params = replace(params)  # A checked copy: the caller may have edited theirs, or may yet.
@@ -66,39 +80,70 @@ class InputProcessor:
             params=params,
             stop_token_ids=stop_token_ids,
             token_lists=TokenLists.of(params, stop_token_ids),
-            constraint=self._constraint(params, thinking) if params.is_constrained else None,
+            constraint=self._constraint(params, preamble) if params.is_constrained else None,
         )
 
-    def job(
+    def request(
         self,
         prompt: Prompt,
         options: Options | SamplingParams,
         request_id: str,
         priority: int = 0,
-        adapter: Adapter | None = None,
-    ) -> Job:
+        lora: LoRARequest | None = None,
+    ) -> EngineRequest:
+        if not isinstance(lora, LoRARequest | None):
+            raise RequestError("lora_request", f"must be a LoRARequest, not {brief(lora)}")
         if not is_integer(priority):
             raise RequestError("priority", f"must be an integer, not {brief(priority)}")
         text, token_ids, cache_salt = self.read_prompt(prompt)
         if not isinstance(options, Options):
             options = self.options(options)
-        return Job(
+        return EngineRequest(
             request_id=request_id,
             prompt=text,
-            prompt_token_ids=token_ids,
+            prompt_token_ids=array("i", token_ids),
             params=options.params,
             max_len=self._max_len(len(token_ids), options.params),
             stop_token_ids=options.stop_token_ids,
             priority=int(priority),
             cache_salt=cache_salt,
-            adapter=adapter,
+            lora=lora,
             constraint=options.constraint,
             token_lists=options.token_lists,
         )
 
+    def scoring_request(
+        self, context: Prompt, continuation: Any, request_id: str, lora: LoRARequest | None
+    ) -> EngineRequest:
+        """Scores a continuation as the end of a prompt, so that its context can be a cache hit.
+
+        Two texts are tokenised apart, so no token spans their border.
+        """
+        _, opening, cache_salt = self.read_prompt(context)
+        if isinstance(continuation, str):
+            ending = self.encode(continuation, add_special_tokens=False)
+        elif is_token_ids(continuation) or continuation in ([], ()):
+            ending = continuation.tolist() if hasattr(continuation, "tolist") else [*continuation]
+        else:
+            problem = f"must be texts or token ids, not {brief(continuation)}"
+            raise RequestError("continuations", problem)
+        self.check_ids("continuations", ending)
+        prompt = {"prompt_token_ids": opening + ending, "cache_salt": cache_salt}
+        request = self.request(prompt, _SCORING, request_id, lora=lora)
+        return replace(request, num_scored=len(ending))
+
     @cached_property
-    def rule_maker(self) -> RuleMaker:
-        return RuleMaker(self.require_tokenizer("prompt"), self.vocab_size, self.eos_token_ids)
+    def grammar_compiler(self) -> "GrammarCompiler":
+        from jaxserve.text.grammar import GrammarCompiler  # The rest works without llguidance.
+
+        tokenizer = self.require_tokenizer("prompt")
+        return GrammarCompiler(tokenizer, self.vocab_size, self.eos_token_ids)
+
+    def index_vocabulary(self) -> None:
+        """This holds the interpreter's lock, so a server does it before its first stream."""
+        with suppress(ValueError):  # A request that needs what is missing is told so.
+            self.grammar_compiler.vocabulary()
+            self.require_tokenizer("prompt").longest_token  # noqa: B018  It is cached.
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Refuses a text that can't fit the window, without the work of tokenising it."""
@@ -116,9 +161,13 @@ class InputProcessor:
             raise RequestError(field, "needs a tokenizer, and this model has none: use token ids")
         return self.tokenizer
 
-    def _constraint(self, params: SamplingParams, thinking: Thinking) -> Constraint:
-        self.require_tokenizer("structured_outputs" if params.structured_outputs else "bad_words")
-        return self.rule_maker.constraint(params, thinking)
+    def _constraint(self, params: SamplingParams, preamble: str | None) -> Constraint:
+        form = params.structured_outputs
+        tokenizer = self.require_tokenizer("structured_outputs" if form else "bad_words")
+        banned = banned_tokens(tokenizer, params.bad_words or (), self.vocab_size)
+        if form is None:
+            return Constraint(self.vocab_size, banned)
+        return Constraint(self.vocab_size, banned, *self.grammar_compiler.compile(form, preamble))
 
     def read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
         parts: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt

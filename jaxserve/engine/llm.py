@@ -2,34 +2,36 @@
 
 import itertools
 import os
-import queue
 from collections.abc import Mapping, Sequence
-from functools import partial
+from contextlib import closing
 from typing import Any, Self, TypeVar
 
 from jax.sharding import Mesh
 
+from jaxserve.chat.messages import Message
+from jaxserve.chat.template import render_chat
 from jaxserve.config import EngineConfig
 from jaxserve.engine.inputs import Prompt, as_batch
-from jaxserve.engine.job import Job, Update
-from jaxserve.engine.output_builder import OutputBuilder
-from jaxserve.engine.scoring import continuation_logprobs, scoring_job
-from jaxserve.engine.trainer_client import TrainerClient
+from jaxserve.engine.messages import EngineRequest, ResetPrefixCache
+from jaxserve.engine.outputs import OutputBuilder
+from jaxserve.engine.trainer_api import TrainerAPI
 from jaxserve.errors import RequestError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import RequestOutput
 from jaxserve.requests.sampling_params import SamplingParams
-from jaxserve.text.messages import Message
 from jaxserve.utils.checks import brief
 from jaxserve.utils.progress import progress_bar
 
 T = TypeVar("T")
 
 
-class LLM(TrainerClient):
-    """A model, ready to generate. `settings` are those of docs/settings.md.
+class LLM(TrainerAPI):
+    """A model, ready to generate. Threads may share one, and their requests then share its steps.
 
-    Threads may share one, and their requests then share its steps.
+    Args:
+        model: a name on the Hub, or a folder.
+        mesh: the devices to use, if they are a trainer's. See docs/research.md.
+        **settings: those of docs/settings.md.
     """
 
     def __init__(
@@ -48,7 +50,19 @@ class LLM(TrainerClient):
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] = 0,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in order. If any prompt is invalid, none is run."""
+        """Continues prompts. If any is invalid, none is run.
+
+        Args:
+            prompts: one or a list. Each is text, token ids, or a dict with `prompt` or
+                `prompt_token_ids`.
+            sampling_params: one for all, or one each. By default, `get_default_sampling_params()`.
+            use_tqdm: whether to show a progress bar.
+            lora_request: the adapter for all, or one each.
+            priority: lower goes first, if `scheduling_policy` is "priority".
+
+        Returns:
+            An output for each prompt, in order.
+        """
         batch = as_batch(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
@@ -60,10 +74,10 @@ class LLM(TrainerClient):
             (options[id(params)] for params in each),
             self._request_ids,
             _one_each("priority", priority, len(batch)),
-            map(self._inputs.adapters.find, _one_each("lora_request", lora_request, len(batch))),
+            _one_each("lora_request", lora_request, len(batch)),
             strict=False,
         )
-        return self._run(list(itertools.starmap(self._inputs.job, requests)), use_tqdm)
+        return self._run(list(itertools.starmap(self._inputs.request, requests)), use_tqdm)
 
     def chat(
         self,
@@ -78,14 +92,28 @@ class LLM(TrainerClient):
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Reply to one conversation, or to each of a list of them."""
+        """Replies to conversations.
+
+        Args:
+            messages: one conversation, as OpenAI's messages, or a list of them.
+            sampling_params: as for `generate`, and so are `use_tqdm` and `lora_request`.
+            chat_template: a Jinja template, in place of the model's.
+            add_generation_prompt: whether the prompt opens the assistant's turn.
+            continue_final_message: whether the reply goes on from the last message instead.
+            tools: the functions that the template describes to the model.
+            chat_template_kwargs: more variables for the template.
+
+        Returns:
+            An output for each conversation, in order.
+        """
         if not isinstance(messages, list | tuple):
             raise RequestError("messages", f"must be a list, not {brief(messages)}")
         tokenizer = self._inputs.require_tokenizer("messages")
         is_batch = bool(messages) and isinstance(messages[0], list | tuple)
         prompts = []
         for conversation in messages if is_batch else [messages]:
-            text = tokenizer.render_chat(
+            text = render_chat(
+                tokenizer,
                 conversation,
                 chat_template=chat_template,
                 add_generation_prompt=add_generation_prompt,
@@ -105,7 +133,16 @@ class LLM(TrainerClient):
         use_tqdm: bool = True,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[list[float]]:
-        """The raw logprob of each token of each continuation. One context may serve them all."""
+        """Says how likely continuations are.
+
+        Args:
+            contexts: one prompt for all the continuations, or one each.
+            continuations: texts, or token ids.
+            use_tqdm: as for `generate`, and so is `lora_request`.
+
+        Returns:
+            For each continuation, the raw logprob of each of its tokens.
+        """
         endings, openings = as_batch(continuations), as_batch(contexts)
         requests = zip(
             _one_each(
@@ -115,15 +152,15 @@ class LLM(TrainerClient):
             ),
             endings,
             self._request_ids,
-            map(self._inputs.adapters.find, _one_each("lora_request", lora_request, len(endings))),
+            _one_each("lora_request", lora_request, len(endings)),
             strict=False,
         )
-        jobs = list(itertools.starmap(partial(scoring_job, self._inputs), requests))
-        return list(map(continuation_logprobs, self._run(jobs, use_tqdm)))
+        scorings = list(itertools.starmap(self._inputs.scoring_request, requests))
+        return list(map(_continuation_logprobs, self._run(scorings, use_tqdm)))
 
     def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix. Does nothing, and returns False, while a request runs."""
-        return self._loop.call(lambda engine: engine.scheduler.reset_prefix_cache()).result()
+        """Forgets every cached prefix. Does nothing, and returns False, while a request runs."""
+        return self._client.call(ResetPrefixCache())
 
     def __enter__(self) -> Self:
         return self
@@ -131,27 +168,29 @@ class LLM(TrainerClient):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, jobs: list[Job], shows_progress: bool) -> list[RequestOutput]:
+    def _run(self, requests: list[EngineRequest], shows_progress: bool) -> list[RequestOutput]:
         if self.is_sleeping:
             raise RuntimeError("the engine is asleep: call wake_up() first")
-        builders = {job: OutputBuilder(job, self._inputs.tokenizer) for job in jobs}
-        inbox: queue.SimpleQueue[list[Update] | Exception] = queue.SimpleQueue()
-        num_unfinished = sum(job.params.n for job in jobs)
-        try:
-            self._loop.submit(jobs, inbox.put)
-            with progress_bar("Generating", num_unfinished, shows_progress) as advance:
-                while num_unfinished:
-                    if isinstance(updates := inbox.get(), Exception):
-                        raise updates
-                    for update in updates:
-                        builders[update.job].add(update)
-                        if update.finish_reason:
-                            num_unfinished -= 1
-                            advance(1)
-        finally:
-            if num_unfinished:  # Interrupted, as by Ctrl-C in a notebook.
-                self._loop.abort(jobs)
+        if not requests:
+            return []
+        tokenizer = self._inputs.tokenizer
+        builders = {request.key: OutputBuilder(request, tokenizer) for request in requests}
+        num_completions = sum(request.params.n for request in requests)
+        with (
+            progress_bar("Generating", num_completions, shows_progress) as advance,
+            closing(self._client.run(requests)) as steps,  # Ctrl-C then aborts them.
+        ):
+            for update in itertools.chain.from_iterable(steps):
+                builders[update.key].add(update)
+                if update.finish_reason:
+                    advance(1)
         return [builder.take() for builder in builders.values()]
+
+
+def _continuation_logprobs(output: RequestOutput) -> list[float]:
+    if output.prompt_logprobs is None:
+        raise RuntimeError(f"scoring failed: {output.outputs[0].stop_reason}")
+    return [next(iter(top.values())).logprob for top in output.prompt_logprobs if top]
 
 
 def _one_each(name: str, value: T | Sequence[T], count: int) -> Sequence[T]:

@@ -1,20 +1,23 @@
 """The thread that owns the engine. Other threads reach it through a queue of calls."""
 
+import copy
 import logging
 import queue
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from itertools import accumulate
 from typing import TypeVar
 
-from jaxserve.engine.core import Engine
-from jaxserve.engine.forks import is_forked, refuse_after_fork
-from jaxserve.engine.job import Job, Listener, Update
+from jaxserve.config import Limits
+from jaxserve.engine.engine import Engine
+from jaxserve.engine.forks import is_forked
+from jaxserve.engine.messages import EngineRequest, Failure, FromCore, Outputs, Update
+from jaxserve.engine.metrics import EngineMetrics
 from jaxserve.engine.stats import Stats
 from jaxserve.errors import EngineStoppedError
+from jaxserve.models.adapter import Adapter
 from jaxserve.utils.profiling import host_phase
 
 T = TypeVar("T")
@@ -22,56 +25,61 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
+Deliver = Callable[[FromCore], None]
+
+
 class EngineLoop:
-    def __init__(self, engine: Engine) -> None:
+    """Steps an engine while it has work, and runs other threads' calls between the steps."""
+
+    def __init__(self, engine: Engine, limits: Limits) -> None:
         self.observer: Callable[[Stats], None] | None = None
-        """Called on the loop's thread, before callers hear of the same events."""
+        """Called on the loop's thread, before clients hear of the same events."""
         self.stopped: Future[EngineStoppedError] = Future()
         """Resolves, once the loop has ended, to the error that says why."""
         self.busy_with: object | None = None
         """A new object for each step, and None while idle, so that a hang can be told."""
         self._engine = engine
-        self._listeners: dict[Job, Listener] = {}
+        self._metrics, self._counting = EngineMetrics(limits), threading.Lock()
+        self._owners: dict[int, Deliver] = {}  # By a request's key.
         self._calls: queue.SimpleQueue[tuple[Callable, Future] | None] = queue.SimpleQueue()
         self._when_idle: list[tuple[Callable, Future]] = []
-        self._stopping = threading.Lock()
+        self._stopping = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="jaxserve-engine", daemon=True)
         self._thread.start()
 
     def submit(
-        self,
-        jobs: Sequence[Job],
-        listener: Listener,
-        on_refusal: Callable[[Exception], None] | None = None,
+        self, requests: list[EngineRequest], adapters: list[Adapter | None], owner: Deliver
     ) -> None:
-        """The jobs enter together, or none does. The listener hears of each one's end.
-
-        If they can't enter, `on_refusal` is told, or else the listener, which may have other jobs.
-        """
+        """The requests enter together, or none does. Their owner hears of each one's end."""
+        keys = [request.key for request in requests]
 
         def add(engine: Engine) -> None:
+            place = 0
             try:
-                places = accumulate((job.params.n for job in jobs), initial=0)
-                for job, place in zip(jobs, places, strict=False):
-                    engine.add(job, place)
+                for request, adapter in zip(requests, adapters, strict=True):
+                    engine.add(request, adapter, place)
+                    place += request.params.n
             except Exception:
-                for job in jobs:
-                    engine.abort(job)
+                for key in keys:
+                    engine.abort(key)
                 raise
-            self._listeners |= dict.fromkeys(jobs, listener)
+            self._owners |= dict.fromkeys(keys, owner)
 
         def pass_on_failure(added: Future[None]) -> None:
             if isinstance(error := added.exception(), Exception):
-                (on_refusal or listener)(error)
+                owner(Failure(keys, error))
 
         self.call(add).add_done_callback(pass_on_failure)
 
-    def abort(self, jobs: Sequence[Job]) -> None:
-        self.call(lambda engine: self._deliver([u for job in jobs for u in engine.abort(job)]))
+    def abort(self, keys: list[int]) -> None:
+        self.call(lambda engine: self._deliver([u for key in keys for u in engine.abort(key)]))
+
+    def read_metrics(self) -> EngineMetrics:
+        with self._counting:
+            return copy.deepcopy(self._metrics)
 
     def call(self, function: Callable[[Engine], T]) -> Future[T]:
         """Run a function between steps."""
-        refuse_after_fork()
         future: Future[T] = Future()
         with self._stopping:
             if not self.stopped.done():
@@ -81,7 +89,7 @@ class EngineLoop:
         return future
 
     def call_when_idle(self, function: Callable[[Engine], T]) -> Future[T]:
-        """Run it once the jobs submitted so far have ended. Later ones wait for it."""
+        """Run it once the requests submitted so far have ended. Later ones wait for it."""
         future: Future[T] = Future()
 
         def hold(engine: Engine) -> None:
@@ -119,8 +127,6 @@ class EngineLoop:
             waiting, self._when_idle = self._when_idle, []
         for _, future in waiting:
             _fail(future, error)
-        for listener in set(self._listeners.copy().values()):
-            listener(error)
         with suppress(queue.Empty):
             while True:
                 if call := self._calls.get_nowait():
@@ -139,7 +145,7 @@ class EngineLoop:
             logger.exception("The step loop failed")
             error = EngineStoppedError(f"the step loop failed: {cause!r}")
         self.abandon(error)
-        self._listeners.clear()
+        self._owners.clear()
         self._engine.close()
 
     def _take_calls(self) -> bool:
@@ -169,31 +175,32 @@ class EngineLoop:
             try:
                 future.set_result(function(self._engine))
             except Exception as error:
-                self._end_jobs_if_torn()
+                self._end_requests_if_torn()
                 future.set_exception(error)
 
-    def _end_jobs_if_torn(self) -> None:
+    def _end_requests_if_torn(self) -> None:
         try:
             self._engine.sleep_mode.require_whole_weights()
         except EngineStoppedError as error:
-            listeners, self._listeners = self._listeners, {}
-            for job in listeners:
-                self._engine.abort(job)
-            for listener in set(listeners.values()):
-                listener(error)
+            owners, self._owners = self._owners, {}
+            for key, owner in owners.items():
+                self._engine.abort(key)
+                owner(Failure([key], error))
 
     def _deliver(self, updates: list[Update]) -> None:
         stats = self._engine.take_stats()
+        with self._counting:
+            self._metrics.observe(stats)
         if self.observer:
             self.observer(stats)
-        by_listener = defaultdict(list)
+        by_owner = defaultdict(list)
         for update in updates:
-            by_listener[self._listeners[update.job]].append(update)
-        for update in updates:
-            if update.finish_reason and not self._engine.holds(update.job):
-                self._listeners.pop(update.job, None)
-        for listener, its_updates in by_listener.items():
-            listener(its_updates)
+            by_owner[self._owners[update.key]].append(update)
+        for finished in stats.finished:
+            if not self._engine.holds(finished.key):
+                self._owners.pop(finished.key, None)
+        for owner, its_updates in by_owner.items():
+            owner(Outputs(its_updates))
 
 
 def _fail(future: Future, error: BaseException) -> None:

@@ -8,10 +8,11 @@ import jax
 from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig, Limits
-from jaxserve.engine.adapter_library import AdapterLibrary
-from jaxserve.engine.core import Engine
+from jaxserve.engine.adapters import AdapterLibrary
+from jaxserve.engine.engine import Engine
 from jaxserve.engine.forks import refuse_after_fork
 from jaxserve.engine.inputs import InputProcessor
+from jaxserve.engine.messages import EngineInfo
 from jaxserve.errors import StartupError
 from jaxserve.models import families
 from jaxserve.models.checkpoint import Checkpoint
@@ -67,13 +68,14 @@ _HOST_SETTINGS = {
 
 class Started(NamedTuple):
     engine: Engine
-    """Hand it to an `EngineLoop`. Before that, `engine.runner.warm_up()` compiles everything."""
+    """Hand it to an `EngineCore`. Before that, `engine.runner.warm_up()` compiles everything."""
     inputs: InputProcessor
-    limits: Limits
-    sampling_defaults: dict[str, Any]
-    """Arguments of `SamplingParams` that the model's authors recommend."""
-    config: EngineConfig
+    adapters: AdapterLibrary
     source: Source
+
+    @property
+    def limits(self) -> Limits:
+        return self.inputs.info.limits
 
 
 def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
@@ -174,16 +176,15 @@ def start_engine(
         eos_token_ids.add(tokenizer.hugging_face.eos_token_id)
     checkpoint = None if config.load_format == "dummy" else Checkpoint(files.with_weights(), spec)
     reader = checkpoint.read if checkpoint else None
-    inputs = InputProcessor(
-        tokenizer=tokenizer,
+    info = EngineInfo(
+        config=config,
+        limits=limits,
         vocab_size=spec.vocab_size,
-        max_model_len=limits.max_model_len,
-        max_logprobs=min(config.max_logprobs, spec.vocab_size)
-        if config.max_logprobs >= 0
-        else spec.vocab_size,
         eos_token_ids=frozenset(token for token in eos_token_ids if 0 <= token < spec.vocab_size),
-        adapters=AdapterLibrary(config, spec, backend.dtype, reader),
+        sampling_defaults=sampling_defaults,
+        tokenizer_folder=tokenizer.folder if tokenizer else None,
     )
+    adapters = AdapterLibrary(config, spec, backend.dtype, reader)
 
     drafter = (requirements, factory.facts if factory else None)
     facts = _device_settings(config), config_json, spec, limits, backend, drafter
@@ -193,7 +194,7 @@ def start_engine(
     executor.state["weights"], structure = jax.tree.flatten(decoder)
     model = Model(spec, backend, limits, structure, requirements.aux_layers, limits.window_groups)
     runner = Runner(
-        executor, model, inputs.max_logprobs, config.logprobs_mode == "processed_logprobs"
+        executor, model, info.max_logprobs, config.logprobs_mode == "processed_logprobs"
     )
     speculator = (
         Speculator(speculation, factory.build(runner), runner) if speculation and factory else None
@@ -214,7 +215,7 @@ def start_engine(
     )
     engine = Engine(config, limits, runner, tokenizer, speculator, offloader)
     source = Source.of(folder, config_json, checkpoint)
-    return Started(engine, inputs, limits, sampling_defaults, config, source)
+    return Started(engine, InputProcessor(info, tokenizer), adapters, source)
 
 
 def _device_settings(config: EngineConfig) -> dict[str, Any]:

@@ -8,10 +8,9 @@ from starlette.types import Receive, Scope, Send
 
 from jaxserve.errors import EngineStoppedError
 from jaxserve.replicas.forwarded_request import ForwardedRequest
-from jaxserve.server.disconnect import unless_client_leaves
 from jaxserve.server.encoding import json_response, to_json
+from jaxserve.server.endpoint import EventStream, unless_client_leaves
 from jaxserve.server.errors import error_body
-from jaxserve.server.streaming import EventStream
 
 _LOST = error_body(EngineStoppedError("the replica that had this request stopped: send it again"))
 

@@ -13,8 +13,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
 from jaxserve.replicas.application import build_application, gpus_for
 from jaxserve.replicas.replica import SetUp
-from jaxserve.server.options import ServerOptions
-from jaxserve.server.serve import KEEP_ALIVE_SECONDS
+from jaxserve.server.options import KEEP_ALIVE_SECONDS, ServerOptions
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ def serve_replicas(config: EngineConfig, options: ServerOptions, set_up: SetUp, 
         _deploy(build_application(config, options, set_up, count))
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
-        name = (*options.model_names, config.model)[0]
+        name = options.names(config.model)[0]
         logger.info("Serving %s from %d replicas on %s", name, count, _url())
         stop.wait()
         logger.info("Stopping. Open requests have %g s", options.drain_timeout)

@@ -8,12 +8,15 @@ from ray import serve
 from starlette.types import Message
 
 from jaxserve.config import EngineConfig
+from jaxserve.engine.client import EngineClient
 from jaxserve.engine.startup import start_engine
 from jaxserve.replicas.forwarded_request import ForwardedRequest
 from jaxserve.replicas.loopback import keep_to_loopback
 from jaxserve.server.app import create_app
+from jaxserve.server.monitor import Monitor
 from jaxserve.server.options import ServerOptions
-from jaxserve.server.serve import Upkeep, open_model
+from jaxserve.server.serve import open_core
+from jaxserve.server.served_model import ServedModel
 
 SetUp = Callable[[EngineConfig], None]
 """Makes the settings of a process that a command would."""
@@ -24,14 +27,16 @@ class Replica:
         keep_to_loopback()
         set_up(config)
         options = replace(options, replica=serve.get_replica_context().rank.rank)
-        self._model = open_model(options, start_engine(config, favours_latency=True))
-        self._app = create_app(self._model)
-        self._upkeep = asyncio.create_task(Upkeep(self._model).run())
+        started = start_engine(config, favours_latency=True)
+        core = open_core(options, started)
+        self._client = EngineClient(started.inputs, core.connect)
+        self._app = create_app(ServedModel(options, self._client))
+        self._monitor = Monitor(core.loop, options, started.limits.block_size)
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
-        if self._model.loop.stopped.done():
-            raise self._model.loop.stopped.result()
+        if self._client.stopped.done():
+            raise self._client.stopped.result()
 
     async def stream(self, forwarded: ForwardedRequest) -> AsyncIterator[list[Message]]:
         """The reply's ASGI messages. Those that are ready together go together."""

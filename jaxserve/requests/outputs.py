@@ -1,8 +1,20 @@
 """What generation returns."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+
+
+class Scores(NamedTuple):
+    """One position's logprobs, as the engine reports them."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+    hidden_state: np.ndarray | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,9 @@ import enum
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxserve.errors import RequestError
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
@@ -144,6 +146,25 @@ class SamplingParams:
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
             raise RequestError(name, f"must be {expected}, not {brief(getattr(self, name))}")
+
+
+class TokenLists(NamedTuple):
+    """A sequence's lists as arrays, made once and off the step loop."""
+
+    allowed: np.ndarray
+    biased: np.ndarray
+    biases: np.ndarray
+    stops: np.ndarray
+
+    @staticmethod
+    def of(params: SamplingParams, stop_token_ids: Collection[int]) -> "TokenLists":
+        bias = params.logit_bias or {}
+        return TokenLists(
+            allowed=np.fromiter(params.allowed_token_ids or (), np.intp),
+            biased=np.fromiter(bias, np.intp),
+            biases=np.fromiter(bias.values(), np.float32),
+            stops=np.fromiter(stop_token_ids, np.intp),
+        )
 
 
 def _is_finite(value: Any) -> bool:

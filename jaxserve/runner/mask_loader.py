@@ -56,7 +56,7 @@ def _masks(
     for chunk in sampled:
         sequence, num_logits = chunk.sequence, 1 + len(chunk.drafts)
         if grammar := sequence.grammar:
-            output = sequence.token_ids[sequence.prompt_len + grammar.num_taken :]
+            output = list(sequence.token_ids[sequence.prompt_len + grammar.num_taken :])
             if previous and sequence.num_pending > num_logits:
                 in_flight = in_flight or {
                     g.sequence: ids for g, ids, _ in previous.sampled_tokens()

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxserve.requests.outputs import Scores
 from jaxserve.runner.sample import BROKEN, REJECTED
-from jaxserve.sampling.logprobs import Scores, unpack_scores
+from jaxserve.sampling.logprobs import unpack_scores
 from jaxserve.scheduler import ScheduledChunk, Sequence
 
 Sampled = tuple[ScheduledChunk, list[int], list[Scores] | None]

@@ -1,36 +1,16 @@
 """Bias, allowed ids, `min_tokens` and the three penalties: changes to single tokens' logits."""
 
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.requests.sampling_params import SamplingParams
+from jaxserve.requests.sampling_params import TokenLists
 from jaxserve.sampling.settings import Settings
 from jaxserve.scheduler import Sequence
 
 _IS_STOP, _IN_PROMPT, _ONE_OUTPUT = 1, 2, 4
-
-
-class TokenLists(NamedTuple):
-    """A sequence's lists as arrays, made once and off the step loop."""
-
-    allowed: np.ndarray
-    biased: np.ndarray
-    biases: np.ndarray
-    stops: np.ndarray
-
-    @staticmethod
-    def of(params: SamplingParams, stop_token_ids: Collection[int]) -> "TokenLists":
-        bias = params.logit_bias or {}
-        return TokenLists(
-            allowed=np.fromiter(params.allowed_token_ids or (), np.intp),
-            biased=np.fromiter(bias, np.intp),
-            biases=np.fromiter(bias.values(), np.float32),
-            stops=np.fromiter(stop_token_ids, np.intp),
-        )
 
 
 class TokenTables(NamedTuple):
@@ -47,7 +27,7 @@ class TokenTables(NamedTuple):
 
     @staticmethod
     def of(sequence: Sequence, vocab_size: int) -> "TokenTables":
-        lists: TokenLists = sequence.token_lists
+        lists = sequence.token_lists or TokenLists.of(sequence.params, sequence.stop_token_ids)
         tables = TokenTables.blank(vocab_size)
         if len(lists.allowed):
             tables.bias[:] = -np.inf

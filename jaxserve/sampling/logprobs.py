@@ -5,25 +5,13 @@ A row's results are packed into int32s, floats by their bits, to cross to the ho
     token id | rank | k likeliest ids | logprob | their k logprobs
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxserve.ops.interface import ChoiceOps
-
-
-class Scores(NamedTuple):
-    """One position's logprobs, on the host."""
-
-    token_id: int
-    logprob: float
-    rank: int
-    top_ids: list[int]
-    top_logprobs: list[float]
-    hidden_state: np.ndarray | None = None
+from jaxserve.requests.outputs import Scores
 
 
 @jax.named_scope("logprobs")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from jaxserve.requests.sampling_params import SamplingParams
+from jaxserve.requests.sampling_params import SamplingParams, TokenLists
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 Column = tuple[int, ...]
@@ -47,7 +47,7 @@ class Sequence:
     |-- KV written or planned --|---------- the gap ----------|....................|
     """
 
-    token_ids: list[int]
+    token_ids: abc.MutableSequence[int]
     prompt_len: int
     max_len: int
     params: SamplingParams
@@ -60,7 +60,7 @@ class Sequence:
     num_unscored: int = 0
     """How many tokens at the prompt's end still need their logprobs."""
     grammar: Grammar | None = None
-    token_lists: Any = None
+    token_lists: TokenLists | None = None
     """The runner reads them. The scheduler only carries them."""
     adapter: Adapter | None = None
     takes_drafts: bool = True
@@ -113,7 +113,7 @@ class Sequence:
         """Take a sampled token, and say why the sequence ends with it, if it does."""
         if len(self.token_ids) == self.max_len:  # It asked for prompt logprobs alone.
             return "length"
-        if len(self.token_ids) == self.prompt_len:  # Until now, its job's samples shared the list.
+        if len(self.token_ids) == self.prompt_len:  # Until now, its siblings shared the array.
             self.token_ids = list(self.token_ids)
         self.token_ids.append(token_id)
         if token_id in self.stop_token_ids:

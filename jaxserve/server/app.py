@@ -1,26 +1,22 @@
-"""The routes."""
+"""The HTTP application: its guards, and its routes."""
 
-import asyncio
-
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.middleware.cors import CORSMiddleware
 
+from jaxserve.engine.messages import GetMetrics
 from jaxserve.requests.sampling_params import MAX_TOKEN_LIST
-from jaxserve.server.adapters import adapter_routes
-from jaxserve.server.api_key import RequireKey
-from jaxserve.server.body_limits import MAX_BODY_BYTES, MAX_PARTS, BodyLimits, ParsingAside
-from jaxserve.server.chat import ChatExchange
-from jaxserve.server.completions import MAX_PROMPT_TOKENS, MAX_SEQUENCES, CompletionExchange
+from jaxserve.server.api.admin import adapter_routes, development_routes, profiler_routes
+from jaxserve.server.api.chat_completions import chat_routes
+from jaxserve.server.api.completions import MAX_PROMPT_TOKENS, MAX_SEQUENCES, completion_routes
+from jaxserve.server.api.tokenize import MAX_TOKENS, tokenizer_routes
 from jaxserve.server.encoding import json_response
 from jaxserve.server.errors import handle_errors
-from jaxserve.server.generation import generate
+from jaxserve.server.metrics import render_metrics
+from jaxserve.server.middleware.access import RefuseOtherOrigins, RequireKey
+from jaxserve.server.middleware.body_limits import MAX_BODY_BYTES, MAX_PARTS, BodyLimits
 from jaxserve.server.options import ServerOptions
-from jaxserve.server.origins import RefuseOtherOrigins
-from jaxserve.server.profiler import profiler_routes
-from jaxserve.server.schemas import ChatRequest, CompletionRequest
 from jaxserve.server.served_model import ServedModel
-from jaxserve.server.tokenizing import MAX_TOKENS, tokenizer_routes
 from jaxserve.version import VERSION
 
 
@@ -42,48 +38,38 @@ def create_app(model: ServedModel) -> FastAPI:
     options, prompt_ids = model.options, MAX_SEQUENCES * model.limits.max_model_len
     most_ids = max(min(prompt_ids, MAX_PROMPT_TOKENS), MAX_TOKENS) + 2 * MAX_TOKEN_LIST + MAX_PARTS
     app = guard(FastAPI(title="jaxserve", version=VERSION), options, most_ids)
-    app.router.route_class = ParsingAside
-
-    @app.post("/v1/completions")
-    async def complete(request: CompletionRequest, http: Request) -> Response:
-        return await generate(CompletionExchange, model, request, http)
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: ChatRequest, http: Request) -> Response:
-        return await generate(ChatExchange, model, request, http)
+    app.include_router(completion_routes(model))
+    app.include_router(chat_routes(model))
+    app.include_router(tokenizer_routes(model))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": model.cards()})
+        return json_response({"object": "list", "data": await model.cards()})
 
     @app.get("/health")
     @app.get("/ping")
     @app.post("/ping")
     async def check_health() -> Response:
-        return Response(status_code=503 if model.loop.stopped.done() else 200)
+        return Response(status_code=503 if model.client.stopped.done() else 200)
 
     @app.get("/metrics")
     async def read_metrics() -> Response:
-        return Response(model.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        metrics, refused = await model.client.call_async(GetMetrics()), model.capacity.load.refused
+        page = render_metrics(metrics, model.inputs.info, model.name, options.replica, refused)
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/load")
     async def read_load() -> Response:
-        return json_response({"server_load": model.capacity.num_requests})
+        return json_response({"server_load": model.capacity.load.requests})
 
     @app.get("/version")
     async def read_version() -> Response:
         return json_response({"version": VERSION})
 
-    app.include_router(tokenizer_routes(model))
     if options.has_adapter_routes:
         app.include_router(adapter_routes(model))
     if options.profile_dir:
-        app.include_router(profiler_routes(options.profile_dir))
+        app.include_router(profiler_routes(model, options.profile_dir))
     if options.has_dev_routes:
-
-        @app.post("/reset_prefix_cache")
-        async def reset_prefix_cache() -> Response:
-            done = model.loop.call(lambda engine: engine.scheduler.reset_prefix_cache())
-            return json_response({"success": await asyncio.wrap_future(done)})
-
+        app.include_router(development_routes(model))
     return app

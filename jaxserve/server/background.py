@@ -2,14 +2,27 @@
 
 import asyncio
 import threading
-from typing import Literal, Self
+from typing import Self
+from weakref import WeakSet
 
+from jaxserve.engine.client import EngineClient
 from jaxserve.engine.llm import LLM
 from jaxserve.errors import StartupError
+from jaxserve.server.http_server import HttpServer
+from jaxserve.server.monitor import Monitor
+from jaxserve.server.options import ServerOptions
+from jaxserve.server.port import Port
+from jaxserve.server.served_model import ServedModel
+
+_SERVED: WeakSet[LLM] = WeakSet()
 
 
 class BackgroundServer:
-    """It is serving once this returns. The arguments are `jaxserve serve`'s flags."""
+    """Lets agents reach a trainer's `LLM` over HTTP. It is serving once this returns.
+
+    Args:
+        llm: whose engine it shares. The other arguments are `jaxserve serve`'s flags.
+    """
 
     def __init__(
         self,
@@ -19,36 +32,29 @@ class BackgroundServer:
         port: int = 0,
         api_key: str | None = None,
         served_model_name: str | None = None,
-        tool_call_parser: Literal["hermes", "llama3_json"] | None = None,
-        reasoning_parser: Literal["deepseek_r1", "qwen3"] | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
         shutdown_timeout: float = 10,
     ) -> None:
-        from jaxserve.server import options, serve, served_model  # `jaxserve` imports no FastAPI.
-        from jaxserve.server.port import Port
-
-        for name, value, allowed in (
-            ("tool_call_parser", tool_call_parser, ("hermes", "llama3_json")),
-            ("reasoning_parser", reasoning_parser, ("deepseek_r1", "qwen3")),
-        ):
-            if value not in (None, *allowed):
-                raise StartupError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-        if llm._loop.observer:
+        if llm in _SERVED:
             raise StartupError("this LLM has a server already")
-        chosen = options.ServerOptions(
+        options = ServerOptions(
             api_keys=(api_key.strip(),) if api_key is not None else (),
             model_names=(served_model_name,) if served_model_name else (),
             tool_call_parser=tool_call_parser,
-            parses_reasoning=reasoning_parser is not None,
+            reasoning_parser=reasoning_parser,
             drain_timeout=shutdown_timeout,
         )
-        place = Port(host, port)
+        place, core, inputs = Port(host, port), llm._core, llm._inputs
         llm.warm_up()
-        serve.index_vocabulary(llm._inputs)
+        inputs.index_vocabulary()
         place.listen()
         self.url = place.url()
         """Add `/v1` for an OpenAI client."""
         self._llm = llm  # An `LLM` that nobody holds would close.
-        self._server = serve.Server(served_model.ServedModel(chosen, llm._started, llm._loop))
+        _SERVED.add(llm)
+        self._server = HttpServer(ServedModel(options, EngineClient(inputs, core.connect)))
+        self._monitor = Monitor(core.loop, options, inputs.info.limits.block_size)
         self._thread = threading.Thread(
             target=asyncio.run, args=(self._server.serve([place.socket]),), daemon=True
         )
@@ -58,6 +64,8 @@ class BackgroundServer:
         """Open requests get `shutdown_timeout` seconds, and then an error. The engine lives on."""
         self._server.should_exit = True
         self._thread.join()
+        self._monitor.close()
+        _SERVED.discard(self._llm)
 
     def __enter__(self) -> Self:
         return self

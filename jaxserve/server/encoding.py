@@ -1,6 +1,8 @@
 """JSON as the server writes it."""
 
 import json
+from array import array
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import Response
@@ -9,11 +11,16 @@ from starlette.types import Receive, Scope, Send
 Json = dict[str, Any]
 _PIECE = 2**20
 
+
+def _expand(part: Callable[[], Any] | array) -> Any:
+    """A function stands for what it gives. A large reply is then built a part at a time, and other
+    threads run between the parts."""
+    return part.tolist() if isinstance(part, array) else part()
+
+
 # ASCII only: some clients split an event stream's lines at U+0085 and U+2028 too.
-# A function stands for what it gives. A large reply is then built a part at a time, and other
-# threads run between the parts.
 to_json = json.JSONEncoder(
-    separators=(",", ":"), allow_nan=False, check_circular=False, default=lambda part: part()
+    separators=(",", ":"), allow_nan=False, check_circular=False, default=_expand
 ).encode
 
 

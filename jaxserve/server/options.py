@@ -5,7 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jaxserve.errors import StartupError
+from jaxserve.chat.formats import REASONING_FORMATS, TOOL_FORMATS
+from jaxserve.errors import RequestError, StartupError
+
+FAILING_SECONDS = 3
+"""How long a server whose step loop has stopped says so on /health, before it exits."""
+KEEP_ALIVE_SECONDS = 75
+"""Longer than clients keep an idle connection, so that none is closed as a request is sent."""
 
 # As shells, Kubernetes, Windows and templates spell a variable.
 _UNFILLED = re.compile(r".*\$\{.*\}.*|\$[A-Z_][A-Z0-9_]*|\$\(\w+\)|%\w+%|\{\{.*\}\}")
@@ -26,7 +32,8 @@ class ServerOptions:
     chat_template: str | None = None
     template_variables: dict[str, Any] = field(default_factory=dict)
     tool_call_parser: str | None = None
-    parses_reasoning: bool = False
+    reasoning_parser: str | None = None
+    api_server_count: int = 1
     max_queued_samples: int = 16_384
     max_queued_tokens: int = 2**26
     max_reply_logprobs: int = 2**20
@@ -48,3 +55,15 @@ class ServerOptions:
             raise StartupError(
                 "an API key looks like a variable that nothing filled in: set VLLM_API_KEY instead"
             )
+        for name, formats in (("tool_call", TOOL_FORMATS), ("reasoning", REASONING_FORMATS)):
+            if (value := getattr(self, f"{name}_parser")) not in (None, *formats):
+                allowed = ", ".join(formats)
+                raise StartupError(f"{name}_parser must be one of {allowed}, not {value!r}")
+
+    def names(self, model: str) -> tuple[str, ...]:
+        """What clients may call the model. Replies use the first."""
+        return self.model_names or (model,)
+
+    def check_adapter_name(self, name: str, model: str) -> None:
+        if not name or name in self.names(model):
+            raise RequestError("lora_name", "must be a name, and not the base model's")

@@ -14,9 +14,10 @@ from jaxserve.engine.startup import describe_model, start_engine
 from jaxserve.errors import EngineStoppedError
 from jaxserve.runner.hosts import Hosts
 from jaxserve.runner.relay import Relay, replay
-from jaxserve.server.options import ServerOptions
+from jaxserve.server.api_servers import ApiServers
+from jaxserve.server.options import FAILING_SECONDS, ServerOptions
 from jaxserve.server.port import Port
-from jaxserve.server.serve import FAILING_SECONDS, check_options, open_model, run_server
+from jaxserve.server.serve import check_options, open_core, run_server
 
 logger = logging.getLogger(__name__)
 
@@ -33,15 +34,17 @@ def _lead(config: EngineConfig, options: ServerOptions, hosts: Hosts) -> None:
     port = Port(options.host, options.port)
     check_options(options)
     Port(hosts.address, hosts.port).socket.close()  # gRPC would share a port that is taken.
-    _join(hosts, options)
-    started = start_engine(config, favours_latency=True, hosts=hosts)
-    started.engine.runner.executor.relay = relay = Relay(hosts)
-    model = open_model(options, started)
-    stop_on_failure(model.loop, relay)
-    try:
-        run_server(model, port)
-    except EngineStoppedError as error:
-        _abandon(f"{error}. Another host may have died")
+    with ApiServers(options, port) as servers:
+        _join(hosts, options)
+        started = start_engine(config, favours_latency=True, hosts=hosts)
+        started.engine.runner.executor.relay = relay = Relay(hosts)
+        servers.prepare(started.inputs.info)
+        core = open_core(options, started)
+        stop_on_failure(core.loop, relay)
+        try:
+            run_server(core, servers, options)
+        except EngineStoppedError as error:
+            _abandon(f"{error}. Another host may have died")
     relay.close()
 
 

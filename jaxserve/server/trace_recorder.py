@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
-from jaxserve.engine.stats import FinishedSample, Stats
+from jaxserve.engine.stats import FinishedCompletion, Stats
 from jaxserve.errors import StartupError
 from jaxserve.traces.recorded import OPENING
 from jaxserve.utils.checks import require_local
@@ -48,27 +48,26 @@ class TraceRecorder:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write(self, samples: list[FinishedSample]) -> None:
+    def _write(self, completions: list[FinishedCompletion]) -> None:
         try:
             with self._path.open("a+b", buffering=0) as file:
-                for sample in samples:
-                    _append(file, self._line(sample).encode())
+                for finished in completions:
+                    _append(file, self._line(finished).encode())
         except OSError as error:
             if not self._has_failed:
                 logger.error("Requests are missing from %s: %s", self._path, error.strerror)
             self._has_failed = True
 
-    def _line(self, sample: FinishedSample) -> str:
-        job, size, ids = sample.job, self._block_size, []
-        roots = job.cache_salt, job.adapter and job.adapter.digest
+    def _line(self, finished: FinishedCompletion) -> str:
+        size, roots, ids = self._block_size, finished.cache_roots, []
         chain = hashlib.blake2b(ascii(roots).encode(), digest_size=_ID_BYTES, key=self._salt)
-        for start in range(0, len(job.prompt_token_ids), size):
-            chain.update(array("i", job.prompt_token_ids[start : start + size]))
+        for start in range(0, len(finished.prompt_token_ids), size):
+            chain.update(array("i", finished.prompt_token_ids[start : start + size]))
             ids.append(int.from_bytes(chain.digest()))
         record = {
-            "timestamp": round(1000 * (self._epoch + job.arrival_time)),
-            "input_length": len(job.prompt_token_ids),
-            "output_length": sample.num_generated,
+            "timestamp": round(1000 * (self._epoch + finished.arrival_time)),
+            "input_length": len(finished.prompt_token_ids),
+            "output_length": finished.num_generated,
             "block_size": size,
             "hash_ids": ids,
         }

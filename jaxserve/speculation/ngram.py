@@ -1,6 +1,6 @@
 """Prompt lookup: drafts what followed the last few tokens when they occurred before."""
 
-from collections import defaultdict
+from collections import abc, defaultdict
 from collections.abc import Mapping
 from itertools import count, cycle, islice
 
@@ -26,7 +26,7 @@ class NgramIndex:
         self._ends: dict[int, int] = {}  # By hash: a collision costs only a bad draft.
         self._next_end = 0
 
-    def extend(self, token_ids: list[int]) -> None:
+    def extend(self, token_ids: abc.Sequence[int]) -> None:
         """By a bounded number of tokens, since every sequence waits meanwhile."""
         stop = min(len(token_ids), self._next_end + max(_MOST_WORK // sum(self._sizes), 64))
         for size in self._sizes:
@@ -36,7 +36,7 @@ class NgramIndex:
             self._ends.update(zip(map(hash, ngrams), count(first_end)))
         self._next_end = stop
 
-    def find(self, token_ids: list[int]) -> int | None:
+    def find(self, token_ids: abc.Sequence[int]) -> int | None:
         """What follows the latest earlier occurrence of the longest suffix starts here."""
         self.extend(token_ids)
         for size in self._sizes:

@@ -1,25 +1,57 @@
-"""Which tokens may come next in one sample, under its grammar and its bad words."""
+"""Which tokens may come next in one completion, under its grammar and its bad words."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxserve.text.tokenizer import Tokenizer
+
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+    from jaxserve.text.grammar import GrammarCompiler
 
 GRAMMAR_FAILED = "the grammar failed: "
 
 
-@dataclass(frozen=True)
+Banned = dict[tuple[int, ...], list[int]]
+"""The tokens that would complete a bad word, after each run of tokens that opens one."""
+
+
+def banned_tokens(tokenizer: Tokenizer, words: Sequence[str], vocab_size: int) -> Banned:
+    banned = defaultdict(list)
+    for word in map(str.lstrip, words):
+        for spelling in (word, " " + word):
+            ids = tokenizer.encode(spelling, add_special_tokens=False, field="bad_words")
+            if ids and ids[-1] < vocab_size:
+                banned[tuple(ids[:-1])].append(ids[-1])
+    return dict(banned)
+
+
+@dataclass(eq=False)
 class Constraint:
-    """What a job's samples share."""
+    """A grammar and bad words, which a request's completions share."""
 
     vocab_size: int
-    matcher: "LLMatcher | None"
-    banned: dict[tuple[int, ...], list[int]]
-    """The tokens that would complete a bad word, after each run of tokens that opens one."""
+    banned: Banned
+    source: str | None = None
+    """The grammar, as llguidance takes it."""
+    matcher: "LLMatcher | None" = None
+    """The source, compiled. It can't cross to another process, which must compile its own."""
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.source is None or self.matcher is not None
+
+    def compile(self, compiler: "GrammarCompiler") -> None:
+        if self.source is not None:
+            self.matcher = compiler.matcher(self.source)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"matcher": None}
 
 
 class GrammarState:

@@ -11,7 +11,6 @@ from jaxserve.errors import RequestError
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
 from jaxserve.text.grammar_trial import may_force_much, try_grammar
 from jaxserve.text.json_grammar import form_rule
-from jaxserve.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from jaxserve.text.tokenizer import Tokenizer
 
 # An optional property takes four items of a row. A verbose error quotes the reply so far.
@@ -29,12 +28,23 @@ class GrammarCompiler:
         self._indexing = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 
-    def compile(self, form: StructuredOutputsParams, thinking: Thinking) -> LLMatcher:
+    def compile(
+        self, form: StructuredOutputsParams, preamble: str | None = None
+    ) -> tuple[str, LLMatcher]:
+        """Checks a form, and compiles it.
+
+        Args:
+            form: what the answer must be.
+            preamble: a Lark grammar for the whole reply, in which `@answer` stands for the form.
+
+        Returns:
+            The source, from which `matcher` compiles it again, and its matcher.
+        """
         try:
             lark = _LARK_PART.sub(self._tag_by_id, _lark(form))
             grammars = [{"name": "answer", "lark_grammar": lark}]
-            if thinking is not Thinking.NEVER:
-                grammars.insert(0, {"lark_grammar": self._thought_then_answer(thinking)})
+            if preamble:
+                grammars.insert(0, {"lark_grammar": preamble})
             is_risky = may_force_much(lark)
             # llguidance writes out all the text that is forced, and would split a tag's token.
             if is_risky or self._spells_a_tag(lark):
@@ -42,13 +52,16 @@ class GrammarCompiler:
                     grammar["lark_grammar"] += '\n%llguidance {"no_forcing": true}'
             source = json.dumps({"grammars": grammars})
             try_grammar(source, is_risky)
-            matcher = LLMatcher(self.vocabulary(), source, log_level=0, limits=_LIMITS)
-            matcher.compute_bitmask()  # A grammar that allows no text fails only here.
-            if matcher.is_error():
-                raise ValueError(matcher.get_error())
+            return source, self.matcher(source)
         except (ValueError, RecursionError) as error:
             cause = " ".join(str(error).split())[:300]
             raise RequestError("structured_outputs", f"can't be compiled: {cause}") from error
+
+    def matcher(self, source: str) -> LLMatcher:
+        matcher = LLMatcher(self.vocabulary(), source, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # A grammar that allows no text fails only here.
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
         return matcher
 
     def vocabulary(self) -> LLTokenizer:
@@ -70,20 +83,6 @@ class GrammarCompiler:
     def _spells_a_tag(self, lark: str) -> bool:
         tags = self._tokenizer.ids_of(_TAG.findall(lark.replace("\\", "")))
         return bool(tags - self._tokenizer.special_ids)
-
-    def _thought_then_answer(self, thinking: Thinking) -> str:
-        opening, closing = map(self._tokenizer.grammar_symbol, (THINK_OPEN, THINK_CLOSE))
-        # llguidance matches a marker's own token apart from text, and text only lazily.
-        thought = "thought" if closing.startswith("<[") else "thought[lazy]"
-        before = f"({opening} thought SPACE?)?" if thinking is Thinking.MAY else "thought SPACE?"
-        return "\n".join(
-            [
-                f"start: {before} @answer",
-                f"{thought}: TEXT {closing}",
-                r"TEXT: /(?s:.*)/",
-                r"SPACE: /[ \t\r\n]{1,4}/",
-            ]
-        )
 
 
 def _with_added_tokens_as_text(source: str) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat template."""
+"""A model's tokenizer."""
 
 import copy
 import json
@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxserve.errors import RequestError, StartupError
-from jaxserve.text.chat import render_chat
 from jaxserve.text.control_tokens import ChatText, ControlTokens
 from jaxserve.text.long_text import token_runs
-from jaxserve.text.messages import Message
 from jaxserve.text.token_bytes import TokenBytes
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -26,6 +24,7 @@ class Tokenizer:
     def __init__(self, folder: Path, allows_control_tokens: bool = False) -> None:
         from transformers import AutoTokenizer
 
+        self.folder = folder
         try:
             self.hugging_face: Any = AutoTokenizer.from_pretrained(folder)
         except Exception as error:  # Each file format's parser raises types of its own.
@@ -41,8 +40,8 @@ class Tokenizer:
             if token.special
         )
         self.token_bytes = TokenBytes(self._backend)
-        self._allows_control_tokens = allows_control_tokens
-        self._control_tokens = ControlTokens(self._backend, str(self.hugging_face.chat_template))
+        self.allows_control_tokens = allows_control_tokens
+        self.control_tokens = ControlTokens(self._backend, str(self.hugging_face.chat_template))
 
     @staticmethod
     def exists_in(folder: Path) -> bool:
@@ -80,7 +79,7 @@ class Tokenizer:
         """Of the `last` characters, or of all."""
         try:
             if isinstance(text, ChatText):
-                control, growth = self._control_tokens, max(len(text.renamed) - len(text), 0)
+                control, growth = self.control_tokens, max(len(text.renamed) - len(text), 0)
                 renamed = text.renamed[-(last + growth) :] if last else text.renamed
                 yield from map(control.original_ids, token_runs(control.backend, renamed))
             else:
@@ -114,18 +113,6 @@ class Tokenizer:
 
     def as_json(self) -> str:
         return self._backend.to_str()
-
-    def render_chat(self, messages: Sequence[Message], **options: Any) -> str:
-        """The template writes its own special tokens, so encode the result without adding any.
-
-        `options` are those of `chat.render_chat`.
-        """
-        control_tokens = None if self._allows_control_tokens else self._control_tokens
-        return render_chat(self.hugging_face, control_tokens, messages, **options)
-
-    def template_thinks(self, chat_template: str | None = None) -> bool:
-        """Whether the model knows of thoughts, as far as its chat template tells."""
-        return "think" in str(chat_template or self.hugging_face.chat_template)
 
     @cached_property
     def _framing(self) -> tuple[list[int], list[int]]:

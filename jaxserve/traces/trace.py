@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from jaxserve.chat.template import render_chat
 from jaxserve.errors import InputFileError, RequestError
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.traces.rows import Row, read_rows
@@ -57,7 +58,7 @@ def read_trace(path: Path) -> list[Entry]:
 def tokenise(entry: Entry, tokenizer: Tokenizer) -> Entry:
     try:
         if entry.messages:
-            token_ids = tokenizer.encode(tokenizer.render_chat(entry.messages), False, "messages")
+            token_ids = tokenizer.encode(render_chat(tokenizer, entry.messages), False, "messages")
         elif entry.prompt:
             token_ids = tokenizer.encode(entry.prompt)
         else:

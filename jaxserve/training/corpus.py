@@ -68,7 +68,9 @@ def record_replies(
     with progress_bar("Writing replies", len(prompts)) as advance:
         while remaining or engine.has_work:
             while remaining and len(engine.scheduler.waiting) < 8:
-                engine.add(started.inputs.job({"prompt_token_ids": remaining.pop()}, params, ""))
+                engine.add(
+                    started.inputs.request({"prompt_token_ids": remaining.pop()}, params, "")
+                )
             engine.step()
             stats = engine.take_stats()
             advance(len(stats.finished))

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from jaxserve.chat.template import render_chat
 from jaxserve.errors import InputFileError, RequestError
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.checks import brief
@@ -42,6 +43,6 @@ def _encode(place: str, record: dict, tokenizer: Tokenizer) -> list[int]:
         match messages:
             case [*earlier, {"role": "assistant"}]:  # The model is to write its own reply.
                 messages = earlier
-        return tokenizer.encode(tokenizer.render_chat(messages), add_special_tokens=False)
+        return tokenizer.encode(render_chat(tokenizer, messages), add_special_tokens=False)
     except RequestError as error:
         raise InputFileError(f"{place}: {error}") from error

@@ -138,7 +138,7 @@ def _acceptance(
     with closing(engine.runner):
         for ids in prompts:  # The head's share of the pool may have narrowed the window.
             if len(ids) + training.max_tokens <= started.limits.max_model_len:
-                engine.add(started.inputs.job({"prompt_token_ids": ids}, params, ""))
+                engine.add(started.inputs.request({"prompt_token_ids": ids}, params, ""))
         while engine.has_work:
             engine.step()
     outcomes = engine.take_stats().draft_outcomes

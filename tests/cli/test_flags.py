@@ -69,7 +69,7 @@ def test_failed_allocation_gets_one_line(jaxserve, monkeypatch):
     def start_engine(*arguments, **options):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room for 9 GiB\nmany\nlines")
 
-    monkeypatch.setattr("jaxserve.engine.client.start_engine", start_engine)
+    monkeypatch.setattr("jaxserve.engine.base_llm.start_engine", start_engine)
     status, _, errors = jaxserve("generate", "name", "Hi")
     assert (status, errors.count("\n")) == (1, 1)
     assert "out of memory" in errors and "9 GiB" in errors

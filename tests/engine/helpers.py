@@ -30,7 +30,7 @@ def token_ids(outputs):
 
 
 def on_engine(llm, function):
-    return llm._loop.call(function).result()
+    return llm._core.loop.call(function).result()
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def test_every_output_kind_tells_the_same_story(llm):
 @pytest.fixture
 def held_at_two_tokens(llm, monkeypatch):
     """Stops scheduling, so that a request is surely still open when the test acts on it."""
-    scheduler = llm._engine.scheduler
+    scheduler = llm._core.engine.scheduler
     schedule = scheduler.schedule
 
     def stall(draft_tokens):
@@ -76,7 +76,7 @@ def test_leaving_a_stream_frees_its_blocks(llm, held_at_two_tokens):
 def test_closing_fails_open_streams(tiny_folder, monkeypatch):
     async def run():
         async with AsyncLLM(tiny_folder) as llm:
-            monkeypatch.setattr(llm._engine.scheduler, "schedule", lambda _: NOTHING)
+            monkeypatch.setattr(llm._core.engine.scheduler, "schedule", lambda _: NOTHING)
             reading = asyncio.create_task(collect(llm.generate("a", ENDLESS)))
             await asyncio.sleep(0)
         await reading

@@ -61,7 +61,7 @@ def test_a_hybrid_runs_a_text_that_its_pool_could_not_hold_whole(tmp_path):
         size = {"kv_cache_memory_bytes": tokens * bytes_per_token, "max_model_len": 460}
         with LLM(folder, **ONE_BUCKET, **size) as llm:
             outputs.append(helpers.generate(llm, prompts, params))
-            llm._engine.scheduler.check()
+            llm._core.engine.scheduler.check()
     assert token_ids(outputs[0]) == token_ids(outputs[1])
     assert outputs[1][0].outputs == outputs[0][0].outputs
 

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from jaxserve import SamplingParams, StructuredOutputsParams
-from jaxserve.engine.rules import RuleMaker
-from jaxserve.text.constraint import GrammarState
-from jaxserve.text.json_grammar import bare_calls_or_text_grammar, calls_or_json_grammar
-from jaxserve.text.reasoning import Thinking
+from jaxserve import StructuredOutputsParams
+from jaxserve.chat.conversation import Tool
+from jaxserve.chat.formats import TOOL_FORMATS
+from jaxserve.chat.tool_use import optional_calls
+from jaxserve.text.constraint import Constraint, GrammarState
+from jaxserve.text.grammar import GrammarCompiler
 from jaxserve.text.tokenizer import Tokenizer
 from tests.tiny_model import EOS, TAGS
 
@@ -19,12 +20,13 @@ def tokenizer(agent_folder):
 
 
 def allows(tokenizer, token_ids, vocab_size=512, **form):
-    params = SamplingParams(structured_outputs=StructuredOutputsParams(**form))
-    guide = GrammarState(RuleMaker(tokenizer, vocab_size, [EOS]).rules(params, Thinking.NEVER))
+    compiler = GrammarCompiler(tokenizer, vocab_size, [EOS])
+    compiled = compiler.compile(StructuredOutputsParams(**form))
+    state = GrammarState(Constraint(vocab_size, {}, *compiled))
     taken = []
     for token in token_ids:
-        mask = next(guide.masks(taken, []))
-        if guide.failure or not np.unpackbits(mask, bitorder="little")[token]:
+        mask = next(state.masks(taken, []))
+        if state.failure or not np.unpackbits(mask, bitorder="little")[token]:
             return False
         taken = [token]
     return True
@@ -62,14 +64,18 @@ def test_a_form_that_forces_a_vast_text_is_followed_a_token_at_a_time(tokenizer,
     assert allows(tokenizer, tokenizer.encode("a", False) * 9, **form)
 
 
-def test_bare_calls_are_held_to_their_tools_beside_a_text_or_an_answer():
-    tools = {"f": {"properties": {"a": {"const": 1}}}}
+def test_bare_calls_are_held_to_their_tools_beside_a_text_or_an_answer(tokenizer):
+    tools = [Tool(name="f", parameters={"properties": {"a": {"const": 1}}}, is_strict=True)]
     good, bad = (f'{{"name": "f", "parameters": {{"a": {a}}}}}' for a in (1, 2))
     answer = StructuredOutputsParams(json={"const": 7})
+    or_text, or_json = (
+        optional_calls(tools, TOOL_FORMATS["llama3_json"], tokenizer, form).grammar
+        for form in (None, answer)
+    )
     for grammar, opening, other in (
-        (bare_calls_or_text_grammar(tools, '"<|python_tag|>"'), "", '{"name": "Ada"}'),
-        (bare_calls_or_text_grammar(tools, '"<|python_tag|>"'), "<|python_tag|>", "Hi {"),
-        (calls_or_json_grammar(tools, answer, '"<|python_tag|>"', None), "<|python_tag|>", "7"),
+        (or_text, "", '{"name": "Ada"}'),
+        (or_text, "<|python_tag|>", "Hi {"),
+        (or_json, "<|python_tag|>", "7"),
     ):
         texts = opening + good, f"{opening}{good}; {good}", other, opening + bad
         found = [LLMatcher(LLTokenizer("byte"), grammar, log_level=0) for _ in texts]

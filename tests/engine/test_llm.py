@@ -40,7 +40,7 @@ from tests.tiny_model import BOS, CONFIG, write_tiny_model
 def test_a_bad_request_is_refused_by_name_and_nothing_runs(tiny_llm, asked, options, field):
     with pytest.raises(ValueError, match=f"^{field} "):
         generate(tiny_llm, ["fine", asked], [greedy(), greedy(**options)])
-    assert not on_engine(tiny_llm, lambda engine: engine._jobs)
+    assert not on_engine(tiny_llm, lambda engine: engine._unfinished)
 
 
 def test_params_edited_after_they_were_made_are_checked_again(tiny_llm):
@@ -116,7 +116,7 @@ def test_closing_frees_every_array_and_refuses_further_work(tiny_folder):
 
 def test_a_failed_step_reaches_the_caller(tiny_folder, monkeypatch):
     with LLM(tiny_folder) as llm:
-        monkeypatch.setattr(llm._engine.runner, "launch", lambda plan: 1 / 0)
+        monkeypatch.setattr(llm._core.engine.runner, "launch", lambda plan: 1 / 0)
         with pytest.raises(EngineStoppedError, match="ZeroDivisionError"):
             generate(llm, "a", greedy())
 
@@ -151,7 +151,7 @@ def test_the_seed_setting_decides_unseeded_requests(tiny_folder):
 
 
 def test_without_a_compiler_one_line_says_so_and_xla_serves(tiny_folder, tmp_path):
-    script = f"from jaxserve import LLM; print(LLM({str(tiny_folder)!r})._engine.runner.model)"
+    script = f"from jaxserve import LLM; print(LLM({str(tiny_folder)!r})._core.engine.runner.model)"
     environment = {"CXX": "no-such-compiler", "JAXSERVE_CACHE_DIR": str(tmp_path)}
     result = run_python(script, environment)
     assert result.stderr.count("Serving on plain XLA") == 1

@@ -28,7 +28,7 @@ def test_an_evicted_prefix_is_restored_with_no_compiling(tiny_folder, settings):
             run(llm, 1)
             assert llm.reset_prefix_cache()
             forgotten = run(llm, 0)
-        assert llm._engine.scheduler.blocks.host.hit_tokens == 2 * 240
+        assert llm._core.engine.scheduler.blocks.host.hit_tokens == 2 * 240
     assert (again.num_cached_tokens, forgotten.num_cached_tokens, compiles) == (240, 0, [])
     assert again.outputs[0].token_ids == first.outputs[0].token_ids
     assert again.outputs[0].cumulative_logprob == pytest.approx(first.outputs[0].cumulative_logprob)
@@ -37,7 +37,9 @@ def test_an_evicted_prefix_is_restored_with_no_compiling(tiny_folder, settings):
 def test_a_small_host_tier_keeps_the_start_of_a_prefix_within_its_size(tiny_folder):
     with engine(tiny_folder, 5.5) as llm:
         first, _, again = run(llm, 0), run(llm, 1), run(llm, 0)
-        held = sum(s._kept.nbytes for s in jax.tree.leaves(llm._engine._offloader._pool._stores))
+        held = sum(
+            s._kept.nbytes for s in jax.tree.leaves(llm._core.engine._offloader._pool._stores)
+        )
     assert (again.num_cached_tokens, held / 2**30) == (5 * 16, 5 * BLOCK_GIB)
     assert again.outputs == first.outputs
 
@@ -46,9 +48,9 @@ def test_a_preempted_request_resumes_without_recomputing(tiny_folder):
     prompts, params = [prompt(60, seed) for seed in (0, 1)], greedy(max_tokens=190, logprobs=0)
     with engine(tiny_folder, 64) as llm:
         computed = []
-        llm._loop.observer = lambda stats: computed.append(stats.step_tokens)
+        llm._core.loop.observer = lambda stats: computed.append(stats.step_tokens)
         together = generate(llm, prompts, params)
-        assert llm._engine.scheduler.num_preemptions == 1
+        assert llm._core.engine.scheduler.num_preemptions == 1
         assert sum(computed) <= 2 * 250 + 16
         llm.reset_prefix_cache()
         assert generate(llm, prompts[1], params)[0].outputs == together[1].outputs

@@ -28,7 +28,7 @@ def generate(llm, cases, scores_prompt=False, **options):
     )
     prompts = [{"prompt_token_ids": case.prompt_token_ids} for case in cases]
     outputs = llm.generate(prompts, params, use_tqdm=False, **options)
-    llm._engine.scheduler.check()
+    llm._core.engine.scheduler.check()
     return outputs
 
 
@@ -61,7 +61,7 @@ class Subject:
     """One engine serves every test of a type, since compiling takes most of their time."""
 
     def __init__(self, llm, dtype):
-        self.llm, self.dtype, self.scheduler = llm, dtype, llm._engine.scheduler
+        self.llm, self.dtype, self.scheduler = llm, dtype, llm._core.engine.scheduler
         # Scoring a prompt computes all of it, so none of these starts from the cache.
         self.alone = {name: generate(llm, [case], True)[0] for name, case in SMOLLM_CASES.items()}
 
@@ -132,7 +132,7 @@ def test_all_prompts_whole_in_one_step(subject, smollm_folder):
 def generate_interpreted(folder, backend, cases):
     sizes = {"max_num_batched_tokens": 64, "max_num_seqs": 2, "max_model_len": 128}
     with LLM(folder, attention_backend=backend, **sizes) as llm:
-        assert llm._engine.runner.model.backend.attention.name == backend
+        assert llm._core.engine.runner.model.backend.attention.name == backend
         return generate(llm, cases, scores_prompt=True)
 
 
@@ -158,7 +158,7 @@ def test_real_weights_through_every_pallas_kernel(backend, smollm_folder):
     sizes = {"max_num_batched_tokens": 8, "max_num_seqs": 1, "num_gpu_blocks_override": 2}
     params = SamplingParams(top_k=1, top_p=0.9, max_tokens=3, logprobs=10, prompt_logprobs=0)
     with LLM(smollm_folder, attention_backend=backend, **sizes) as llm:
-        serving = str(llm._engine.runner.model.backend)
+        serving = str(llm._core.engine.runner.model.backend)
         (output,) = llm.generate({"prompt_token_ids": case.prompt_token_ids}, params)
     assert serving.startswith(backend) and "triton sampling, with fused RoPE and norms" in serving
     assert_near_reference(output, case, BOUNDS["bfloat16"], same_tokens=True)

@@ -62,7 +62,7 @@ def test_penalties_follow_their_formulas(tiny_llm, options):
 def last_logits(llm, ids):
     """The repetition penalty depends on a logit's sign, which logprobs don't keep."""
     completion(llm, {"prompt_token_ids": ids}, greedy(max_tokens=1))
-    runner = llm._engine.runner
+    runner = llm._core.engine.runner
     trace, weights = runner.executor.state["activations"], runner.executor.state["weights"]
     head = runner.model.decoder(weights).head
     return np.asarray(head(trace.hidden[trace.logit_indices[:1]], np.int32(1)))[0]
@@ -106,9 +106,9 @@ def test_all_64_bits_of_a_seed_count(tiny_llm):
 def test_sample_i_uses_seed_plus_i_and_the_prompt_is_computed_once(tiny_llm):
     asked = prompt(37, seed=91)
     step_tokens = []
-    tiny_llm._loop.observer = lambda stats: step_tokens.append(stats.step_tokens)
+    tiny_llm._core.loop.observer = lambda stats: step_tokens.append(stats.step_tokens)
     [together] = token_ids(generate(tiny_llm, asked, SamplingParams(n=3, seed=8, max_tokens=4)))
-    tiny_llm._loop.observer = None
+    tiny_llm._core.loop.observer = None
     assert sum(step_tokens) == 36 + 3 * 4
     apart = [SamplingParams(seed=8 + index, max_tokens=4) for index in range(3)]
     assert together == [samples[0] for samples in token_ids(generate(tiny_llm, [asked] * 3, apart))]

@@ -7,9 +7,10 @@ import tokenizers
 
 from jaxserve import LLM, SamplingParams
 from jaxserve import StructuredOutputsParams as Form
+from jaxserve.chat.formats.base import Thinking
+from jaxserve.chat.formats.think_tags import ThinkTags
 from jaxserve.text import grammar_trial
 from jaxserve.text.grammar import GrammarCompiler
-from jaxserve.text.reasoning import Thinking
 from jaxserve.text.tokenizer import Tokenizer
 from tests.engine.helpers import completion, generate, greedy, prompt
 from tests.tiny_model import EOS, write_tiny_model
@@ -126,7 +127,9 @@ def test_a_grammar_waits_for_the_end_of_the_thought(tmp_path, markers_are_tokens
 
     def allows(thinking, text):
         ids = [*tokenizer.encode(text, add_special_tokens=False), EOS]
-        return compiler.compile(Form(regex="[0-9]"), thinking).validate_tokens(ids) == len(ids)
+        preamble = None if thinking is Thinking.NEVER else ThinkTags().preamble(thinking, tokenizer)
+        _, matcher = compiler.compile(Form(regex="[0-9]"), preamble)
+        return matcher.validate_tokens(ids) == len(ids)
 
     assert allows(Thinking.MAY, "<think>a\n<b></think>\n\n7") and allows(Thinking.MAY, "7")
     assert allows(Thinking.BEGUN, "a</think>7") and not allows(Thinking.BEGUN, "7")

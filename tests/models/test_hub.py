@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from jaxserve import LLM
+from jaxserve.chat.template import render_chat
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import describe_model, load_tokenizer, pinned
 from jaxserve.errors import StartupError
@@ -52,7 +53,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def renders(tokenizer):
-    return tokenizer.render_chat(HI), tokenizer.render_chat(HI, tools=TOOLS)
+    return render_chat(tokenizer, HI), render_chat(tokenizer, HI, tools=TOOLS)
 
 
 def test_one_commit_gives_every_file_that_the_model_needs_and_no_other(hub, tmp_path):

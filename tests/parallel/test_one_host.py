@@ -27,7 +27,7 @@ LORA = {"enable_lora": True}
 
 def outcome(llm, **options):
     """Tokens, and the logprobs of a prompt that has ids of every device's vocabulary."""
-    last = llm._engine.runner.model.spec.vocab_size - 1
+    last = llm._core.engine.runner.model.spec.vocab_size - 1
     ids = {"prompt_token_ids": [*prompt(39)["prompt_token_ids"], last]}
     seeded = SamplingParams(seed=1, temperature=3, max_tokens=12, ignore_eos=True)
     outputs = generate(
@@ -90,7 +90,7 @@ def test_speculation_offload_and_preemption_change_nothing(target, tmp_path, siz
         setting = kinds.write_drafter(drafter, tmp_path / drafter.__name__, None).setting
         with target.engine(setting, kv_offloading_size=0.1, **settings) as llm:
             assert pairs.run(llm, together=True) == pairs.run(llm, together=True) == alone
-            assert llm._engine.scheduler.blocks.host.hit_tokens > 0
+            assert llm._core.engine.scheduler.blocks.host.hit_tokens > 0
         assert {accepted > 0 for _, accepted in llm.outcomes} == {False, True}
 
 
@@ -110,7 +110,7 @@ def test_no_device_ever_holds_more_than_its_share(tiny_folder, monkeypatch):
     for size in (1, 2, 4):
         placed.clear()
         with LLM(tiny_folder, tensor_parallel_size=size, **EXACT) as llm:
-            state, last = llm._engine.runner.executor.state, jax.devices()[size - 1]
+            state, last = llm._core.engine.runner.executor.state, jax.devices()[size - 1]
             held[size] = [bytes_on(last, part) for part in (state["weights"], state["kv"])]
         assert bytes_on(last, placed) == held[size][0]
     (weights, kv), norms, keys_and_values = held[1], 4 * 5 * 128, 4 * 2 * 2 * 128 * 128
@@ -213,13 +213,13 @@ def test_experts_come_back_from_the_host_a_checkpoint_and_other_devices(tmp_path
         llm.update_weights(jax.tree.map(jnp.negative, params))
         assert outcome(llm) != before
         elsewhere = NamedSharding(jax.make_mesh((2,), ("x",), devices=jax.devices()[2:]), jax.P())
-        tensors = as_tensors(jax.device_get(params), llm._engine.runner.model.spec)
+        tensors = as_tensors(jax.device_get(params), llm._core.engine.runner.model.spec)
         llm.update_weights(jax.device_put(tensors, elsewhere))
         assert outcome(llm) == before
         llm.update_weights(with_fused_experts(tensors, params))
         assert outcome(llm) == before
         # In no form does a device get more than its share of the experts, or gather the rest.
-        for program in llm._engine.runner.weights._programs.values():
+        for program in llm._core.engine.runner.weights._programs.values():
             for name, shardings in dict(*program.input_shardings[0][1:]).items():
                 if name.startswith("expert_"):
                     assert not any(s.is_fully_replicated for s in jax.tree.leaves(shardings))

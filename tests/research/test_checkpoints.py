@@ -22,7 +22,7 @@ def test_the_first_format_still_opens_whole():
     """Never write this fixture again: it stands for what users have stored."""
     expected = tiny_tensors(json.loads((VERSION_1 / "config.json").read_text()))
     with LLM(VERSION_1, dtype="float32") as llm:
-        flat, name_of = flatten(llm.params), llm._engine.runner.model.spec.family.tensor_name
+        flat, name_of = flatten(llm.params), llm._core.engine.runner.model.spec.family.tensor_name
         assert llm.get_tokenizer().chat_template and llm.get_tokenizer().encode("a") == [1, 67]
         assert llm.get_default_sampling_params().top_k == 7
     np.testing.assert_equal({name_of(name): np.asarray(a) for name, a in flat.items()}, expected)

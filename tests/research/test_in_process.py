@@ -28,7 +28,7 @@ def test_agents_roll_out_over_http_while_the_trainer_swaps_weights(llm):
         wait_until(lambda: api.metrics()["engine_sleep_state:awake"] == 0)
         with ThreadPoolExecutor() as pool:
             chunks = pool.submit(lambda: list(ask(stream=True)))
-            wait_until(lambda: len(llm._engine.scheduler.waiting))
+            wait_until(lambda: len(llm._core.engine.scheduler.waiting))
             llm.update_weights(params)
             llm.wake_up()
         assert {chunk.weight_version for chunk in chunks.result()} == {1}
@@ -68,11 +68,11 @@ def test_ctrl_c_in_generate_leaves_the_engine_usable(llm):
 
     def interrupt(stats):
         if stats.generated_tokens:
-            llm._loop.observer = None
+            llm._core.loop.observer = None
             signal.pthread_kill(main, signal.SIGINT)
             resume.wait()
 
-    llm._loop.observer = interrupt
+    llm._core.loop.observer = interrupt
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

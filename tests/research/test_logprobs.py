@@ -95,7 +95,7 @@ def test_score_takes_its_contexts_from_the_cache(llm):
     ids, computed = TINY_CASES["length_90"].prompt_token_ids, []
     whole = llm.score([ids[:1]], [ids[1:]], use_tqdm=False)[0]
     np.testing.assert_allclose(whole, TINY_CASES["length_90"].prompt_logprobs, atol=0.15)
-    llm._loop.observer = lambda stats: computed.append(stats.step_tokens)
+    llm._core.loop.observer = lambda stats: computed.append(stats.step_tokens)
     found = llm.score(ids[:81], [ids[81:], ids[81:83], []], use_tqdm=False)
     assert (found, sum(computed)) == ([whole[80:], whole[80:82], []], 10 + 3 + 1)
 

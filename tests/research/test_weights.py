@@ -95,7 +95,7 @@ def test_an_update_inside_jit_is_refused_whole(llm):
 def pause_after(llm, steps):
     """Stops the engine's thread after that many steps, until the event is set."""
     paused, resume, count = threading.Event(), threading.Event(), iter(range(10**6))
-    llm._loop.observer = lambda _: next(count) == steps and (paused.set(), resume.wait())
+    llm._core.loop.observer = lambda _: next(count) == steps and (paused.set(), resume.wait())
     return paused, resume
 
 
@@ -107,9 +107,9 @@ def test_a_running_request_finishes_first_or_carries_on(llm, tiny_folder, mode):
         running = pool.submit(generate, llm, prompt(40), long)
         paused.wait()
         pool.submit(llm.update_weights, params, mode=mode)
-        wait_until(lambda: llm._loop._calls.qsize() == 1)
+        wait_until(lambda: llm._core.loop._calls.qsize() == 1)
         later = pool.submit(run, llm)
-        wait_until(lambda: llm._loop._calls.qsize() == 2)
+        wait_until(lambda: llm._core.loop._calls.qsize() == 2)
         resume.set()
     (sample,) = running.result()[0].outputs
     assert sample.weight_versions == sorted(sample.weight_versions)
@@ -127,9 +127,9 @@ def test_closing_ends_an_update_that_waits(llm):
     params = llm.params
     with ThreadPoolExecutor() as pool:
         pool.submit(run, llm)
-        wait_until(lambda: llm._engine.has_work)
+        wait_until(lambda: llm._core.engine.has_work)
         update = pool.submit(llm.update_weights, params)
-        wait_until(lambda: llm._loop._when_idle)
+        wait_until(lambda: llm._core.loop._when_idle)
         llm.close()
     assert isinstance(update.exception(), EngineStoppedError)
 
@@ -192,7 +192,7 @@ def test_sleep_frees_memory_and_wakes_with_the_latest_weights(tiny_folder, level
 
 def test_waking_follows_a_sleep_that_is_under_way(llm):
     began, resume = threading.Event(), threading.Event()
-    llm._loop.call_when_idle(lambda e: (began.set(), resume.wait(), e.sleep_mode.sleep(0)))
+    llm._core.loop.call_when_idle(lambda e: (began.set(), resume.wait(), e.sleep_mode.sleep(0)))
     began.wait()
     threading.Timer(0.05, resume.set).start()
     llm.wake_up()
@@ -210,7 +210,7 @@ def test_an_engine_with_everything_leaves_no_array_and_no_setting_behind(tiny_fo
 
 
 def test_nothing_is_served_from_half_an_update(llm, monkeypatch):
-    params, before, weights = llm.params, result(run(llm)), llm._engine.runner.weights
+    params, before, weights = llm.params, result(run(llm)), llm._core.engine.runner.weights
 
     def fail_midway(flat, write=weights.write):
         write(flat)

@@ -10,16 +10,20 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve.config import EngineConfig
+from jaxserve.engine.client import EngineClient
+from jaxserve.engine.core import EngineCore
 from jaxserve.engine.startup import start_engine
+from jaxserve.server.http_server import HttpServer
+from jaxserve.server.monitor import Monitor
 from jaxserve.server.options import ServerOptions
 from jaxserve.server.port import Port
-from jaxserve.server.serve import Server
 from jaxserve.server.served_model import ServedModel
 
 ROOT = Path(__file__).parents[2]
@@ -119,18 +123,25 @@ def server_process(log, *arguments, script=None, **environment):
 
 @contextmanager
 def server_thread(folder, options=None, **settings):
-    """Yields a server's model, its API and the server. It compiles on demand."""
-    config = EngineConfig(model=str(folder), **settings)
-    model = ServedModel(ServerOptions(**options or {}), start_engine(config, favours_latency=True))
-    server, port = Server(model), Port("127.0.0.1", 0)
+    """Yields a server's core and inputs, its API and the server. It compiles on demand."""
+    config, options = EngineConfig(model=str(folder), **settings), ServerOptions(**options or {})
+    core = EngineCore(started := start_engine(config, favours_latency=True))
+    for name, path in options.lora_modules:
+        core.adapters.load(name, path)
+    monitor = Monitor(core.loop, options, config.block_size)
+    model = ServedModel(options, EngineClient(started.inputs, core.connect))
+    server, port = HttpServer(model), Port("127.0.0.1", 0)
     port.listen()
     thread = threading.Thread(target=server.run, args=([port.socket],))
     thread.start()
     try:
-        yield model, Api(port.url(), *model.options.api_keys[:1]), server
+        parts = SimpleNamespace(core=core, loop=core.loop, inputs=started.inputs)
+        yield parts, Api(port.url(), *options.api_keys[:1]), server
     finally:
         server.should_exit = True
         thread.join()
+        core.close(timeout=5)
+        monitor.close()
 
 
 @contextmanager

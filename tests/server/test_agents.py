@@ -8,12 +8,12 @@ import jsonschema
 import openai
 import pytest
 
-from jaxserve.server import unsupported
+from jaxserve.server.api import unsupported
 from tests.server.servers import HI, force, server_thread
 from tests.server.test_tools import SCHEMA, reply
 from tests.tiny_model import CHAT_TEMPLATE, EOS, TAGS
 
-OPTIONS = {"tool_call_parser": "hermes", "parses_reasoning": True}
+OPTIONS = {"tool_call_parser": "hermes", "reasoning_parser": "qwen3"}
 SIZES = {"max_num_seqs": 16, "max_num_batched_tokens": 64}
 
 

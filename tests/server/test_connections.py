@@ -33,7 +33,7 @@ def test_a_connection_beyond_the_limit_gets_a_503(tiny_folder, few_files):
     with stuck(tiny_folder) as (model, api, _, _), ExitStack() as held:
         for count in range(2, 9):
             held.enter_context(open_request(api))
-            wait_until(lambda count=count: len(model.streams._readers) == count)
+            wait_until(lambda count=count: len(model.core.engine._unfinished) == count)
         refusal = api.http.get("/health")
     assert (refusal.status_code, refusal.headers["Retry-After"]) == (503, "1")
     assert "too many connections" in refusal.json()["error"]["message"]

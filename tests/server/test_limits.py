@@ -4,7 +4,9 @@ import pytest
 from pydantic import ValidationError
 
 from jaxserve.sampling.adjustments import TokenLists
-from jaxserve.server.schemas import ChatRequest, CompletionRequest, DetokenizeRequest
+from jaxserve.server.api.chat_completions import ChatRequest
+from jaxserve.server.api.completions import CompletionRequest
+from jaxserve.server.api.tokenize import DetokenizeRequest
 from jaxserve.text.grammar import GrammarCompiler
 from tests.server.servers import force, server_thread
 from tests.tiny_model import write_tiny_model

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from jaxserve.engine.metrics import Histogram
 from jaxserve.errors import StartupError
-from jaxserve.server.histogram import Histogram
 from jaxserve.server.port import Port
 from tests.server.servers import CAT, open_request, wait_until
 

@@ -10,12 +10,12 @@ import httpx
 import openai
 import pytest
 
-from jaxserve.engine import core
+from jaxserve.engine import engine as engine_module
 from jaxserve.runner import relay
 from jaxserve.runner.executor import Command
-from jaxserve.server import serve
+from jaxserve.server import http_server
+from jaxserve.server.monitor import StatsLog
 from jaxserve.server.several_hosts import stop_on_failure
-from jaxserve.server.stats_log import StatsLog
 from tests.needs import slow
 from tests.server.servers import force, open_request, server_process, server_thread, wait_until
 from tests.tiny_model import poison, write_tiny_model
@@ -33,7 +33,7 @@ def stuck(folder, **options):
 
 @pytest.mark.parametrize("fault", ["failed", "hung"])
 def test_a_stopped_step_loop_is_reported_to_everyone(tiny_folder, monkeypatch, fault):
-    monkeypatch.setattr(serve, "FAILING_SECONDS", 1000)
+    monkeypatch.setattr(http_server, "FAILING_SECONDS", 1000)
     release = threading.Event()
     with stuck(tiny_folder, step_timeout=1) as (model, api, _, stream):
         model.loop.observer = lambda stats: release.wait() if fault == "hung" else 1 / 0
@@ -48,7 +48,7 @@ def test_a_stopped_step_loop_is_reported_to_everyone(tiny_folder, monkeypatch, f
 @pytest.mark.parametrize("step", ["1 / 0", slow("time.sleep(1000)")])
 def test_the_process_then_exits_with_a_failure(tiny_folder, tmp_path, step):
     script = (
-        "import time; from jaxserve.cli import main; from jaxserve.engine.core import Engine;"
+        "import time; from jaxserve.cli import main; from jaxserve.engine.engine import Engine;"
         "from jaxserve.runner import Runner; Runner.warm_up = lambda self: None;"
         f"Engine.step = lambda self: {step}; main()"
     )
@@ -62,9 +62,8 @@ def test_the_process_then_exits_with_a_failure(tiny_folder, tmp_path, step):
 def test_a_request_that_outlasts_shutdown_gets_an_error(tiny_folder):
     with stuck(tiny_folder) as (_, _, server, stream):
         server.should_exit = True
-        with pytest.raises(openai.APIError, match="the engine is closed"):
+        with pytest.raises(openai.APIError, match="the server is closed"):
             list(stream)
-    assert server.failure is None
 
 
 def test_a_full_queue_says_to_retry_until_there_is_room(tiny_folder):
@@ -101,14 +100,14 @@ def test_nan_logits_fail_one_request(poisoned):
 def test_a_request_that_cannot_enter_the_engine_fails_alone(poisoned, monkeypatch):
     model, api = poisoned
 
-    def fail_for_one(job, *rest, sample=core.Sample):
-        return 1 / 0 if job.prompt_token_ids == [5] else sample(job, *rest)
+    def fail_for_one(request, *rest, make=engine_module.Completion):
+        return 1 / 0 if request.prompt_token_ids[0] == 5 else make(request, *rest)
 
-    monkeypatch.setattr(core, "Sample", fail_for_one)
+    monkeypatch.setattr(engine_module, "Completion", fail_for_one)
     model.loop.call(lambda engine: engine.scheduler.hold())
     stream = api.complete([7], stream=True, max_tokens=3, **force(8))
     assert api.post("completions", {"prompt": [[7], [5]]}).status_code == 500
-    assert model.loop.call(lambda engine: len(engine._jobs)).result() == 1
+    assert model.loop.call(lambda engine: len(engine._unfinished)).result() == 1
     model.loop.call(lambda engine: engine.scheduler.resume())
     assert list(stream)[-1].choices[0].finish_reason == "length"
 
@@ -157,7 +156,7 @@ def test_other_requests_are_served_while_a_large_prompt_is_tokenised(poisoned, m
 def test_the_log_line_tells_of_work_and_not_of_idleness(poisoned, caplog):
     model, api = poisoned
     wait_until(lambda: api.http.get("/load").json() == {"server_load": 0})
-    log = StatsLog(model.metrics)
+    log = StatsLog(model.loop)
     for _ in range(2):
         api.complete([100] * 20, **force(8))
     with caplog.at_level(logging.INFO, "jaxserve"):

@@ -33,7 +33,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1,
 @pytest.fixture(scope="module")
 def both(tiny_folder):
     """Without speculation, and with it."""
-    options = {"tool_call_parser": "hermes", "parses_reasoning": True, "chat_template": TEMPLATE}
+    options = {"tool_call_parser": "hermes", "reasoning_parser": "qwen3", "chat_template": TEMPLATE}
     sizes = {"max_num_seqs": 16, "max_num_batched_tokens": 64}
     with (
         server_thread(tiny_folder, options, **sizes) as (_, plain, _),

@@ -25,7 +25,7 @@ class Target(NamedTuple):
             cpu_kernels()
         llm = LLM(self.folder, speculative_config=speculation, **SIZES | settings)
         outcomes = llm.outcomes = []
-        llm._loop.observer = lambda stats: outcomes.extend(stats.draft_outcomes)
+        llm._core.loop.observer = lambda stats: outcomes.extend(stats.draft_outcomes)
         return llm
 
 

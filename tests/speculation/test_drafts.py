@@ -16,7 +16,7 @@ HOT = 6  # The shared noise then makes even a random head's drafts pass often.
 
 def record_drafts(llm):
     """Gathers (request, position of its last token, drafts) from the batches that were verified."""
-    runner, found = llm._engine.runner, []
+    runner, found = llm._core.engine.runner, []
     launch = runner.launch
 
     def recording(plan):
@@ -104,7 +104,7 @@ def test_an_idle_draft_model_does_nothing_and_then_catches_up(target):
         "adaptive": False,
     }
     with target.engine(setting) as llm:
-        speculator, executor = llm._engine.speculator, llm._engine.runner.executor
+        speculator, executor = llm._core.engine.speculator, llm._core.engine.runner.executor
         wanted, execute, steps = speculator.wanted, executor.execute, []
 
         def sometimes(running):
@@ -125,7 +125,7 @@ def test_an_idle_draft_model_does_nothing_and_then_catches_up(target):
 @pytest.mark.parametrize("kind", [kinds.draft_model, kinds.eagle3, kinds.dflash])
 def test_steps_overlap_when_drafts_are_made_on_the_device(target, tmp_path, kind):
     with target.engine(kinds.write_drafter(kind, tmp_path, None).setting) as llm:
-        engine, overlapped = llm._engine, []
+        engine, overlapped = llm._core.engine, []
         launch = engine.runner.launch
 
         def recording(plan):

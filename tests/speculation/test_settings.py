@@ -55,7 +55,7 @@ def test_a_size_with_no_room_for_drafts_is_refused(tiny_folder, name):
 
 def test_a_target_named_as_its_own_drafter_uses_its_mtp_head(target):
     with target.engine({"model": f"{target.folder}/", "num_speculative_tokens": 1}) as llm:
-        assert isinstance(llm._engine.speculator.drafter, HeadDrafter)
+        assert isinstance(llm._core.engine.speculator.drafter, HeadDrafter)
 
 
 def test_eagle3_reads_the_published_layers_by_default():
@@ -102,7 +102,7 @@ def test_nothing_compiles_after_warming_up(target, tmp_path, kind):
     with target.engine(
         setting, load_format="dummy", max_num_batched_tokens=12, max_num_seqs=2
     ) as llm:
-        runner = llm._engine.runner
+        runner = llm._core.engine.runner
         runner.warm_up()
         compiled = runner.executor.num_compiled
         generate(llm, [prompt(40), prompt(3)], greedy(n=2, logprobs=1, ignore_eos=True))

@@ -6,6 +6,7 @@ from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from jaxserve import SamplingParams
+from jaxserve.chat.template import render_chat
 from jaxserve.text.stream import TextStream
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -96,10 +97,10 @@ def test_a_reply_continues_its_prompt_wherever_the_text_is_cut(request, style):
 )
 def test_malformed_messages_are_refused_by_name(tokenizer, messages):
     with pytest.raises(ValueError, match=r"^messages"):
-        tokenizer.render_chat(messages)
+        render_chat(tokenizer, messages)
 
 
 def test_text_parts_of_every_kind_are_joined(tokenizer):
     parts = ["a", {"type": "input_text", "text": "b"}, {"type": "refusal", "refusal": "c"}]
     joined, plain = ([{"role": "user", "content": content}] for content in (parts, "a\nb\nc"))
-    assert tokenizer.render_chat(joined) == tokenizer.render_chat(plain)
+    assert render_chat(tokenizer, joined) == render_chat(tokenizer, plain)

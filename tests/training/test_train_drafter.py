@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from jaxserve.chat.template import render_chat
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.training.prompts import read_prompts
 from tests.cli.conftest import jaxserve  # noqa: F401
@@ -51,5 +52,5 @@ def test_a_trained_head_is_served_and_beats_an_untrained_one(
 def test_prompts_read_alike_in_either_form(tiny_folder, tmp_path, name, text):
     (tmp_path / name).write_text(text, newline="")
     tokenizer = Tokenizer(tiny_folder)
-    chats = [tokenizer.render_chat([{"role": "user", "content": c}]) for c in ("[é] one", "two")]
+    chats = [render_chat(tokenizer, [{"role": "user", "content": c}]) for c in ("[é] one", "two")]
     assert [tokenizer.decode(ids) for ids in read_prompts(tmp_path / name, tokenizer)] == chats

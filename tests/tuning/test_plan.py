@@ -57,7 +57,7 @@ def test_the_plan_is_what_the_engine_allocates(plan, tmp_path, family, settings)
     flags = [f"--{name}={value}" for name, value in settings.items()]
     planned = plan(folder, "--input-len", 90, "--output-len", 6, *flags)
     with LLM(folder, **settings) as llm:
-        state, limits = llm._engine.runner.executor.state, llm._started.limits
+        state, limits = llm._core.engine.runner.executor.state, llm._core.started.limits
         assert planned["bytes"]["weights"] == size_of(state["weights"])
         assert planned["bytes"]["drafter"] == size_of(state["draft_weights"])
         assert planned["bytes"]["kv_cache"] == size_of([state["kv"], state["draft_kv"]])

@@ -1,0 +1,1 @@
+"""From a conversation to a prompt, and from a reply's text to events. It knows no wire format."""
