@@ -13,8 +13,8 @@ from benchmarks.bare_step import BareStep
 from jaxserve.utils.profiling import profile_into
 
 STAGES = (
-    *("unpack", "embed", "qkv", "rope", "write_kv", "attention", "attention_output", "mlp"),
-    *("logits", "cutoff", "draw"),
+    *("unpack", "embed", "norm", "qkv", "rope", "write_kv", "attention", "attention_output"),
+    *("mlp", "logits", "cutoff", "draw"),
 )
 _INSTRUCTION = re.compile(r'%?([\w.-]+) = .*op_name="([^"]*)"')
 

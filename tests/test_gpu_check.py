@@ -111,7 +111,7 @@ def test_the_toy_run_of_the_engines_features_passes(tmp_path):
 
 def test_the_families_that_are_timed_have_their_published_sizes():
     from benchmarks.gpu.feature_timing import FAMILIES
-    from jaxserve.models.families import read_spec
+    from jaxserve.models.registry import read_spec
 
     gemma, mixture = FAMILIES.values()
     assert round(read_spec(gemma).num_parameters / 1e9, 1) == 3.9

@@ -13,8 +13,8 @@ from benchmarks.adapters import write_random_adapter
 from benchmarks.cpu.servers import SMALL_MODEL
 from benchmarks.cpu.turns import compare, print_header
 from jaxserve import LLM, LoRARequest, SamplingParams
-from jaxserve.models.families import read_spec
 from jaxserve.models.files import SMALL_FILES, locate, read_json
+from jaxserve.models.registry import read_spec
 
 MIXTURE = {
     "model_type": "qwen3_moe",

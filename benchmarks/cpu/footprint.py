@@ -6,17 +6,15 @@ import tempfile
 import typer
 
 from benchmarks.cpu import servers
-from jaxserve.models import families
 from jaxserve.models.files import SMALL_FILES, locate, read_json
+from jaxserve.models.registry import read_spec
 
 POOL_BYTES = 2**28
 MIB = 2**20
 
 
 def main(model: str = servers.SMALL_MODEL, requests: int = 10_000) -> None:
-    weights = (
-        2 * families.read_spec(read_json(locate(model, SMALL_FILES) / "config.json")).num_parameters
-    )
+    weights = 2 * read_spec(read_json(locate(model, SMALL_FILES) / "config.json")).num_parameters
     prompts = servers.prompt_maker(model)
     with tempfile.TemporaryDirectory() as os.environ["JAXSERVE_CACHE_DIR"]:
         for cache in ("cold", "warm"):

@@ -19,8 +19,8 @@ from benchmarks.cpu.chat_prompts import EVALUATION, training_prompts
 from benchmarks.cpu.servers import LARGE_MODEL, SMALL_MODEL
 from benchmarks.cpu.turns import compare, print_header
 from jaxserve import LLM, SamplingParams
-from jaxserve.models import families
 from jaxserve.models.files import SMALL_FILES, locate, read_json
+from jaxserve.models.registry import read_spec
 
 DRAFT_MODEL = {"method": "draft_model", "model": SMALL_MODEL, "num_speculative_tokens": 6}
 NGRAM = {
@@ -116,10 +116,10 @@ def random_drafter(folder: Path) -> str:
     """Four layers of the small model's shape, whose drafts are all wrong."""
     config = read_json(locate(SMALL_MODEL, SMALL_FILES) / "config.json") | {"num_hidden_layers": 4}
     (folder / "config.json").write_text(json.dumps(config))
-    shapes, rng = families.read_spec(config).parameter_shapes(), np.random.default_rng(0)
+    spec, rng = read_spec(config), np.random.default_rng(0)
     tensors = {
-        families.LLAMA.tensor_name(p): rng.standard_normal(shape, np.float32) / 10
-        for p, shape in shapes.items()
+        spec.tensor_name(parameter.tensor): rng.standard_normal(parameter.shape, np.float32) / 10
+        for parameter in spec.parameters.values()
     }
     save_file(tensors, folder / "model.safetensors")
     return str(folder)

@@ -13,7 +13,7 @@ import numpy as np
 import pallas_kernels
 from benchmarks.gpu.deviceless import H100, devices_of
 from jaxserve.config import EngineConfig, Limits
-from jaxserve.models.decoder import Decoder
+from jaxserve.layers.decoder import Decoder
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import TRITON_HELPERS, gpu_backend
 from jaxserve.ops.checks.faults import Kernel
@@ -55,13 +55,14 @@ def absent_runner(
 ) -> Runner:
     backend = replace(gpu_backend(kernels), kv_dtype=kv_dtype)
     mesh = mesh_of(devices_of(H100, spec.num_shards))
-    executor, shapes = Executor(mesh, None, gpu_options(backend)), spec.share.parameter_shapes()
+    executor = Executor(mesh, None, gpu_options(backend))
+    shapes = {parameter.name: parameter.shape for parameter in spec.device_parameters}
 
     def create_weights() -> dict[str, Decoder]:
         def read(name: str) -> jax.Array:
             return jnp.zeros(shapes[name], backend.dtype)
 
-        return {"weights": Decoder.of(spec, backend.dense, read)}
+        return {"weights": spec.load(backend.dense, read)}
 
     decoder = jax.eval_shape(executor.allocator(create_weights))["weights"]
     executor.state["weights"], structure = jax.tree.flatten(decoder)

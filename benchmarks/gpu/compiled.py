@@ -22,7 +22,7 @@ from benchmarks.gpu.absent_engine import absent_runner, compile_step
 from benchmarks.gpu.model import LLAMA_8B
 from benchmarks.gpu.traffic import kernel_reads, xla_bytes
 from jaxserve.config import EngineConfig
-from jaxserve.models.families import read_spec
+from jaxserve.models.registry import read_spec
 from jaxserve.ops.interface import ChoiceOps, Truncation
 from jaxserve.ops.pallas import PallasChoice
 from jaxserve.runner import Runner

@@ -46,7 +46,7 @@ class PinnedLLM(LLM):
 
 
 def _kernels_off(model: Model) -> list[str]:
-    backend, needs_matmul = model.backend, model.spec.int8_weights or model.spec.experts
+    backend, needs_matmul = model.backend, model.spec.needs_matmul_kernel
     is_sound = {
         "sampling": backend.choice.name == "triton",
         "matmul": backend.dense.name == "triton" or not needs_matmul,

@@ -11,7 +11,7 @@ from benchmarks.gpu import machine, model
 from benchmarks.gpu.harness import Row, Setup
 from benchmarks.gpu.model import Load
 from jaxserve import LoRARequest
-from jaxserve.models.families import read_spec
+from jaxserve.models.registry import read_spec
 
 LORA_TARGET = 0.75  # of the base model's throughput
 

@@ -12,6 +12,8 @@ from benchmarks.gpu import machine
 from benchmarks.gpu.accuracy import judge
 from benchmarks.gpu.harness import Row, Setup
 from benchmarks.gpu.timing import Launch, time_in_turns
+from jaxserve.layers.mlp import SoftmaxRouter
+from jaxserve.ops.formats import FLOATS, INT8
 from jaxserve.ops.interface import DenseOps, PackedWeight
 from jaxserve.ops.pallas import PallasDense
 from jaxserve.ops.xla import XlaDense
@@ -56,7 +58,7 @@ def check(setup: Setup) -> Iterator[Row]:
 def _int8_against_cublas(kernel: DenseOps, product: Product, toy: bool) -> Row:
     rows, outputs, inputs, layers = product
     x, matrices = _normal(0, rows, inputs), [_normal(1 + i, outputs, inputs) for i in range(layers)]
-    plain, int8 = ([_XLA.pack(m, int8=int8) for m in matrices] for int8 in (False, True))
+    plain, int8 = ([_XLA.pack(m, format=kind) for m in matrices] for kind in (FLOATS, INT8))
 
     def multiply(ops: DenseOps, x: Array, weights: list[PackedWeight]) -> list[Array]:
         return [ops.linear(x, weight, jnp.int32(rows))[0] for weight in weights]
@@ -76,8 +78,8 @@ def _many_experts_against_few(kernel: DenseOps, mixture: Mixture, toy: bool) -> 
     def mix(
         ops: DenseOps, x: Array, router: Array, gate_up: PackedWeight, down: PackedWeight
     ) -> Array:
-        arguments = jnp.zeros(x.shape, jnp.float32), x, router, gate_up, down, jnp.int32(len(x))
-        return ops.add_experts(*arguments, top_k=mixture.top_k, renormalize=True)
+        zeros, routing = jnp.zeros(x.shape, jnp.float32), SoftmaxRouter(mixture.top_k, True)(router)
+        return ops.add_experts(zeros, x, routing, gate_up, down, jnp.int32(len(x)))
 
     launches, verdicts = {}, {}
     for count in (mixture.few, mixture.many):

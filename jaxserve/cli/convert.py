@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from jaxserve.models import saving
+from jaxserve.weights import saving
 
 
 def convert(

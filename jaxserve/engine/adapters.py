@@ -13,16 +13,16 @@ from jax import Array
 
 from jaxserve.config import EngineConfig
 from jaxserve.errors import RequestError, StartupError
-from jaxserve.models.adapter import Adapter, AdapterError, Pairs, pair_tensors, place_pairs
-from jaxserve.models.checkpoint import Reader
 from jaxserve.models.files import locate
-from jaxserve.models.parameters import check_array, flatten
-from jaxserve.models.peft import ADAPTER_FILES, read_peft_folder
 from jaxserve.models.spec import ModelSpec
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.runner import Runner
 from jaxserve.runner.adapters import stack_pairs
 from jaxserve.utils.checks import brief, is_number
+from jaxserve.weights.checkpoint import Reader
+from jaxserve.weights.lora import Adapter, AdapterError, Pairs, pair_tensors, place_pairs
+from jaxserve.weights.params import check_array, flatten
+from jaxserve.weights.peft import ADAPTER_FILES, read_peft_folder
 
 _FOLDERS_KEPT = 64
 

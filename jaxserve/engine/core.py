@@ -16,8 +16,8 @@ from jaxserve.engine.forks import refuse_after_fork
 from jaxserve.engine.loop import EngineLoop
 from jaxserve.engine.messages import EngineRequest, FromCore, ToCore
 from jaxserve.engine.startup import Started
-from jaxserve.models.parameters import Params
 from jaxserve.utils.profiling import profile_into
+from jaxserve.weights.params import Params
 
 
 class EngineCore:

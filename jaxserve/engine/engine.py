@@ -10,7 +10,6 @@ from jaxserve.engine.sleep_mode import SleepMode
 from jaxserve.engine.stats import Stats
 from jaxserve.engine.stats_recorder import StatsRecorder
 from jaxserve.engine.step_timer import StepTimer
-from jaxserve.models.adapter import Adapter
 from jaxserve.requests.outputs import Scores
 from jaxserve.runner import LaunchedStep, Runner
 from jaxserve.runner.offload import Offloader
@@ -20,6 +19,7 @@ from jaxserve.scheduler.pacer import Pacer
 from jaxserve.speculation.speculator import Speculator
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.profiling import host_phase
+from jaxserve.weights.lora import Adapter
 
 
 class Engine:

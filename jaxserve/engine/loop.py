@@ -17,8 +17,8 @@ from jaxserve.engine.messages import EngineRequest, Failure, FromCore, Outputs, 
 from jaxserve.engine.metrics import EngineMetrics
 from jaxserve.engine.stats import Stats
 from jaxserve.errors import EngineStoppedError
-from jaxserve.models.adapter import Adapter
 from jaxserve.utils.profiling import host_phase
+from jaxserve.weights.lora import Adapter
 
 T = TypeVar("T")
 

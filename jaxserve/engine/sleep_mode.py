@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxserve.errors import EngineStoppedError
-from jaxserve.models.huge_pages import prefer_huge_pages
-from jaxserve.models.parameters import Flat, Params
 from jaxserve.runner import Runner
 from jaxserve.scheduler import Scheduler
+from jaxserve.weights.loading import prefer_huge_pages
+from jaxserve.weights.params import Flat, Params
 
 _DISCARDED = "sleep(level=2) or a failed update discarded the weights: call update_weights first"
 _TORN = "update_weights failed midway, and nothing is served until another one succeeds"

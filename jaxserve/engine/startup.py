@@ -14,17 +14,14 @@ from jaxserve.engine.forks import refuse_after_fork
 from jaxserve.engine.inputs import InputProcessor
 from jaxserve.engine.messages import EngineInfo
 from jaxserve.errors import StartupError
-from jaxserve.models import families
-from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.files import QUANTIZATION_FILES, ModelFiles, read_json
 from jaxserve.models.generation_config import read_eos_token_ids, read_sampling_defaults
-from jaxserve.models.loading import load_decoder
 from jaxserve.models.overrides import apply_overrides
-from jaxserve.models.saving import Source
-from jaxserve.models.sharding import check_size
+from jaxserve.models.registry import read_spec
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend, choose_backend
 from jaxserve.ops.checks.faults import Needs
+from jaxserve.ops.formats import WEIGHT_FORMATS
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.quantize import kv_dtype
 from jaxserve.runner import Runner
@@ -40,6 +37,10 @@ from jaxserve.speculation.drafter import Target
 from jaxserve.speculation.methods import open_drafter
 from jaxserve.speculation.speculator import Speculator
 from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.weights.checkpoint import Checkpoint
+from jaxserve.weights.loading import load_decoder
+from jaxserve.weights.saving import Source
+from jaxserve.weights.sharding import check_size
 
 logger = logging.getLogger(__name__)
 
@@ -88,8 +89,8 @@ def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], Mo
     config_json = apply_overrides(
         read_json(files.folder / "config.json"), config.hf_overrides or {}
     )
-    check_size(spec := families.read_spec(config_json), size := config.tensor_parallel_size)
-    spec = replace(spec, int8_weights=config.quantization == "int8", num_shards=size)
+    check_size(spec := read_spec(config_json), size := config.tensor_parallel_size)
+    spec = replace(spec, weight_format=WEIGHT_FORMATS[config.quantization], num_shards=size)
     return files, config_json, spec
 
 
@@ -139,13 +140,15 @@ def start_engine(
     device = mesh.local_devices[0]
 
     def backend_for(spec: ModelSpec) -> Backend:
-        page = PageShape(config.block_size, spec.num_kv_heads, spec.head_dim)
-        stored = kv_dtype(config.kv_cache_dtype)
-        multiplies = spec.int8_weights or bool(spec.experts)
-        needs = Needs(spec.num_heads, page, spec.window, stored, multiplies, spec.hidden_size)
+        own, stored = spec.device_kv, kv_dtype(config.kv_cache_dtype)
+        page, multiplies = (
+            PageShape(config.block_size, own.kv_heads, own.head_dim),
+            spec.needs_matmul_kernel,
+        )
+        needs = Needs(own.query_heads, page, own.window, stored, multiplies, spec.hidden_size)
         return choose_backend(device, config.dtype, config.attention_backend, needs)
 
-    backend, factory = backend_for(spec.share), None
+    backend, factory = backend_for(spec), None
     if speculation := config.speculative_config:
         target = Target(
             config=config,

@@ -8,15 +8,14 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig
-from jaxserve.engine import messages
+from jaxserve.engine import messages, trainer_forward
 from jaxserve.engine.base_llm import BaseLLM, outside_callers_mesh
 from jaxserve.errors import RequestError
-from jaxserve.models import dense
-from jaxserve.models.new_folder import new_folder
-from jaxserve.models.parameters import Params, as_tensors, check_params
-from jaxserve.models.saving import save_model
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.utils.checks import brief
+from jaxserve.weights.new_folder import new_folder
+from jaxserve.weights.params import Params, as_tensors, check_params
+from jaxserve.weights.saving import save_model
 
 
 class TrainerAPI(BaseLLM):
@@ -89,7 +88,7 @@ class TrainerAPI(BaseLLM):
         Returns:
             float32 `[batch, length - 1]`.
         """
-        return dense.token_logprobs(self._spec, params, token_ids)
+        return trainer_forward.token_logprobs(self._spec, params, token_ids)
 
     def sleep(self, level: Literal[0, 1, 2] = 0) -> None:
         """Frees the KV pool, once idle. Level 1 moves the weights to the host; 2 drops them."""

@@ -1,1 +1,1 @@
-"""The decoder, and reading one from a Hugging Face checkpoint."""
+"""One file a family, the registry, and what a model's own JSON files say."""

@@ -1,4 +1,4 @@
-"""What a family's `config.json` means, as transformers 4 or 5 wrote it."""
+"""Reads a `config.json`, as transformers 4 or 5 wrote it."""
 
 import copy
 import math
@@ -6,10 +6,8 @@ from dataclasses import fields
 from typing import Any
 
 from jaxserve.errors import StartupError
-from jaxserve.models.family import Family
+from jaxserve.layers.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from jaxserve.models.overrides import with_one_rope_spelling
-from jaxserve.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
-from jaxserve.models.spec import Experts, ModelSpec
 from jaxserve.utils.checks import brief, is_integer, is_number
 
 Options = dict[str, Any]
@@ -28,7 +26,6 @@ _FIXED_OPTIONS: Options = {
     "per_layer_config": {},
     "quantization_config": None,
 }
-_ACTIVATIONS = {"silu": {"hidden_act": "silu"}, "gelu": {"hidden_activation": "gelu_pytorch_tanh"}}
 _SIZES = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",
@@ -38,42 +35,67 @@ _SIZES = {
     "num_kv_heads": "num_key_value_heads",
     "head_dim": "head_dim",
 }
-_WINDOWED, _FULL = "sliding_attention", "full_attention"
+WINDOWED, FULL = "sliding_attention", "full_attention"
 
 
-def read_sizes(config_json: Options, family: Family) -> ModelSpec:
-    _refuse_others(config_json, _FIXED_OPTIONS | _ACTIVATIONS[family.activation])
-    if not family.has_qkv_bias:
-        _refuse_others(config_json, {"attention_bias": False})
-    for key in (*_SIZES.values(), "max_position_embeddings"):
-        if config_json.get(key) is not None:
-            _count(config_json, key)
-    config = _with_defaults(config_json, family)
-    config["head_dim"] = (
-        config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    )
-    if config["num_attention_heads"] % config["num_key_value_heads"] or config["head_dim"] % 2:
-        raise StartupError(
-            "config.json: num_key_value_heads must divide num_attention_heads, "
-            "and head_dim must be even"
-        )
-    windowed_layers, ropes = _windowed_layers(config, family), config["rope_parameters"]
-    rope, window_rope = (_read_rope(ropes.get(kind, ropes), config) for kind in (_FULL, _WINDOWED))
-    length = config["max_position_embeddings"]
-    return ModelSpec(
-        **{name: config[key] for name, key in _SIZES.items()},
-        family=family,
-        norm_epsilon=_positive(config, "rms_norm_eps"),
-        attention_scale=_positive(config, "query_pre_attn_scalar", config["head_dim"]) ** -0.5,
-        rope=rope,
-        # Gemma 3 alone has a RoPE for each kind of layer, and states its length after scaling.
-        max_positions=length if _FULL in ropes else rope.stretch(length),
-        tied_embeddings=config["tie_word_embeddings"],
-        window=_count(config, "sliding_window") if windowed_layers else None,
-        windowed_layers=windowed_layers,
-        window_rope=window_rope,
-        experts=_read_experts(config) if family.has_experts else None,
-    )
+class ConfigJson:
+    """A model's entries, with transformers' defaults. Each reader refuses a bad value by name.
+
+    Args:
+        given: the file's contents.
+        class_name: transformers' class for them.
+        implemented: entries that would change the output, each with the one value that is allowed.
+    """
+
+    def __init__(self, given: Options, class_name: str, implemented: Options) -> None:
+        _refuse_others(given, _FIXED_OPTIONS | implemented)
+        for key in (*_SIZES.values(), "max_position_embeddings"):
+            if given.get(key) is not None:
+                _count(given, key)
+        self.entries = entries = _with_defaults(given, class_name)
+        heads = entries["num_attention_heads"]
+        entries["head_dim"] = entries.get("head_dim") or entries["hidden_size"] // heads
+        if heads % entries["num_key_value_heads"] or entries["head_dim"] % 2:
+            raise StartupError(
+                "config.json: num_key_value_heads must divide num_attention_heads, "
+                "and head_dim must be even"
+            )
+
+    def count(self, key: str) -> int:
+        return _count(self.entries, key)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        return _positive(self.entries, key, default)
+
+    def refuse_others(self, implemented: Options) -> None:
+        _refuse_others(self.entries, implemented)
+
+    def sizes(self) -> Options:
+        """The fields of `ModelSpec` that every family spells alike."""
+        return {name: self.entries[key] for name, key in _SIZES.items()} | {
+            "norm_epsilon": self.positive("rms_norm_eps"),
+            "tied_embeddings": self.entries["tie_word_embeddings"],
+            "windows": self._windows(),
+        }
+
+    def rope(self, layer_type: str | None = None) -> Rope:
+        """The model's one RoPE, or that of a type of layer."""
+        options = self.entries["rope_parameters"]
+        return _read_rope(options[layer_type] if layer_type else options, self.entries)
+
+    def _windows(self) -> tuple[int | None, ...]:
+        """Qwen's configs name a window even if no layer uses it."""
+        entries, num_layers = self.entries, self.entries["num_hidden_layers"]
+        kinds = entries.get("layer_types") or [WINDOWED] * num_layers
+        for kind in kinds:
+            if kind not in (WINDOWED, FULL):
+                raise StartupError(f"config.json: layer_types of {brief(kind)} are not implemented")
+        if WINDOWED not in kinds or entries.get("sliding_window") is None:
+            return (None,) * num_layers
+        if len(kinds) != num_layers:
+            raise StartupError(f"config.json: layer_types must list {num_layers} layers")
+        window = self.count("sliding_window")
+        return tuple(window if kind == WINDOWED else None for kind in kinds)
 
 
 def _refuse_others(options: Options, implemented: Options) -> None:
@@ -82,7 +104,7 @@ def _refuse_others(options: Options, implemented: Options) -> None:
             raise StartupError(f"config.json: {key}={brief(options[key])} is not implemented")
 
 
-def _with_defaults(config_json: Options, family: Family) -> Options:
+def _with_defaults(config_json: Options, class_name: str) -> Options:
     """transformers knows the defaults, and each way its versions have spelled RoPE's options."""
     import transformers
 
@@ -92,45 +114,15 @@ def _with_defaults(config_json: Options, family: Family) -> Options:
         if key != "model_type"
     }
     try:
-        config_class = getattr(transformers, family.config_class)
+        config_class = getattr(transformers, class_name)
         return config_class.from_dict(copy.deepcopy(options)).to_dict()
     except Exception as error:  # Its validators raise types of their own.
         raise StartupError(f"config.json: {' '.join(str(error).split())}") from error
 
 
-def _windowed_layers(config: Options, family: Family) -> frozenset[int]:
-    """Qwen's configs name a window even if no layer uses it."""
-    kinds = config.get("layer_types") or [_WINDOWED] * config["num_hidden_layers"]
-    for kind in kinds:
-        if kind not in (_WINDOWED, _FULL):
-            raise StartupError(f"config.json: layer_types of {brief(kind)} are not implemented")
-    if _WINDOWED not in kinds or config.get("sliding_window") is None:
-        return frozenset()
-    if not family.has_windows:
-        if config.get("use_sliding_window") is False:
-            return frozenset()
-        _refuse_others(config, {"sliding_window": None})
-    return frozenset(index for index, kind in enumerate(kinds) if kind == _WINDOWED)
-
-
-def _read_experts(config: Options) -> Experts:
-    count = _count(config, "num_local_experts" if "num_local_experts" in config else "num_experts")
-    if (top_k := _count(config, "num_experts_per_tok")) > count:
-        raise StartupError(f"config.json: num_experts_per_tok exceeds the {count} experts")
-    step = _count(config, "decoder_sparse_step")
-    return Experts(
-        count=count,
-        top_k=top_k,
-        mlp_size=_count(config, "moe_intermediate_size"),
-        renormalize=config["norm_topk_prob"],
-        layers=frozenset(range(step - 1, config["num_hidden_layers"], step))
-        - set(config["mlp_only_layers"]),
-    )
-
-
 def _read_rope(options: Options, config: Options) -> Rope:
     _refuse_others(options, _FIXED_OPTIONS)
-    theta, kind = _positive(options, "rope_theta"), options["rope_type"]
+    theta, kind = _positive(options, "rope_theta"), options.get("rope_type", "default")
     match options.get("type", kind) if kind == "default" else kind:
         case "default":
             if options.get("factor") not in (None, 1):

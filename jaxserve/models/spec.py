@@ -1,26 +1,43 @@
-"""The shape of a decoder."""
+"""What a family must say of itself, and all that follows from that."""
 
-import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, Self
 
-from jaxserve.models.family import Family
-from jaxserve.models.rope import Rope
+from jax import Array
+
+from jaxserve.cache.spec import PagedKV
+from jaxserve.layers.decoder import Block, Decoder
+from jaxserve.layers.embedding import HEAD_TENSOR, EmbeddingAndHead
+from jaxserve.layers.linear import Linear
+from jaxserve.layers.parameter import Loader, Parameter, declared, load, weighted_layers
+from jaxserve.layers.rope import Rope
+from jaxserve.models.config_json import ConfigJson, Options
+from jaxserve.ops.formats import FLOATS, WeightFormat
+from jaxserve.ops.interface import DenseOps
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
-    count: int
-    top_k: int
-    mlp_size: int
-    renormalize: bool
-    layers: frozenset[int]
+class ModelSpec(ABC):
+    """One model's sizes, with no arrays. Each family is a subclass, which builds its blocks."""
 
+    model_type: ClassVar[str]
+    architecture: ClassVar[str]
+    config_class: ClassVar[str]
+    """transformers' class that knows the defaults of its `config.json`."""
+    implemented: ClassVar[Options]
+    """Entries there that would change the output, each with the one value that is implemented."""
+    hub_prefix: ClassVar[str] = ""
+    """What the Hub's names have before `model.` and `lm_head.`."""
+    module_prefix: ClassVar[str] = "model."
+    """What a `state_dict` of transformers 5 has before `layers.`."""
+    ignored_tensors: ClassVar[tuple[str, ...]] = ()
+    """Starts of names that are no part of the decoder."""
 
-@dataclass(frozen=True, kw_only=True)
-class ModelSpec:
-    family: Family
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -29,97 +46,103 @@ class ModelSpec:
     num_kv_heads: int
     head_dim: int
     norm_epsilon: float
-    attention_scale: float
     rope: Rope
+    """That of the layers which see every position."""
     max_positions: int
     tied_embeddings: bool
-    window: int | None
-    windowed_layers: frozenset[int]
-    window_rope: Rope
-    experts: Experts | None
-    int8_weights: bool = False
+    windows: tuple[int | None, ...]
+    """By layer."""
+    weight_format: WeightFormat = FLOATS
     num_shards: int = 1
     """How many devices it is split over."""
 
-    @property
-    def share(self) -> "ModelSpec":
-        """What one of those devices holds."""
+    @classmethod
+    def read(cls, config_json: Options) -> Self:
+        """Refuses, by name, whatever it would run wrongly."""
+        return cls(**cls.read_fields(ConfigJson(config_json, cls.config_class, cls.implemented)))
 
-        def part(size: int) -> int:
-            return -(-size // self.num_shards)
+    @classmethod
+    @abstractmethod
+    def read_fields(cls, config: ConfigJson) -> Options:
+        """The arguments of its constructor."""
 
-        return replace(
-            self,
-            vocab_size=part(self.vocab_size),
-            mlp_size=part(self.mlp_size),
-            num_heads=part(self.num_heads),
-            num_kv_heads=part(self.num_kv_heads),
-            experts=self.experts and replace(self.experts, mlp_size=part(self.experts.mlp_size)),
-            num_shards=1,
-        )
+    @abstractmethod
+    def block(self, index: int) -> Block:
+        """A new one, with no arrays yet."""
 
-    def window_of(self, layer: int) -> int | None:
-        return self.window if layer in self.windowed_layers else None
+    @abstractmethod
+    def embedding_and_head(self) -> EmbeddingAndHead:
+        """New, with no arrays yet."""
 
-    def experts_of(self, layer: int) -> Experts | None:
-        return self.experts if self.experts and layer in self.experts.layers else None
+    def paged_kv(self, index: int) -> PagedKV:
+        return PagedKV(self.num_heads, self.num_kv_heads, self.head_dim, self.windows[index])
 
-    def one_plain_layer(self) -> "ModelSpec":
-        """For a drafter's head of the same sizes."""
-        return replace(
-            self,
-            num_layers=1,
-            attention_scale=self.head_dim**-0.5,
-            window=None,
-            windowed_layers=frozenset(),
-            experts=None,
-            int8_weights=False,
-            num_shards=1,
-        )
+    def decoder(self) -> Decoder:
+        return Decoder(self.embedding_and_head(), map(self.block, range(self.num_layers)))
 
-    def layer_shapes(self, layer: int = 0) -> Shapes:
-        hidden, mlp = self.hidden_size, self.mlp_size
-        queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        shapes: Shapes = {
-            "attention_norm": (hidden,),
-            "query": (queries, hidden),
-            "key": (keys, hidden),
-            "value": (keys, hidden),
-            "output": (hidden, queries),
-            "mlp_norm": (hidden,),
+    def loader(self, ops: DenseOps) -> Loader:
+        return Loader(ops, self.weight_format, self.num_shards)
+
+    def load(self, ops: DenseOps, read: Callable[[str], Array]) -> Decoder:
+        """A decoder, from a function that gives this device's share of a parameter by name."""
+        return load(self.decoder(), lambda parameter: read(parameter.name), self.loader(ops))
+
+    @cached_property
+    def outline(self) -> Decoder:
+        """A decoder that never gets arrays, to read declarations from."""
+        return self.decoder()
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        """By names such as `layers.3.query`. They are unfused."""
+        return {parameter.name: parameter for parameter in declared(self.outline)}
+
+    @cached_property
+    def caches(self) -> list[PagedKV]:
+        """What each layer keeps between steps."""
+        return [block.attention.cache for block in self.outline.blocks]
+
+    @cached_property
+    def lora_targets(self) -> dict[str, Linear]:
+        """The products that an adapter may change in some block, by name."""
+        return {
+            layer.name: layer
+            for _, layer in weighted_layers(self.outline)
+            if isinstance(layer, Linear) and layer.parameters[0].takes_lora
         }
-        if experts := self.experts_of(layer):
-            count, mlp = experts.count, experts.mlp_size
-            shapes["router"] = count, hidden
-            shapes["expert_gate"] = shapes["expert_up"] = count, mlp, hidden
-            shapes["expert_down"] = count, hidden, mlp
-        else:
-            shapes |= {"gate": (mlp, hidden), "up": (mlp, hidden), "down": (hidden, mlp)}
-        if self.family.has_qkv_bias:
-            shapes |= {"query_bias": (queries,), "key_bias": (keys,), "value_bias": (keys,)}
-        if self.family.has_qk_norm:
-            shapes |= {"query_norm": (self.head_dim,), "key_norm": (self.head_dim,)}
-        if self.family.has_output_norms:
-            shapes |= {"attention_output_norm": (hidden,), "mlp_output_norm": (hidden,)}
-        return shapes
-
-    def end_shapes(self) -> Shapes:
-        table = self.vocab_size, self.hidden_size
-        shapes: Shapes = {"embedding": table, "final_norm": (self.hidden_size,)}
-        return shapes if self.tied_embeddings else shapes | {"head": table}
-
-    def parameter_shapes(self) -> Shapes:
-        """The canonical parameters: unfused, with matrices as `[outputs, inputs]`."""
-        shapes = self.end_shapes()
-        for index in range(self.num_layers):
-            layer = self.layer_shapes(index)
-            shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
-        return shapes
 
     @property
     def num_parameters(self) -> int:
-        return sum(map(math.prod, self.parameter_shapes().values()))
+        return sum(parameter.size for parameter in self.parameters.values())
+
+    @property
+    def device_parameters(self) -> list[Parameter]:
+        """One device's share of each."""
+        return [parameter.on_device(self.num_shards) for parameter in self.parameters.values()]
+
+    @property
+    def device_kv(self) -> PagedKV:
+        """One device's share of a layer's KV, with the model's window. Pages have one shape."""
+        [shape] = {replace(cache, window=None) for cache in self.caches}
+        window = max(cache.window or 0 for cache in self.caches)
+        return replace(shape, window=window or None).on_device(self.num_shards)
+
+    @property
+    def needs_matmul_kernel(self) -> bool:
+        """Whether it has products that a library of dense ones doesn't serve."""
+        has_experts = any(len(parameter.shape) == 3 for parameter in self.parameters.values())
+        return has_experts or self.weight_format.is_quantised
 
     @property
     def kv_values_per_token(self) -> int:
-        return 2 * self.num_layers * self.num_kv_heads * self.head_dim
+        return sum(2 * cache.kv_heads * cache.head_dim for cache in self.caches)
+
+    def parameter_shapes(self) -> Shapes:
+        return {name: parameter.shape for name, parameter in self.parameters.items()}
+
+    def tensor_name(self, tensor: str, present: Container[str] = ()) -> str:
+        """A declared tensor's whole name: the Hub's, unless transformers 5's is `present`."""
+        is_head = tensor == HEAD_TENSOR
+        in_module = tensor if is_head else self.module_prefix + tensor
+        on_hub = self.hub_prefix + (tensor if is_head else f"model.{tensor}")
+        return in_module if in_module in present else on_hub

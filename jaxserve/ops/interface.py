@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxserve.ops.formats import FLOATS, WeightFormat
 from jaxserve.ops.rotary import Rotary
 
 LayerKV = Any
@@ -80,8 +81,8 @@ class PackedWeight:
     gated: bool = field(metadata={"static": True})
     dtype: np.dtype = field(metadata={"static": True})
     """Of the matrices that were packed."""
+    format: WeightFormat = field(metadata={"static": True})
     scales: Array | None = None
-    """One for each output, if `data` is int8."""
 
 
 class LowRank(NamedTuple):
@@ -90,6 +91,13 @@ class LowRank(NamedTuple):
     factors: Any
     """Results of `pack_factors`, with each leaf stacked along a new first axis of slots."""
     slots: Array  # int32[T]; -1 for no change
+
+
+class Routing(NamedTuple):
+    """Which experts each token goes to, and how much each of them counts."""
+
+    experts: Array  # int32[T, top_k], distinct within a row
+    weights: Array  # float32[T, top_k]
 
 
 Activation = Literal["silu", "gelu"]
@@ -108,11 +116,15 @@ class DenseOps(Protocol):
         """Whether a product joins the residual stream unrounded."""
 
     def pack(
-        self, *matrices: Array, gated: bool = False, int8: bool = False, across: str | None = None
+        self,
+        *matrices: Array,
+        gated: bool = False,
+        format: WeightFormat = FLOATS,
+        across: str | None = None,
     ) -> PackedWeight:
         """Fuse matrices that share an input. A gated pair is (gate, up). Can be jitted and vmapped.
 
-        `int8` rounds each row by `quantize.to_int8`, which takes `across`. Activations never are.
+        `across` is for the format's `encode`.
         """
 
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]: ...
@@ -164,18 +176,15 @@ class DenseOps(Protocol):
         self,
         residual: Array,
         x: Array,
-        router_logits: Array,
+        routing: Routing,
         gate_up: PackedWeight,
         down: PackedWeight,
         live: Array,
-        *,
-        top_k: int,
-        renormalize: bool,
+        activation: Activation = "silu",
     ) -> Array:
-        """Adds each token's `top_k` SiLU MLPs, weighted by the softmax of its float32 `[T, E]`.
+        """Adds each token's gated MLPs, weighted.
 
-        The weights are `jax.vmap(pack)`'s, with a first axis of experts. Ties go to the lower
-        index. `renormalize` makes the chosen weights add up to 1.
+        The weights are `jax.vmap(pack)`'s, with a first axis of experts.
         """
 
     def logits(self, x: Array, weight: PackedWeight, live: Array) -> Array: ...

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 import pallas_kernels
 from jaxserve.ops.acceptance import NO_DRAFT
+from jaxserve.ops.formats import FLOATS, INT8
 from jaxserve.ops.interface import PackedWeight, PageShape, RaggedBatch, Summary, Truncation
 from jaxserve.ops.pages import Pages, allocate_pages, write_pages
 from jaxserve.ops.rotary import Rotary, rotate_then_write
@@ -92,7 +93,7 @@ class PallasDense(XlaDense):
         )
 
     def matmul(self, x: Array, weight: PackedWeight, float32_result: bool) -> Array:
-        if weight.scales is None or not self.multiplies:
+        if weight.format != INT8 or not self.multiplies:
             return super().matmul(x, weight, float32_result)
         dtype = jnp.float32 if float32_result else weight.dtype
         return pallas_kernels.triton_matmul(
@@ -112,7 +113,7 @@ class PallasDense(XlaDense):
         return next((height for height in (16, 32) if tokens_per_expert < height), 64)
 
     def tiled_matmul(self, tiles: Array, weights: PackedWeight, routes: Routes) -> Array:
-        if not self.multiplies:
+        if weights.format not in (FLOATS, INT8) or not self.multiplies:
             return super().tiled_matmul(tiles, weights, routes)
         return pallas_kernels.triton_expert_matmul(
             tiles,

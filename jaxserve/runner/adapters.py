@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.models.adapter import Adapter, Pair, Pairs
-from jaxserve.models.layer import FUSED
-from jaxserve.models.sharding import OUTPUTS, RULES, own_share
+from jaxserve.layers.parameter import OUTPUTS, Parameter
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.interface import LowRank
 from jaxserve.runner.executor import Command, Executor, Program
 from jaxserve.runner.model import Model
+from jaxserve.weights.lora import Adapter, Pair, Pairs
+from jaxserve.weights.sharding import own_share
 
 Factors = list[dict[str, Any]]
 """For each layer and product, `LowRank.factors`. Empty without LoRA."""
@@ -41,45 +41,47 @@ class Adapters:
 def stack_pairs(model: Model, pairs: Pairs, xp: Any = np) -> dict[str, Pair]:
     """Each matrix's pairs, stacked by layer and padded with zeros to the largest rank."""
     rank, dtype, stacks = model.limits.adapter_rank, model.backend.dtype, {}
-    for matrix, (outputs, inputs) in adapted_shapes(model.spec).items():
+    for matrix in adapted_matrices(model.spec):
+        outputs, inputs = matrix.shape
         nothing = np.zeros((0, inputs), dtype), np.zeros((outputs, 0), dtype)
-        own = [pairs.get((layer, matrix), nothing) for layer in range(model.spec.num_layers)]
-        stacks[matrix] = (
+        own = [pairs.get((layer, matrix.name), nothing) for layer in range(model.spec.num_layers)]
+        stacks[matrix.name] = (
             xp.stack([xp.pad(a.astype(dtype), ((0, rank - len(a)), (0, 0))) for a, _ in own]),
             xp.stack([xp.pad(b.astype(dtype), ((0, 0), (0, rank - len(a)))) for a, b in own]),
         )
     return stacks
 
 
-def adapted_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    """Of the matrices that an adapter may change in some layer."""
-    shapes = {n: s for layer in range(spec.num_layers) for n, s in spec.layer_shapes(layer).items()}
-    return {name: shapes[name] for names in FUSED.values() for name in names if name in shapes}
+def adapted_matrices(spec: ModelSpec) -> list[Parameter]:
+    """Those that an adapter may change in some block."""
+    return [matrix for linear in spec.lora_targets.values() for matrix in linear.parameters]
 
 
-def changes_of(factors: Factors, slots: Array) -> list[dict[str, LowRank]]:
+def lora_of(factors: Factors, slots: Array) -> list[dict[str, LowRank]]:
+    """For `Decoder`, from each token's slot."""
     return [{name: LowRank(part, slots) for name, part in layer.items()} for layer in factors]
 
 
 def _pack(model: Model, stacks: dict[str, Any]) -> Factors:
-    pack = model.backend.dense.pack_factors
-    stacks = {name: _own_share(model.spec, name, *pair) for name, pair in stacks.items()}
-    packed = {
-        product: jax.vmap(partial(pack, gated=product == "gate_up"))([stacks[n] for n in names])
-        for product, names in FUSED.items()
-        if names[0] in stacks
-    }
+    spec, packed = model.spec, {}
+    for name, linear in spec.lora_targets.items():
+        pairs = [_own_share(own, spec.num_shards, *stacks[own.name]) for own in linear.parameters]
+        packed[name] = jax.vmap(partial(model.backend.dense.pack_factors, gated=linear.gated))(
+            pairs
+        )
     return [
         jax.tree.map(partial(jax.lax.index_in_dim, index=layer, keepdims=False), packed)
-        for layer in range(model.spec.num_layers)
+        for layer in range(spec.num_layers)
     ]
 
 
-def _own_share(spec: ModelSpec, name: str, shrink: Array, expand: Array) -> tuple[Array, Array]:
+def _own_share(
+    matrix: Parameter, num_shards: int, shrink: Array, expand: Array
+) -> tuple[Array, Array]:
     """The factor that has the matrix's split dimension is split too, and needs no exchange."""
-    if RULES[name] == OUTPUTS:
-        return shrink, own_share(spec, name, expand)
-    return own_share(spec, name, shrink), expand
+    if matrix.split == OUTPUTS:
+        return shrink, own_share(matrix, num_shards, expand)
+    return own_share(matrix, num_shards, shrink), expand
 
 
 def _blank(model: Model, stacks: dict[str, Any]) -> Factors:

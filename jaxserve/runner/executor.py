@@ -17,9 +17,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled, Lowered
 
 from jaxserve.compilation.programs import ProgramCache
-from jaxserve.models.sharding import AXIS, on_each_device
+from jaxserve.layers.residual import AXIS
 from jaxserve.utils.container import usable_cores
 from jaxserve.utils.progress import progress_bar, progress_line
+from jaxserve.weights.sharding import on_each_device
 
 logger = logging.getLogger(__name__)
 

@@ -1,13 +1,12 @@
 """The bytes that each part of an engine takes on one device, from shapes alone."""
 
-import math
-
 import numpy as np
 
 from jaxserve.config import EngineConfig
 from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.formats import FLOATS
 from jaxserve.ops.xla.top_tokens import SPAN
-from jaxserve.runner.adapters import adapted_shapes
+from jaxserve.runner.adapters import adapted_matrices
 from jaxserve.sampling.groups import GROUP_ROWS
 from jaxserve.sampling.masks import mask_bytes
 
@@ -15,38 +14,38 @@ _HEAD_ALIGNMENT = 16  # Of the CPU kernels. The GPU kernels take only multiples 
 
 
 def weight_bytes(spec: ModelSpec, dtype: np.dtype) -> int:
-    def size(name: str, shape: tuple[int, ...]) -> int:
-        if spec.int8_weights and len(shape) > 1 and not name.endswith("router"):
-            return math.prod(shape) + 4 * math.prod(shape[:-1])
-        return math.prod(shape) * dtype.itemsize
-
-    return sum(size(*entry) for entry in spec.share.parameter_shapes().items())
+    return sum(
+        (spec.weight_format if own.may_be_quantised else FLOATS).stored_bytes(own.shape, dtype)
+        for own in spec.device_parameters
+    )
 
 
 def layer_kv_bytes(spec: ModelSpec, kv_dtype: np.dtype) -> int:
     """Of one token in one layer."""
-    values = spec.head_dim + -spec.head_dim % _HEAD_ALIGNMENT
-    return 2 * spec.share.num_kv_heads * (values * kv_dtype.itemsize + 4 * (kv_dtype == np.int8))
+    own = spec.device_kv
+    values = own.head_dim + -own.head_dim % _HEAD_ALIGNMENT
+    return 2 * own.kv_heads * (values * kv_dtype.itemsize + 4 * (kv_dtype == np.int8))
 
 
 def adapter_bytes(config: EngineConfig, spec: ModelSpec, dtype: np.dtype, budget: int) -> int:
     """The slots, one more adapter on its way in, and a step's low-rank activations."""
     if not config.enable_lora:
         return 0
-    own, whole = ([sum(shape) for shape in adapted_shapes(s).values()] for s in (spec.share, spec))
-    width = config.max_loras * sum(own) + 2 * sum(whole)
+    matrices = adapted_matrices(spec)
+    own = [sum(matrix.on_device(spec.num_shards).shape) for matrix in matrices]
+    width = config.max_loras * sum(own) + 2 * sum(sum(matrix.shape) for matrix in matrices)
     activations = 4 * (3 * config.max_loras * config.max_lora_rank + 2 * max(own))
     return spec.num_layers * width * config.max_lora_rank * dtype.itemsize + budget * activations
 
 
 def activation_bytes(spec: ModelSpec, dtype: np.dtype, budget: int) -> int:
-    """An upper bound on what a forward pass and the requests' rows take, beside weights and KV."""
-    own = spec.share
-    attention_width = (own.num_heads + 2 * own.num_kv_heads) * own.head_dim
-    per_token = 16 * spec.hidden_size + 4 * dtype.itemsize * (own.mlp_size + attention_width)
-    if experts := own.experts:  # With the tiles' padding, half as much again.
-        per_token += 6 * experts.top_k * (3 * experts.mlp_size + 2 * spec.hidden_size)
-    return budget * per_token
+    """An upper bound on what a forward pass and the sequences' rows take, beside weights and KV."""
+    sizes = dtype.itemsize, spec.num_shards
+    largest_block = max(
+        block.attention.activation_bytes(*sizes) + block.mlp.activation_bytes(*sizes)
+        for block in spec.outline.blocks
+    )
+    return budget * (16 * spec.hidden_size + largest_block)
 
 
 def sampling_bytes(vocab_size: int, num_requests: int, num_rows: int, copies: int = 1) -> int:

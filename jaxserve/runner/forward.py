@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.models.decoder import Place
+from jaxserve.cache.layer_groups import place_layers
+from jaxserve.layers.context import ForwardContext
+from jaxserve.layers.decoder import Place
 from jaxserve.ops.interface import AttentionOps, LayerKV, RaggedBatch
 from jaxserve.ops.rotary import Rotary
-from jaxserve.runner.adapters import Factors, changes_of
+from jaxserve.runner.adapters import Factors, lora_of
 from jaxserve.runner.batch import BatchLayout
-from jaxserve.runner.layer_groups import place_layers
 from jaxserve.runner.model import Model
 from jaxserve.runner.rows import Rows
 
@@ -102,12 +103,11 @@ def forward(
             _, slots = locate_tokens(own, batch.owners, model.limits.block_size)
             attends.append(PagedAttend(model.backend.attention, own, slots))
 
-    placed = place_layers(model.spec, model.window_groups)
+    placed = place_layers(model.spec.caches, model.window_groups)
     places = [Place(pool, attends[group]) for group, pool in placed]
-    changes = changes_of(adapters, rows.adapter_slots[token_rows])
-    hidden, kv, layer_inputs = model.decoder(weights)(
-        token_ids, positions, live, kv, attends[0], places, changes
-    )
+    lora = lora_of(adapters, rows.adapter_slots[token_rows])
+    context = ForwardContext(attends[0], positions, live)
+    hidden, kv, layer_inputs = model.decoder(weights)(token_ids, kv, context, places, lora)
 
     num_computed = rows.num_computed.at[batch.rows].set(kv_lens, mode="drop")
     rows = rows._replace(num_computed=num_computed)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.sharding import NamedSharding
 
-from jaxserve.models.sharding import AXIS
+from jaxserve.layers.residual import AXIS
 from jaxserve.ops.interface import LayerKV
 from jaxserve.runner.buckets import Buckets
 from jaxserve.runner.executor import Command, Executor, Program

@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from jaxserve.errors import StartupError
-from jaxserve.models.sharding import AXIS
+from jaxserve.layers.residual import AXIS
 from jaxserve.utils.checks import brief
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxserve.cache.layer_groups import group_size
 from jaxserve.config import Limits
-from jaxserve.models.decoder import Decoder
+from jaxserve.layers.decoder import Decoder
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.interface import LayerKV, PageShape
-from jaxserve.runner.layer_groups import group_size
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class Model:
 
     def allocate_kv(self) -> list[LayerKV]:
         """One device's."""
-        spec, limits, backend = self.spec.share, self.limits, self.backend
-        page = PageShape(limits.block_size, spec.num_kv_heads, spec.head_dim)
+        own, limits, backend = self.spec.device_kv, self.limits, self.backend
+        page = PageShape(limits.block_size, own.kv_heads, own.head_dim)
         return [
             backend.attention.allocate(limits.num_blocks, page, backend.kv_dtype or backend.dtype)
-            for _ in range(group_size(spec, self.window_groups))
+            for _ in range(group_size(self.spec.caches, self.window_groups))
         ]

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.models.adapter import Adapter
 from jaxserve.runner import rows
 from jaxserve.runner.adapters import Adapters
 from jaxserve.runner.batch import BatchLayout
@@ -26,6 +25,7 @@ from jaxserve.sampling.adjustments import TokenTables
 from jaxserve.sampling.masks import mask_bytes
 from jaxserve.sampling.settings import is_adjusted
 from jaxserve.scheduler import Admission, Scoring, Sequence, StepPlan
+from jaxserve.weights.lora import Adapter
 
 _ADMISSIONS_PER_LAUNCH = 16
 

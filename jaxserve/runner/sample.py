@@ -56,7 +56,7 @@ def sample(
     drafts = jnp.roll(jnp.where(depths > 0, inputs, NO_DRAFT), -1)
     settings = jax.tree.map(lambda column: column[row], all_settings)
     hidden = activations.hidden[logit_indices]
-    logits = model.decoder(weights).head(hidden, live)
+    logits = model.decoder(weights).ends.head(hidden, live)
     is_adjusted = is_live & (settings.is_adjusted | settings.is_constrained)
     wants_logprobs = is_live & settings.wants_logprobs
 
@@ -117,6 +117,6 @@ def score(
 ) -> tuple:
     """Logprobs of up to `size` prompt tokens. The payload is (first batch token, count, *ids)."""
     first, live, token_ids = payload[0], payload[1], payload[2:]
-    logits = model.decoder(weights).head(activations.hidden[first + jnp.arange(size)], live)
+    logits = model.decoder(weights).ends.head(activations.hidden[first + jnp.arange(size)], live)
     is_live = jnp.arange(size) < live
     return (pack_scores(model.backend.choice, logits, token_ids, max_logprobs, is_live),)

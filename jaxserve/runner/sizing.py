@@ -1,6 +1,5 @@
 """Settles the sizes that settings leave open, from the model's shape and the device's memory."""
 
-import math
 from bisect import bisect_right
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxserve.cache.layer_groups import choose_window_groups, group_size
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import StartupError
 from jaxserve.models.spec import ModelSpec
@@ -22,7 +22,6 @@ from jaxserve.runner.footprint import (
     weight_bytes,
 )
 from jaxserve.runner.host_pool import STAGING_BYTES
-from jaxserve.runner.layer_groups import choose_window_groups, group_size
 from jaxserve.runner.memory import OUTSIDE_POOL, DeviceMemory, measure_host
 from jaxserve.utils.container import usable_cores
 
@@ -101,14 +100,14 @@ class Sizing:
         Each copies the operands of the product that it is timing, and keeps results to compare.
         """
         footprint = self.footprint
-        shapes = self.spec.share.parameter_shapes().values()
-        each = 4 * max(map(math.prod, shapes)) * self.dtype.itemsize + footprint.working
+        largest = max(parameter.size for parameter in self.spec.device_parameters)
+        each = 4 * largest * self.dtype.itemsize + footprint.working
         spare = self.memory.free - footprint.weights - footprint.drafter
         return min(max(spare // each, 1), usable_cores())
 
     @property
     def block_bytes(self) -> int:
-        layers = group_size(self.spec, self.without_pool.window_groups)
+        layers = group_size(self.spec.caches, self.without_pool.window_groups)
         return self.config.block_size * self.token_bytes(layers)
 
     def token_bytes(self, num_layers: int) -> int:
@@ -162,8 +161,8 @@ def _without_pool(
         max_drafts=max_drafts,
         max_step_drafts=min(num_seqs * max_drafts, max(num_seqs, _LEAST_STEP_DRAFTS)),
         kv_lookahead=requirements.kv_lookahead,
-        window_groups=choose_window_groups(spec, length),
-        window=spec.window or 0,
+        window_groups=choose_window_groups(spec.caches, length),
+        window=spec.device_kv.window or 0,
         adapter_slots=config.max_loras if config.enable_lora else 0,
         adapter_rank=config.max_lora_rank,
     )

@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.sharding import NamedSharding
 
-from jaxserve.models.huge_pages import prefer_huge_pages
-from jaxserve.models.layout import whole
-from jaxserve.models.parameters import Flat, Params
-from jaxserve.models.parts import Part, pack, parts_of, unpack
-from jaxserve.models.sharding import canonical_partition, spread
 from jaxserve.runner.executor import Executor
 from jaxserve.runner.model import Model
+from jaxserve.weights.layout import whole
+from jaxserve.weights.loading import prefer_huge_pages
+from jaxserve.weights.params import Flat, Params
+from jaxserve.weights.parts import Part, pack, parts_of, unpack
+from jaxserve.weights.sharding import canonical_partition, spread
 
 
 class Weights:
@@ -57,7 +57,7 @@ class Weights:
         for part, places, _ in self._parts:
             for dtype in (self._model.backend.dtype, np.float32):
                 given = {
-                    name: ShapeDtypeStruct(part.shapes[name], dtype, sharding=sharding)
+                    name: ShapeDtypeStruct(part.parameters[name].shape, dtype, sharding=sharding)
                     for name, sharding in self._shardings(part).items()
                 }
                 self._packer(part, [leaves[place] for place in places], given)
@@ -76,14 +76,14 @@ class Weights:
     def _parts(self) -> list[tuple[Part, list[int], Any]]:
         """Each, with the places of its leaves among the decoder's, and their structure."""
         numbered = self._model.decoder(list(range(self._model.structure.num_leaves)))  # type: ignore[arg-type]
-        pairs = zip(parts_of(self._model.spec), [numbered.ends, *numbered.layers], strict=True)
+        pairs = zip(parts_of(self._model.spec), [numbered.ends, *numbered.blocks], strict=True)
         return [(part, *jax.tree.flatten(module)) for part, module in pairs]
 
     def _shardings(self, part: Part) -> dict[str, NamedSharding]:
         spec, mesh = self._model.spec, self._executor.mesh
         return {
-            name: NamedSharding(mesh, canonical_partition(spec, name, shape))
-            for name, shape in part.shapes.items()
+            name: NamedSharding(mesh, canonical_partition(parameter, spec.num_shards))
+            for name, parameter in part.parameters.items()
         }
 
     def _packer(self, part: Part, old: list, given: Flat) -> Callable:
@@ -107,10 +107,11 @@ class Weights:
     def _pack(self, part: Part, old: list[Array], given: Flat) -> list[Array]:
         spec, backend = self._model.spec, self._model.backend
         arrays = {
-            n: spread(spec, n, whole(leaf).astype(backend.dtype)) for n, leaf in given.items()
+            name: spread(part.parameters[name], spec.num_shards, whole(leaf).astype(backend.dtype))
+            for name, leaf in given.items()
         }
-        return jax.tree.leaves(pack(spec, backend.dense, self._executor.mesh, part.kind, arrays))
+        return jax.tree.leaves(pack(spec, backend.dense, self._executor.mesh, part, arrays))
 
     def _unpack(self, part: Part, structure: Any, leaves: list[Array]) -> Flat:
         module = jax.tree.unflatten(structure, leaves)
-        return unpack(self._model.spec, self._executor.mesh, part.shapes, module)
+        return unpack(self._model.spec, self._executor.mesh, part, module)

@@ -16,11 +16,9 @@ import numpy as np
 from jax import Array
 
 from jaxserve.errors import StartupError
-from jaxserve.models import families
-from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.decoder import Decoder
+from jaxserve.layers.context import ForwardContext
 from jaxserve.models.files import ModelFiles, read_json
-from jaxserve.models.loading import load_whole
+from jaxserve.models.registry import read_spec
 from jaxserve.ops.interface import LayerKV, RaggedBatch
 from jaxserve.runner import Runner
 from jaxserve.runner.batch import BatchLayout
@@ -34,11 +32,13 @@ from jaxserve.scheduler import DraftTokens, ScheduledChunk, Sequence, StepPlan
 from jaxserve.speculation.drafter import Drafter, DrafterFactory, Target
 from jaxserve.speculation.passes import Pass, draw_drafts, pass_commands
 from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.weights.checkpoint import Checkpoint
+from jaxserve.weights.loading import load_whole
 
 
 def open_draft_model(target: Target) -> DrafterFactory:
     files = ModelFiles.open(str(target.speculation.model))
-    spec = families.read_spec(read_json(files.folder / "config.json"))
+    spec = read_spec(read_json(files.folder / "config.json"))
     if spec.vocab_size != target.spec.vocab_size:
         raise StartupError(
             f"the draft model's vocabulary has {spec.vocab_size} tokens, "
@@ -51,8 +51,8 @@ def open_draft_model(target: Target) -> DrafterFactory:
 
     def build(runner: Runner) -> Drafter:
         executor, seed = runner.executor, target.config.seed or 0
-        create, shapes = partial(Decoder.of, spec, backend.dense), spec.parameter_shapes()
-        decoder = load_whole(create, spec, shapes, reader, backend.dtype, executor.mesh, seed)
+        create, shapes = partial(spec.load, backend.dense), spec.parameter_shapes()
+        decoder = load_whole(create, shapes, reader, backend.dtype, executor.mesh, seed)
         executor.state["draft_weights"], structure = jax.tree.flatten(decoder)
         return DraftModel(runner, Model(spec, backend, runner.model.limits, structure))
 
@@ -72,7 +72,8 @@ def _check_spellings(*folders: Path) -> None:
 class DraftModel(Drafter):
     def __init__(self, runner: Runner, model: Model) -> None:
         self._runner, self._model = runner, model
-        self._share = model.spec.num_parameters / runner.model.spec.share.num_parameters
+        targets = sum(parameter.size for parameter in runner.model.spec.device_parameters)
+        self._share = model.spec.num_parameters / targets
         self._num_computed: dict[int | None, int] = {}  # By row.
         self._drafting: set[Sequence] = set()
         """Those whose last step had drafts, and so lack at most the tokens in their row."""
@@ -166,7 +167,8 @@ def catch_up(
     ragged = RaggedBatch(rows.page_table[batch.rows], kv_lens, batch.query_starts)
     positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
     attend = PagedAttend(model.backend.attention, ragged, slots)
-    return model.decoder(weights)(batch.token_ids, positions, batch.counts[0], kv, attend).kv, None
+    context = ForwardContext(attend, positions, batch.counts[0])
+    return model.decoder(weights)(batch.token_ids, kv, context).kv, None
 
 
 def draft(
@@ -188,10 +190,9 @@ def draft(
     )
     columns = jnp.maximum(FIRST_DRAFT - 1 + positions - num_computed[owners], 0)
     decoder = model.decoder(weights)
-    result = decoder(
-        rows.tokens[step.rows[owners], columns], positions, step.live * width, kv, attend
-    )
-    logits = decoder.head(result.hidden[(jnp.arange(size) + 1) * width - 1], step.live)
+    context = ForwardContext(attend, positions, step.live * width)
+    result = decoder(rows.tokens[step.rows[owners], columns], kv, context)
+    logits = decoder.ends.head(result.hidden[(jnp.arange(size) + 1) * width - 1], step.live)
     return (
         result.kv,
         draw_drafts(model, logits, step.rows, step.depth, step.live, settings, rows),

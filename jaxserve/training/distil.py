@@ -1,7 +1,6 @@
 """Fits a head to the target's next-token distributions."""
 
 import time
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,11 +10,13 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxserve.models.layer import Step
-from jaxserve.models.spec import ModelSpec, Shapes
-from jaxserve.ops.rotary import Rotary
+from jaxserve.layers.attention import DenseAttend
+from jaxserve.layers.context import ForwardContext
+from jaxserve.models.llama import Llama
+from jaxserve.models.spec import Shapes
 from jaxserve.ops.xla import XlaDense
 from jaxserve.speculation.heads.eagle3 import Eagle3Head, Eagle3Options
+from jaxserve.speculation.heads.head import HeadOutline
 from jaxserve.training.corpus import Corpus
 from jaxserve.utils.progress import progress_bar
 
@@ -37,35 +38,12 @@ class Teacher(NamedTuple):
     """Only the rows of the draft vocabulary."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _DenseAttend:
-    positions: Array
-
-    def __call__(
-        self,
-        kv: None,
-        queries: Array,
-        keys: Array,
-        values: Array,
-        *,
-        rotary: Rotary,
-        scale: float,
-        window: int | None,
-    ) -> tuple[Array, None]:
-        queries, keys = rotary(queries), rotary(keys)
-        index = jnp.arange(len(queries))
-        distance = index[:, None] - index[None]
-        in_sequence = (distance >= 0) & (distance <= self.positions[:, None])
-        return jax.nn.dot_product_attention(queries, keys, values, mask=in_sequence[None]), kv
-
-
 def distil(
-    spec: ModelSpec, teacher: Teacher, corpus: Corpus, seconds: float, epochs: float, seed: int
+    spec: Llama, teacher: Teacher, corpus: Corpus, seconds: float, epochs: float, seed: int
 ) -> Parameters:
     """Trains until the time or the epochs are spent, with the rate falling to zero by then."""
     rng = np.random.default_rng(seed)
-    parameters = _initial(OPTIONS.shapes(spec, spec.hidden_size), teacher, rng)
+    parameters = _initial(_outline(spec).shapes, teacher, rng)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.95))
     state, teacher = optimizer.init(parameters), jax.device_put(teacher)
 
@@ -97,6 +75,10 @@ def distil(
     return parameters
 
 
+def _outline(spec: Llama) -> HeadOutline:
+    return HeadOutline(partial(Eagle3Head, spec, OPTIONS, {}, spec.hidden_size))
+
+
 def _initial(shapes: Shapes, teacher: Teacher, rng: np.random.Generator) -> Parameters:
     def value(shape: tuple[int, ...]) -> np.ndarray:
         return np.ones(shape) if len(shape) == 1 else rng.normal(0, 0.3 / shape[1] ** 0.5, shape)
@@ -107,10 +89,10 @@ def _initial(shapes: Shapes, teacher: Teacher, rng: np.random.Generator) -> Para
     return {name: jnp.array(array, jnp.float32) for name, array in values.items()}
 
 
-def _loss(parameters: Parameters, spec: ModelSpec, teacher: Teacher, batch: Corpus) -> Array:
+def _loss(parameters: Parameters, spec: Llama, teacher: Teacher, batch: Corpus) -> Array:
     """The first window also takes a second pass on the head's own state, as deeper drafts do."""
-    ops, shapes = XlaDense(), OPTIONS.shapes(spec, spec.hidden_size)
-    head = Eagle3Head(spec, OPTIONS, shapes, ops, parameters.__getitem__)
+    ops = XlaDense()
+    head = _outline(spec).load(ops, parameters.__getitem__)
     length = batch.next_ids.shape[1] - 2
     live, output = jnp.int32(length), ops.pack(teacher.output)
 
@@ -121,8 +103,8 @@ def _loss(parameters: Parameters, spec: ModelSpec, teacher: Teacher, batch: Corp
     def run(window: Corpus, wanted: Array, state: Array, shift: int) -> tuple[Array, Array]:
         here, following = slice(shift, shift + length), slice(shift + 1, shift + 1 + length)
         positions = window.positions[here]
-        step = Step.at(spec, positions, live, _DenseAttend(positions))
-        normed, state, _ = head(teacher.embedding[window.next_ids[here]], state, [None], step)
+        context = ForwardContext(DenseAttend(positions[None]), positions, live)
+        normed, state, _ = head(teacher.embedding[window.next_ids[here]], state, [None], context)
         errors = optax.softmax_cross_entropy(ops.logits(normed, output, live), wanted[following])
         counts = window.in_reply[here] & (window.positions[following] > shift)
         return jnp.where(counts, errors, 0).mean(), state

@@ -15,17 +15,17 @@ from jaxserve.config import EngineConfig
 from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.startup import describe_model, load_tokenizer, pinned, start_engine
 from jaxserve.errors import InputFileError, StartupError
-from jaxserve.models import families
-from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.files import ModelFiles
-from jaxserve.models.new_folder import check_new_folder, new_folder
 from jaxserve.models.spec import ModelSpec
 from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.speculation.heads.eagle3 import default_aux_layers
+from jaxserve.speculation.heads.head import one_layer_like
 from jaxserve.training.corpus import Corpus, record_replies
 from jaxserve.training.distil import Teacher, distil
 from jaxserve.training.export import write_head
 from jaxserve.training.prompts import read_prompts
+from jaxserve.weights.checkpoint import Checkpoint
+from jaxserve.weights.new_folder import check_new_folder, new_folder
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def train_drafter(config: EngineConfig, training: Training) -> list[float]:
 
     vocabulary = _commonest(corpus, spec, training.draft_vocab_size)
     teacher = _teacher(files, spec, vocabulary)
-    head_spec = replace(spec.one_plain_layer(), family=families.LLAMA)
+    head_spec = one_layer_like(spec)
     seconds_left = max(deadline - time.monotonic(), seconds / 4)
     parameters = distil(head_spec, teacher, corpus, seconds_left, training.epochs, seed)
     with new_folder(training.output) as draft:
@@ -119,7 +119,7 @@ def _commonest(corpus: Corpus, spec: ModelSpec, size: int) -> np.ndarray:
 def _teacher(files: ModelFiles, spec: ModelSpec, vocabulary: np.ndarray) -> Teacher:
     read = Checkpoint(files.with_weights(), spec).read
     output = read("embedding" if spec.tied_embeddings else "head")[vocabulary]
-    norm = read("final_norm").astype(np.float32) + spec.family.norm_offset
+    norm = read("final_norm").astype(np.float32) + spec.outline.ends.norm.offset
     return Teacher._make(array.astype(np.float32) for array in (read("embedding"), norm, output))
 
 

@@ -11,12 +11,11 @@ import numpy as np
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import describe_model
 from jaxserve.errors import StartupError
-from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.files import ModelFiles, weight_files
 from jaxserve.models.generation_config import read_sampling_defaults
-from jaxserve.models.sharding import sizes_that_work
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend, check_backend_settings
+from jaxserve.ops.formats import WEIGHT_FORMATS
 from jaxserve.runner.memory import DeviceMemory
 from jaxserve.runner.sizing import DrafterRequirements, Sizing
 from jaxserve.speculation.drafter import Target
@@ -24,6 +23,8 @@ from jaxserve.speculation.methods import open_drafter
 from jaxserve.traces.trace import Entry
 from jaxserve.tuning.cards import has_bfloat16
 from jaxserve.tuning.settings import Settings, changed_settings
+from jaxserve.weights.checkpoint import Checkpoint
+from jaxserve.weights.sharding import sizes_that_work
 
 Plan = dict[str, Any]
 
@@ -90,7 +91,9 @@ class Planner:
     def _option(self, change: Settings, lengths: dict[str, int]) -> Plan:
         config = replace(self._config, **change)
         cards = config.tensor_parallel_size
-        spec = replace(self.spec, int8_weights=config.quantization == "int8", num_shards=cards)
+        spec = replace(
+            self.spec, weight_format=WEIGHT_FORMATS[config.quantization], num_shards=cards
+        )
         lacks_kernels = (
             self._dtype == "float32" if self._memory.is_cpu else not has_bfloat16(self._memory)
         )

@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxserve import LLM
-from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.families import read_spec
+from jaxserve.models.registry import read_spec
+from jaxserve.weights.checkpoint import Checkpoint
 from tests.engine import helpers
 from tests.engine.helpers import greedy, prompt, token_ids
 from tests.engine.test_reference import assert_near_reference, generate, prompt_logprobs
@@ -72,7 +72,7 @@ def test_the_text_half_of_a_multimodal_gemma_is_read(tmp_path):
     tensors = {f"language_model.{name}": t for name, t in tiny_tensors(CONFIG | GEMMA3).items()}
     save_file(tensors | {"vision_tower.weight": np.ones(3)}, tmp_path / "model.safetensors")
     spec = read_spec(json.loads(json.dumps(config)))
-    assert (spec.window, spec.windowed_layers, spec.head_dim) == (24, {0, 1, 3, 4}, 256)
+    assert (spec.windows, spec.head_dim) == ((24, 24, None) * 2, 256)
     np.testing.assert_array_equal(
         Checkpoint(tmp_path, spec).read("layers.5.mlp_norm"),
         tensors["language_model.model.layers.5.pre_feedforward_layernorm.weight"],

@@ -4,8 +4,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxserve.errors import StartupError
-from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.families import LLAMA, read_spec
+from jaxserve.models.registry import read_spec
+from jaxserve.weights.checkpoint import Checkpoint
 from tests.tiny_model import CONFIG, tiny_tensors, write_tiny_model
 
 SPEC = read_spec(CONFIG)
@@ -25,7 +25,8 @@ def save(folder, changes, file="model.safetensors"):
 def assert_reads_the_tiny_model(folder):
     checkpoint = Checkpoint(folder, SPEC)
     for parameter in SPEC.parameter_shapes():
-        assert np.array_equal(checkpoint.read(parameter), TENSORS[LLAMA.tensor_name(parameter)])
+        tensor = SPEC.tensor_name(SPEC.parameters[parameter].tensor)
+        assert np.array_equal(checkpoint.read(parameter), TENSORS[tensor])
 
 
 @pytest.mark.parametrize("shards", [1, 3])

@@ -1,28 +1,22 @@
 """The decoder with no engine around it: one whole sequence, and dense attention."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.families import read_spec
-from jaxserve.models.loading import load_decoder
+from jaxserve.layers.attention import DenseAttend
+from jaxserve.layers.context import ForwardContext
+from jaxserve.models.registry import read_spec
 from jaxserve.ops.xla import XlaDense
 from jaxserve.runner.mesh import choose_mesh
+from jaxserve.weights.checkpoint import Checkpoint
+from jaxserve.weights.loading import load_decoder
 from tests.reference import TINY_CASES
 from tests.tiny_model import CONFIG, write_tiny_model
 
 SPEC = read_spec(CONFIG)
 CASE = TINY_CASES["length_90"]
-
-
-class DenseAttention(NamedTuple):
-    def __call__(self, kv, queries, keys, values, rotary, scale, window):
-        queries, keys = rotary(queries), rotary(keys)
-        return jax.nn.dot_product_attention(queries, keys, values, is_causal=True), kv
 
 
 def load(checkpoint, seed=0):
@@ -34,8 +28,10 @@ def load(checkpoint, seed=0):
 def logprobs(decoder):
     token_ids = jnp.array(CASE.prompt_token_ids)
     live, no_kv = jnp.int32(len(token_ids)), [None] * SPEC.num_layers
-    hidden, *_ = decoder(token_ids, jnp.arange(len(token_ids)), live, no_kv, DenseAttention())
-    return jax.nn.log_softmax(decoder.head(hidden, live))
+    positions = jnp.arange(len(token_ids))
+    context = ForwardContext(DenseAttend(positions[None]), positions, live)
+    hidden = decoder(token_ids, no_kv, context).hidden
+    return jax.nn.log_softmax(decoder.ends.head(hidden, live))
 
 
 def test_it_computes_what_transformers_does(tmp_path):

@@ -4,8 +4,8 @@ import math
 import pytest
 
 from jaxserve.errors import StartupError
-from jaxserve.models.families import read_spec
-from jaxserve.models.rope import Llama3Scaling, Rope
+from jaxserve.layers.rope import Llama3Scaling, Rope
+from jaxserve.models.registry import read_spec
 from tests.reference import CONFIGS_FROM_TRANSFORMERS_5
 from tests.tiny_families import FAMILIES, GEMMA3, QWEN3_MOE, YARN
 from tests.tiny_model import CONFIG

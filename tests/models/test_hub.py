@@ -15,8 +15,8 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import describe_model, load_tokenizer, pinned
 from jaxserve.errors import StartupError
 from jaxserve.models.files import TEMPLATES_FOLDER
-from jaxserve.models.saving import convert
 from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.weights.saving import convert
 from tests.tiny_model import tiny_tensors, write_tiny_model
 
 NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.families import read_spec
-from jaxserve.models.layout import whole
-from jaxserve.models.parameters import check_params
+from jaxserve.models.registry import read_spec
+from jaxserve.weights.checkpoint import Checkpoint
+from jaxserve.weights.layout import whole
+from jaxserve.weights.params import check_params
 from tests.tiny_families import GEMMA3, QWEN3_MOE
 from tests.tiny_model import CONFIG, tiny_tensors, write_tiny_model
 

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from jaxserve.errors import InputFileError
-from jaxserve.models.new_folder import new_folder
+from jaxserve.weights.new_folder import new_folder
 from tests.cli.conftest import jaxserve  # noqa: F401
 
 FILES = ["config.json", "orbax/array"]

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from jaxserve.errors import StartupError
-from jaxserve.models.families import read_spec
 from jaxserve.models.overrides import apply_overrides
+from jaxserve.models.registry import read_spec
 from tests.reference import CONFIGS_FROM_TRANSFORMERS_5
 from tests.tiny_families import FAMILIES, GEMMA3
 from tests.tiny_model import CONFIG

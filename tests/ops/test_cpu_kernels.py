@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxserve.layers.mlp import SoftmaxRouter
 from jaxserve.ops.checks.attention_case import AttentionCase
 from jaxserve.ops.cpu import CpuAttention, CpuChoice, CpuDense
-from jaxserve.ops.interface import LowRank, PageShape, RaggedBatch, Truncation
+from jaxserve.ops.formats import FLOATS, INT8
+from jaxserve.ops.interface import LowRank, PageShape, RaggedBatch, Routing, Truncation
 from jaxserve.ops.noise import gumbel
 from jaxserve.ops.quantize import FP8, to_fp8, to_int8
 from jaxserve.ops.xla import XlaDense
@@ -53,16 +55,20 @@ def stacked_factors(ops, inputs, outputs, rank, gated=False):
 
 
 def expert_layer(ops, gate, up, down, top_k, int8=False):
-    gate_up = jax.jit(jax.vmap(partial(ops.pack, gated=True, int8=int8)))(gate, up)
-    down = jax.jit(jax.vmap(partial(ops.pack, int8=int8)))(down)
-    add = partial(ops.add_experts, top_k=top_k, renormalize=True)
-    return jax.jit(lambda x, router, live: add(x, x, router, gate_up, down, live))
+    gate_up = jax.jit(jax.vmap(partial(ops.pack, gated=True, format=INT8 if int8 else FLOATS)))(
+        gate, up
+    )
+    down = jax.jit(jax.vmap(partial(ops.pack, format=INT8 if int8 else FLOATS)))(down)
+    route = SoftmaxRouter(top_k, renormalize=True)
+    return jax.jit(
+        lambda x, logits, live: ops.add_experts(x, x, route(logits), gate_up, down, live)
+    )
 
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_dense_row_is_the_same_in_any_batch_and_beside_any_adapter(kernels, int8):
     ops, x, scale = CpuDense(kernels), normal(400, 250).astype(np.float32), normal(250)
-    pack = jax.jit(partial(ops.pack, int8=int8), static_argnames="gated")
+    pack = jax.jit(partial(ops.pack, format=INT8 if int8 else FLOATS), static_argnames="gated")
     gate_up = pack(normal(210, 250), normal(210, 250, seed=1), gated=True)
     down, slots = pack(normal(250, 210)), np.random.default_rng(0).integers(-1, 3, 400, np.int32)
     factors = stacked_factors(ops, 250, [210, 210], 8, True), stacked_factors(ops, 210, [250], 8)
@@ -267,11 +273,13 @@ def test_mismatched_dense_operands():
 
 
 @pytest.mark.parametrize(
-    ("experts", "width", "top_k", "message"),
-    [(2, 4, 3, "top_k must be"), (3, 4, 1, "axis of 3 experts"), (2, 6, 1, "what gate_up gives")],
+    ("chosen", "width", "message"),
+    [(2, 4, "does not exist"), (-1, 4, "does not exist"), (1, 6, "what gate_up gives")],
 )
-def test_mismatched_experts(experts, width, top_k, message):
-    gate, down = normal(2, 4, 8), normal(2, 8, width)
-    layer = expert_layer(CpuDense(cpu_kernels()), gate, gate, down, top_k)
-    with pytest.raises(ValueError, match=message):
-        layer(normal(1, 8), normal(1, experts), 1)
+def test_mismatched_experts(chosen, width, message):
+    ops, x, gate = CpuDense(cpu_kernels()), normal(1, 8), normal(2, 4, 8)
+    gate_up = jax.vmap(partial(ops.pack, gated=True))(gate, gate)
+    down = jax.vmap(ops.pack)(normal(2, 8, width))
+    routing = Routing(np.int32([[chosen]]), np.float32([[1]]))
+    with pytest.raises(Exception, match=message):
+        jax.block_until_ready(jax.jit(ops.add_experts)(x, x, routing, gate_up, down, 1))

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxserve.layers.mlp import SoftmaxRouter
 from jaxserve.ops.checks.dense_case import dense_error
+from jaxserve.ops.formats import FLOATS, INT8
 from jaxserve.ops.interface import LowRank
 from jaxserve.ops.xla import XlaDense
 from tests.ops.backends import DENSE_BACKENDS, HOST_BACKENDS, dense_backend
@@ -112,7 +114,7 @@ def exact_in_int8(matrix):
 
 def test_int8_rounds_to_the_nearest_step_and_keeps_zeros(ops, normal):
     matrix = normal(70, 99, scale=np.linspace(0, 3, 70)[:, None])
-    rows = np.asarray(ops.embed(np.arange(70, dtype=np.int32), ops.pack(matrix, int8=True)))
+    rows = np.asarray(ops.embed(np.arange(70, dtype=np.int32), ops.pack(matrix, format=INT8)))
     steps = np.abs(matrix.astype(float)).max(axis=1, keepdims=True) / 127
     assert (np.abs(rows - matrix.astype(float)) <= 0.501 * steps).all()
 
@@ -136,8 +138,8 @@ def test_int8_weights(ops, normal, rows, inputs, outputs):
 
     @jax.jit
     def run(x, a, b, live):
-        alone, fused = ops.pack(a, int8=True), ops.pack(a, b, int8=True)
-        gated = ops.gated_linear(x, ops.pack(a, b, gated=True, int8=True), live)
+        alone, fused = ops.pack(a, format=INT8), ops.pack(a, b, format=INT8)
+        gated = ops.gated_linear(x, ops.pack(a, b, gated=True, format=INT8), live)
         results = ops.linear(x, fused, live)[1], ops.logits(x, alone, live), ops.embed(ids, alone)
         return alone, gated, *results, ops.unpack(fused)[1]
 
@@ -169,7 +171,7 @@ def test_each_token_takes_its_own_low_rank_change(ops, normal, rows, inputs, out
     @jax.jit
     def run(x, base, factors, live):
         def operands(count, gated=False):
-            weight = ops.pack(*base[:count], gated=gated, int8=int8)
+            weight = ops.pack(*base[:count], gated=gated, format=INT8 if int8 else FLOATS)
             return x, weight, live, LowRank(factors[count, gated], slots)
 
         added = ops.add_linear(jnp.ones((len(x), outputs)), *operands(1))
@@ -200,11 +202,15 @@ def test_experts(ops, normal, rows, experts, top_k, renormalize, int8):
 
     @jax.jit
     def run(x, router, gate, up, down, live):
-        gate_up = jax.vmap(lambda *pair: ops.pack(*pair, gated=True, int8=int8))(gate, up)
-        down, ones = jax.vmap(lambda one: ops.pack(one, int8=int8))(down), jnp.ones(x.shape)
-        return ops.add_experts(
-            ones, x, router, gate_up, down, live, top_k=top_k, renormalize=renormalize
+        gate_up = jax.vmap(
+            lambda *pair: ops.pack(*pair, gated=True, format=INT8 if int8 else FLOATS)
+        )(gate, up)
+        down, ones = (
+            jax.vmap(lambda one: ops.pack(one, format=INT8 if int8 else FLOATS))(down),
+            jnp.ones(x.shape),
         )
+        routing = SoftmaxRouter(top_k, renormalize)(router)
+        return ops.add_experts(ones, x, routing, gate_up, down, live)
 
     result = run(padded(x), padded(router), gate, up, down, np.int32(rows))
     weights = np.exp(router) / np.exp(router).sum(axis=1, keepdims=True)

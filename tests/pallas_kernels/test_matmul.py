@@ -7,6 +7,7 @@ import pytest
 from jax import ShapeDtypeStruct as Shape
 
 from benchmarks.gpu.deviceless import A100, H100, compile_for
+from jaxserve.ops.formats import INT8
 from jaxserve.ops.pallas import PallasDense
 from pallas_kernels import triton_expert_matmul, triton_matmul
 from tests.deviceless import require_cuda_compiler
@@ -42,7 +43,7 @@ def test_tall_tiles_cross_bands_and_those_not_in_use_are_skipped():
 )
 def test_an_int8_product_has_no_room_for_a_dequantised_matrix(target, rows, outputs, inputs):
     require_cuda_compiler()
-    weight = jax.eval_shape(lambda: OPS.pack(jnp.zeros((outputs, inputs), "bfloat16"), int8=True))
+    weight = jax.eval_shape(lambda: OPS.pack(jnp.zeros((outputs, inputs), "bfloat16"), format=INT8))
     operands = Shape((rows, inputs), "bfloat16"), weight, np.int32(rows)
     compiled = compile_for(target, OPS.linear, operands)
     assert "triton_matmul" in compiled.as_text()

@@ -13,7 +13,7 @@ import pytest
 from benchmarks.gpu.absent_engine import compile_step
 from benchmarks.gpu.model import LLAMA_8B
 from jaxserve.config import EngineConfig
-from jaxserve.models.families import read_spec
+from jaxserve.models.registry import read_spec
 from jaxserve.runner.sizing import _GPU_RESERVE, Sizing
 from jaxserve.tuning.cards import device_memory
 from tests.cli.conftest import jaxserve  # noqa: F401

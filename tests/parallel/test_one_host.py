@@ -7,9 +7,10 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 
 from jaxserve import LLM, LoRARequest, SamplingParams
-from jaxserve.models import loading
-from jaxserve.models.parameters import as_tensors
-from jaxserve.models.sharding import AXIS, on_each_device
+from jaxserve.layers.residual import AXIS
+from jaxserve.weights import loading
+from jaxserve.weights.params import as_tensors
+from jaxserve.weights.sharding import on_each_device
 from tests import test_feature_pairs as pairs
 from tests.engine.helpers import counting_compiles, generate, greedy, prompt
 from tests.needs import slow

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxserve import LLM
-from jaxserve.models import saving
-from jaxserve.models.parameters import flatten
+from jaxserve.weights import saving
+from jaxserve.weights.params import flatten
 from tests.cli.conftest import jaxserve  # noqa: F401
 from tests.research.conftest import SIZES, changed, result, run
 from tests.speculation.checkpoints import write_target
@@ -22,10 +22,11 @@ def test_the_first_format_still_opens_whole():
     """Never write this fixture again: it stands for what users have stored."""
     expected = tiny_tensors(json.loads((VERSION_1 / "config.json").read_text()))
     with LLM(VERSION_1, dtype="float32") as llm:
-        flat, name_of = flatten(llm.params), llm._core.engine.runner.model.spec.family.tensor_name
+        flat, spec = flatten(llm.params), llm._core.engine.runner.model.spec
         assert llm.get_tokenizer().chat_template and llm.get_tokenizer().encode("a") == [1, 67]
         assert llm.get_default_sampling_params().top_k == 7
-    np.testing.assert_equal({name_of(name): np.asarray(a) for name, a in flat.items()}, expected)
+    tensors = {name: spec.tensor_name(own.tensor) for name, own in spec.parameters.items()}
+    np.testing.assert_equal({tensors[name]: np.asarray(a) for name, a in flat.items()}, expected)
 
 
 def test_a_saved_engine_loads_as_it_was_with_its_mtp_head(tmp_path):

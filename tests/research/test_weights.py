@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from jaxserve import LLM, EngineStoppedError, LoRARequest
-from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.families import read_spec
-from jaxserve.models.parameters import flatten
+from jaxserve.models.registry import read_spec
+from jaxserve.weights.checkpoint import Checkpoint
+from jaxserve.weights.params import flatten
 from tests.engine.helpers import counting_compiles, generate, greedy, on_engine, prompt
 from tests.research.conftest import SIZES, changed, result, run
 from tests.server.servers import wait_until

@@ -15,7 +15,8 @@ from benchmarks.gpu.feature_timing import FAMILIES
 from benchmarks.gpu.model import LLAMA_8B
 from benchmarks.gpu.traffic import xla_bytes
 from jaxserve.config import EngineConfig, Limits
-from jaxserve.models import families
+from jaxserve.models.registry import read_spec
+from jaxserve.ops.formats import FLOATS, INT8
 from jaxserve.ops.quantize import FP8
 from jaxserve.ops.xla import XlaChoice
 from jaxserve.runner.footprint import activation_bytes, adapter_bytes
@@ -37,8 +38,8 @@ POOL_VALUES = LIMITS.num_blocks * LIMITS.block_size * 8 * 128  # One layer's key
 
 def h100_runner(layers, config=LLAMA_8B, kv_dtype=None, int8=False, cards=1, **limits):
     require_cuda_compiler()
-    spec = families.read_spec(config | {"num_hidden_layers": layers})
-    spec = dataclasses.replace(spec, int8_weights=int8, num_shards=cards)
+    spec = read_spec(config | {"num_hidden_layers": layers})
+    spec = dataclasses.replace(spec, weight_format=INT8 if int8 else FLOATS, num_shards=cards)
     return absent_runner(spec, dataclasses.replace(LIMITS, **limits), kv_dtype)
 
 

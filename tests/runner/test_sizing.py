@@ -5,7 +5,7 @@ import pytest
 from benchmarks.gpu import model
 from jaxserve import LLM
 from jaxserve.config import EngineConfig
-from jaxserve.models.families import read_spec
+from jaxserve.models.registry import read_spec
 from jaxserve.runner.footprint import activation_bytes, sampling_bytes
 from jaxserve.runner.memory import DeviceMemory
 from jaxserve.runner.sizing import Sizing

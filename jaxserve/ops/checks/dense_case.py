@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.ops.interface import DenseOps
+from jaxserve.ops.formats import INT8
+from jaxserve.ops.interface import DenseOps, Routing
 from jaxserve.ops.xla import XlaDense
 
 # The sizes fill no whole number of a kernel's blocks.
@@ -39,11 +40,12 @@ def dense_error(ops: DenseOps) -> float:
 def _run(ops: DenseOps, x: Array, router: Array, gate: Array, up: Array, down: Array) -> Array:
     """The experts have one matrix of each type."""
     live = jnp.int32(_TOKENS)
-    (product,) = ops.linear(x, ops.pack(up[0], int8=True), live)
+    (product,) = ops.linear(x, ops.pack(up[0], format=INT8), live)
     weights = (
         jax.vmap(partial(ops.pack, gated=True))(gate, up),
-        jax.vmap(partial(ops.pack, int8=True))(down),
+        jax.vmap(partial(ops.pack, format=INT8))(down),
     )
     zeros = jnp.zeros(x.shape, jnp.float32)
-    mixed = ops.add_experts(zeros, x, router, *weights, live, top_k=2, renormalize=True)
+    logits, experts = jax.lax.top_k(router, 2)
+    mixed = ops.add_experts(zeros, x, Routing(experts, jax.nn.softmax(logits)), *weights, live)
     return jnp.concatenate([product.astype(jnp.float32), mixed], axis=1)

@@ -10,8 +10,8 @@ from jax import Array, ShapeDtypeStruct
 from jaxserve.ops.cpu import layout
 from jaxserve.ops.cpu.library import Kernels, check_shape
 from jaxserve.ops.cpu.low_rank import CpuFactors, low_rank_operands, pack_factors
-from jaxserve.ops.interface import Activation, LowRank, PackedWeight
-from jaxserve.ops.quantize import to_int8
+from jaxserve.ops.formats import FLOATS, INT8, WeightFormat
+from jaxserve.ops.interface import Activation, LowRank, PackedWeight, Routing
 
 _ACTIVATIONS = {"silu": 0, "gelu": 1}  # As in kernels/block.h.
 
@@ -23,24 +23,32 @@ class CpuDense:
     float32_products = True
 
     def pack(
-        self, *matrices: Array, gated: bool = False, int8: bool = False, across: str | None = None
+        self,
+        *matrices: Array,
+        gated: bool = False,
+        format: WeightFormat = FLOATS,
+        across: str | None = None,
     ) -> PackedWeight:
+        if format not in (FLOATS, INT8):
+            raise ValueError(f"the CPU kernels have no layout for {format}")
         inputs = matrices[0].shape[1]
         for matrix in matrices:
             if matrix.dtype != jnp.bfloat16:
                 raise ValueError(f"the CPU kernels need bfloat16 weights, not {matrix.dtype}")
             check_shape("a fused matrix", matrix, len(matrices[0] if gated else matrix), inputs)
         fused = layout.fuse_outputs([layout.bits(matrix) for matrix in matrices], gated)
-        fused, scales = to_int8(fused.view(jnp.bfloat16), across) if int8 else (fused, None)
+        scales = None
+        if format.is_quantised:
+            fused, scales = format.encode(fused.view(jnp.bfloat16), across)
         data, outputs = layout.pair_inputs(fused), tuple(map(len, matrices))
-        return PackedWeight(data, outputs, inputs, gated, matrices[0].dtype, scales)
+        return PackedWeight(data, outputs, inputs, gated, matrices[0].dtype, format, scales)
 
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]:
         fused = layout.unpair_inputs(weight.data, weight.inputs)
         if weight.scales is None:
             fused = fused.view(jnp.bfloat16)
         else:
-            fused = (fused.astype(jnp.float32) * weight.scales[..., None]).astype(jnp.bfloat16)
+            fused = weight.format.decode(fused, weight.scales).astype(jnp.bfloat16)
         return tuple(layout.split_outputs(fused, weight.outputs, weight.gated))
 
     def pack_factors(self, pairs: Sequence[tuple[Array, Array]], gated: bool = False) -> CpuFactors:
@@ -112,35 +120,32 @@ class CpuDense:
         self,
         residual: Array,
         x: Array,
-        router_logits: Array,
+        routing: Routing,
         gate_up: PackedWeight,
         down: PackedWeight,
         live: Array,
-        *,
-        top_k: int,
-        renormalize: bool,
+        activation: Activation = "silu",
     ) -> Array:
-        experts = router_logits.shape[1]
-        if not 1 <= top_k <= experts:
-            raise ValueError(f"top_k must be from 1 to {experts}, not {top_k}")
-        if any(weight.data.shape[:-4] != (experts,) for weight in (gate_up, down)):
-            raise ValueError(f"the weights must be stacked along a first axis of {experts} experts")
+        if gate_up.data.ndim != 5 or gate_up.data.shape[:-4] != down.data.shape[:-4]:
+            raise ValueError("the weights must be stacked along one first axis of experts")
         if down.gated or gate_up.outputs != (down.inputs, down.inputs):
             raise ValueError("down must be ungated, and take what gate_up gives")
-        check_shape("router_logits", router_logits, len(x), experts)
+        check_shape("experts", routing.experts, len(x), routing.weights.shape[-1])
+        check_shape("weights", routing.weights, *routing.experts.shape)
         check_shape("residual", residual, len(x), *down.outputs)
         return self.kernels.call(
             "add_experts",
             ShapeDtypeStruct(residual.shape, jnp.float32),
             residual.astype(jnp.float32),
             _left_side(x, gate_up, gated=True),
-            router_logits.astype(jnp.float32),
+            routing.experts.astype(jnp.int32),
+            routing.weights.astype(jnp.float32),
             live,
             *_arrays(gate_up),
             *_arrays(down),
             in_place=True,
-            top_k=np.int64(top_k),
-            renormalize=renormalize,
+            num_experts=np.int64(len(down.data)),
+            activation=np.int64(_ACTIVATIONS[activation]),
         )
 
     def logits(self, x: Array, weight: PackedWeight, live: Array) -> Array:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
-from jaxserve.ops.interface import Activation, LowRank, PackedWeight
-from jaxserve.ops.quantize import to_int8
-from jaxserve.ops.xla.experts import Routes, route
+from jaxserve.ops.formats import FLOATS, WeightFormat
+from jaxserve.ops.formats.base import product
+from jaxserve.ops.interface import Activation, LowRank, PackedWeight, Routing
+from jaxserve.ops.xla.experts import Routes, sort_into_tiles
 
 _ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
 
@@ -29,11 +29,15 @@ class XlaDense:
     name: str = "xla"
 
     def pack(
-        self, *matrices: Array, gated: bool = False, int8: bool = False, across: str | None = None
+        self,
+        *matrices: Array,
+        gated: bool = False,
+        format: WeightFormat = FLOATS,
+        across: str | None = None,
     ) -> PackedWeight:
         outputs, fused = tuple(len(matrix) for matrix in matrices), jnp.concatenate(matrices)
-        data, scales = to_int8(fused, across) if int8 else (fused, None)
-        return PackedWeight(data, outputs, fused.shape[1], gated, fused.dtype, scales)
+        data, scales = format.encode(fused, across)
+        return PackedWeight(data, outputs, fused.shape[1], gated, fused.dtype, format, scales)
 
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]:
         return _split(_rows(weight, slice(None)).astype(weight.dtype), weight, axis=0)
@@ -97,19 +101,18 @@ class XlaDense:
         self,
         residual: Array,
         x: Array,
-        router_logits: Array,
+        routing: Routing,
         gate_up: PackedWeight,
         down: PackedWeight,
         live: Array,
-        *,
-        top_k: int,
-        renormalize: bool,
+        activation: Activation = "silu",
     ) -> Array:
-        height = self.tile_height(len(x) * top_k // router_logits.shape[1])
-        routes = route(router_logits, live, top_k, renormalize, height)
+        num_experts = len(down.data)
+        height = self.tile_height(routing.experts.size // num_experts)
+        routes = sort_into_tiles(routing, num_experts, live, height)
         fused = self.tiled_matmul(x.astype(gate_up.dtype)[routes.tokens], gate_up, routes)
         gate, up = _split(fused, gate_up, axis=2)
-        gated = _gate(gate, up, "silu").astype(down.dtype)
+        gated = _gate(gate, up, activation).astype(down.dtype)
         return residual + routes.combine(self.tiled_matmul(gated, down, routes))
 
     def logits(self, x: Array, weight: PackedWeight, live: Array) -> Array:
@@ -118,10 +121,7 @@ class XlaDense:
     def matmul(self, x: Array, weight: PackedWeight, float32_result: bool) -> Array:
         """Every product of a packed weight ends here or in `tiled_matmul`."""
         dtype = jnp.float32 if float32_result else weight.dtype
-        if weight.scales is None:
-            return _product("ti,oi->to", x, weight.data, dtype)
-        unscaled = _product("ti,oi->to", x, weight.data.astype(weight.dtype), jnp.float32)
-        return (unscaled * weight.scales[None]).astype(dtype)
+        return weight.format.multiply(x, weight.data, weight.scales, weight.dtype, dtype)
 
     def tile_height(self, tokens_per_expert: int) -> int:
         """An expert's last tile is half empty on average, so a tile is well under its share."""
@@ -147,17 +147,10 @@ class XlaDense:
 def _low_rank_changes(x: Array, low_rank: LowRank) -> list[Array]:
     """All slots in one product. That is cheap while slots times rank is well below the width."""
     (shrink, expand), slots = low_rank
-    narrow = _product("ti,sri->tsr", x, shrink, jnp.float32)
+    narrow = product("ti,sri->tsr", x, shrink, jnp.float32)
     is_own = slots[:, None] == jnp.arange(len(shrink))[None]
     parts = jnp.split(jnp.where(is_own[..., None], narrow, 0), len(expand), axis=2)
-    return [_product("tsr,sro->to", *pair, jnp.float32) for pair in zip(parts, expand, strict=True)]
-
-
-def _product(spec: str, x: Array, matrix: Array, dtype: DTypeLike) -> Array:
-    # A GPU's default for float32 is TF32, which keeps 10 bits.
-    precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
-    x = x.astype(matrix.dtype)
-    return jnp.einsum(spec, x, matrix, precision=precision, preferred_element_type=dtype)
+    return [product("tsr,sro->to", *pair, jnp.float32) for pair in zip(parts, expand, strict=True)]
 
 
 def _gate(gate: Array, up: Array, activation: Activation) -> Array:
@@ -165,8 +158,8 @@ def _gate(gate: Array, up: Array, activation: Activation) -> Array:
 
 
 def _rows(weight: PackedWeight, which: Array | slice) -> Array:
-    rows = weight.data[which]
-    return rows if weight.scales is None else rows.astype(jnp.float32) * weight.scales[which, None]
+    scales = None if weight.scales is None else weight.scales[which]
+    return weight.format.decode(weight.data[which], scales)
 
 
 def _split(fused: Array, weight: PackedWeight, axis: int) -> tuple[Array, ...]:

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
+
+from jaxserve.ops.interface import Routing
 
 
 class Routes(NamedTuple):
@@ -22,11 +23,9 @@ class Routes(NamedTuple):
         return (own * self.weights[..., None]).sum(axis=1)
 
 
-def route(router_logits: Array, live: Array, top_k: int, renormalize: bool, height: int) -> Routes:
-    num_tokens, num_experts = router_logits.shape
-    weights, chosen = jax.lax.top_k(jax.nn.softmax(router_logits), top_k)
-    if renormalize:
-        weights /= weights.sum(axis=1, keepdims=True)
+def sort_into_tiles(routing: Routing, num_experts: int, live: Array, height: int) -> Routes:
+    chosen, weights = routing
+    num_tokens, top_k = chosen.shape
     is_live = (jnp.arange(num_tokens) < live)[:, None]
     is_chosen = (chosen[..., None] == jnp.arange(num_experts)[None, None]).any(axis=1) & is_live
     ranks = jnp.cumsum(is_chosen, axis=0, dtype=jnp.int32)

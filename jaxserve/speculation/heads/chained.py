@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.models.layer import Step
+from jaxserve.layers.context import ForwardContext
 from jaxserve.ops.interface import LayerKV
 from jaxserve.runner.executor import Command, Program
 from jaxserve.runner.rows import FIRST_DRAFT, Rows
@@ -53,8 +53,8 @@ class ChainedDrafter(HeadDrafter):
         embedded = module.vocabulary.embed(
             rows.tokens[own.rows, FIRST_DRAFT - 1 + own.depth], target
         )
-        step = Step.at(model.spec, positions, own.live, attend)
-        normed, state, kv = module(embedded, states[own.rows], kv, step)
+        context = ForwardContext(attend, positions, own.live)
+        normed, state, kv = module(embedded, states[own.rows], kv, context)
         logits = module.vocabulary.logits(normed, target, columns, own.live)
         states = states.at[own.rows].set(state.astype(jnp.float32), mode="drop")
         return (

@@ -10,11 +10,12 @@ from flax import nnx
 from jax import Array
 
 from jaxserve.errors import StartupError
-from jaxserve.models import families
-from jaxserve.models.layer import Layer, Norm, ParameterSource, Projection, Step
-from jaxserve.models.residual import Residual
-from jaxserve.models.spec import ModelSpec, Shapes
-from jaxserve.ops.interface import DenseOps, LayerKV, RaggedBatch
+from jaxserve.layers.context import ForwardContext
+from jaxserve.layers.decoder import run_block
+from jaxserve.layers.residual import Residual
+from jaxserve.models.llama import Llama
+from jaxserve.models.spec import Shapes
+from jaxserve.ops.interface import LayerKV, RaggedBatch
 from jaxserve.runner.batch import BatchLayout
 from jaxserve.runner.executor import Command, Program
 from jaxserve.runner.forward import PagedAttend, locate_tokens
@@ -36,43 +37,42 @@ _NOT_IMPLEMENTED = (
 )
 
 
-class DFlashHead(nnx.Module):
+class DFlashHead(head.Head):
+    scopes = (("blocks", "layers.{}."),)
+
     def __init__(
         self,
-        spec: ModelSpec,
-        shapes: Shapes,
+        spec: Llama,
+        vocabulary: Shapes,
+        aux_width: int,
         mask_token_id: int,
         has_causal_windows: bool,
-        ops: DenseOps,
-        read: ParameterSource,
     ) -> None:
-        self.ops, self.mask_token_id = ops, mask_token_id
-        self.has_causal_windows = has_causal_windows
-        self.vocabulary = head.Vocabulary(ops, shapes, read)
-        self.mix = Projection(ops, read("fc.weight"))
-        self.state_norm = Norm(spec, ops, read("hidden_norm.weight"))
-        self.layers = nnx.List(
-            Layer(spec, ops, head.layer_source(read, f"layers.{n}."), n)
-            for n in range(spec.num_layers)
-        )
-        self.final_norm = Norm(spec, ops, read("norm.weight"))
+        self.mask_token_id, self.has_causal_windows = mask_token_id, has_causal_windows
+        self.vocabulary = head.Vocabulary(vocabulary)
+        self.mix = head.matrix("fc.weight", (spec.hidden_size, aux_width))
+        self.state_norm = spec.norm("state_norm", "hidden_norm")
+        self.blocks = nnx.List(map(spec.block, range(spec.num_layers)))
+        self.final_norm = spec.norm("final_norm", "norm")
 
     def start(self, aux_states: Array, live: Array) -> Array:
-        return self.state_norm(self.ops.logits(aux_states, self.mix.weight, live), live)
+        return self.state_norm(self.mix.in_float32(aux_states, live), live)
 
-    def context(self, embedded: Array, state: Array, step: Step) -> list[tuple[Array, Array]]:
-        """Context never runs through the layers: each projects the same state."""
-        return [layer.keys_and_values(state, step) for layer in self.layers]
+    def keys_and_values(
+        self, embedded: Array, state: Array, context: ForwardContext
+    ) -> list[tuple[Array, Array]]:
+        """The target's positions never run through the blocks: each projects the same state."""
+        return [block.attention.keys_and_values(state, context) for block in self.blocks]
 
     def __call__(
-        self, embedded: Array, state: Array, kv: list[LayerKV], step: Step
+        self, embedded: Array, state: Array, kv: list[LayerKV], context: ForwardContext
     ) -> tuple[Array, Array, list[LayerKV]]:
         x, kv = Residual(embedded), list(kv)
-        for index, layer in enumerate(self.layers):
-            is_causal = self.has_causal_windows and layer.window is not None
-            attend = replace(cast(PagedAttend, step.attend), causal=is_causal)
-            x, kv[index] = layer(x, kv[index], step._replace(attend=attend))
-        return self.final_norm(x.total(), step.live), state, kv
+        for index, block in enumerate(self.blocks):
+            is_causal = self.has_causal_windows and block.attention.cache.window is not None
+            attend = replace(cast(PagedAttend, context.attend), causal=is_causal)
+            x, kv[index] = run_block(block, x, kv[index], context._replace(attend=attend))
+        return self.final_norm(x.total(), context.live), state, kv
 
 
 class DFlashDrafter(HeadDrafter):
@@ -122,7 +122,7 @@ class DFlashDrafter(HeadDrafter):
         token_ids = jnp.where(is_mask, module.mask_token_id, rows.tokens[row, FIRST_DRAFT - 1])
         embedded = module.vocabulary.embed(token_ids, target)
         attend = PagedAttend(model.backend.attention, ragged, slots, causal=False)
-        normed, _, kv = module(embedded, embedded, kv, Step.at(model.spec, positions, live, attend))
+        normed, _, kv = module(embedded, embedded, kv, ForwardContext(attend, positions, live))
         logits = module.vocabulary.logits(normed, target, columns, live)
         row, depth = jnp.where(is_mask, row, NO_ROW), jnp.maximum(batch.depths - 1, 0)
         return kv, draw_drafts(model, logits, row, depth, live, settings, rows), None
@@ -139,7 +139,7 @@ def open_dflash(target: Target) -> DrafterFactory:
     block_size = options.get("block_size")
     if isinstance(block_size, int) and target.speculation.num_speculative_tokens >= block_size:
         raise StartupError(f"the DFlash drafter's block_size allows {block_size - 1} drafts")
-    spec = head.read_head_spec(config | {"model_type": "qwen3"}, families.QWEN3, target.spec)
+    spec = head.read_head_spec(config | {"model_type": "qwen3"}, target.spec)
     # Its own format counts the layers whose outputs it reads, and the speculators format inputs.
     outputs = options.get("target_layer_ids")
     if isinstance(outputs, list) and all(map(is_integer, outputs)):
@@ -151,15 +151,13 @@ def open_dflash(target: Target) -> DrafterFactory:
     if not (isinstance(mask, int) and 0 <= mask < spec.vocab_size):
         raise StartupError("the DFlash drafter needs a mask_token_id within the vocabulary")
 
-    shapes, columns = head.vocabulary_of(config, spec, target.spec, files)
-    shapes["fc.weight"] = spec.hidden_size, len(aux_layers) * target.spec.hidden_size
-    shapes["hidden_norm.weight"] = shapes["norm.weight"] = (spec.hidden_size,)
-    for index in range(spec.num_layers):
-        shapes |= head.layer_shapes(spec, f"layers.{index}.")
+    vocabulary, columns = head.vocabulary_of(config, spec, target.spec, files)
+    aux_width = len(aux_layers) * target.spec.hidden_size
+    is_causal = not options.get("sliding_window_non_causal")
+    outline = head.HeadOutline(partial(DFlashHead, spec, vocabulary, aux_width, mask, is_causal))
     if files:
-        files.check(shapes, ignored=("d2t", "t2d"))
-    create = partial(DFlashHead, spec, shapes, mask, not options.get("sliding_window_non_causal"))
+        files.check(outline.shapes, ignored=("d2t", "t2d"))
     layout = head.HeadLayout(
-        spec=spec, aux_layers=aux_layers, shapes=shapes, create=create, files=files, columns=columns
+        spec=spec, aux_layers=aux_layers, outline=outline, files=files, columns=columns
     )
     return DFlashDrafter.factory(target, layout)

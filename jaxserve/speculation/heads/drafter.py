@@ -16,8 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.models.layer import Step
-from jaxserve.models.loading import load_whole, place
+from jaxserve.layers.context import ForwardContext
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.interface import LayerKV, RaggedBatch
 from jaxserve.runner import Runner
@@ -30,6 +29,7 @@ from jaxserve.runner.sizing import DrafterRequirements
 from jaxserve.scheduler import ScheduledChunk, StepPlan
 from jaxserve.speculation.drafter import Drafter, DrafterFactory, Target
 from jaxserve.speculation.heads.head import HeadLayout
+from jaxserve.weights.loading import load_whole, place
 
 
 class HeadDrafter(Drafter, ABC):
@@ -39,7 +39,7 @@ class HeadDrafter(Drafter, ABC):
     @classmethod
     def factory(cls, target: Target, layout: HeadLayout) -> DrafterFactory:
         requirements = DrafterRequirements(
-            num_parameters=sum(map(math.prod, layout.shapes.values())),
+            num_parameters=sum(map(math.prod, layout.outline.shapes.values())),
             spec=layout.spec,
             aux_layers=layout.aux_layers,
             kv_lookahead=cls.kv_lookahead,
@@ -47,21 +47,19 @@ class HeadDrafter(Drafter, ABC):
         backend = target.backend_for(layout.spec)
         build = partial(cls, layout, backend, target.config.seed or 0)
         return DrafterFactory(
-            build=build, requirements=requirements, facts=(cls, layout.create, backend)
+            build=build, requirements=requirements, facts=(cls, layout.outline, backend)
         )
 
     def __init__(self, layout: HeadLayout, backend: Backend, seed: int, runner: Runner) -> None:
-        executor, limits, target = runner.executor, runner.model.limits, runner.model.spec.share
+        executor, limits, outline = runner.executor, runner.model.limits, layout.outline
         create, read = (
-            partial(layout.create, backend.dense),
+            partial(outline.load, backend.dense),
             layout.files.read if layout.files else None,
         )
-        module = load_whole(
-            create, layout.spec, layout.shapes, read, backend.dtype, executor.mesh, seed
-        )
+        module = load_whole(create, outline.shapes, read, backend.dtype, executor.mesh, seed)
         leaves, structure = jax.tree.flatten(module)
         self._runner, self._model = runner, Model(layout.spec, backend, limits, structure)
-        self._share = layout.parameters_per_pass(target) / target.num_parameters
+        self._share = layout.share_of(runner.model.spec)
 
         columns = None if layout.columns is None else place(layout.columns, executor.sharding)
         executor.state["draft_weights"] = leaves, columns
@@ -148,8 +146,8 @@ class HeadDrafter(Drafter, ABC):
         state = module.start(activations.aux_states[:size], live)
 
         ops = model.backend.attention
-        step = Step.at(model.spec, positions, live, PagedAttend(ops, ragged, slots))
-        layers = zip(kv, module.context(embedded, state, step), strict=True)
+        context = ForwardContext(PagedAttend(ops, ragged, slots), positions, live)
+        layers = zip(kv, module.keys_and_values(embedded, state, context), strict=True)
         kv = [ops.write_kv(layer_kv, keys, values, slots) for layer_kv, (keys, values) in layers]
         return (
             kv,

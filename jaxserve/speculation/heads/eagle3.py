@@ -9,10 +9,10 @@ from flax import nnx
 from jax import Array
 
 from jaxserve.errors import StartupError
-from jaxserve.models import families
-from jaxserve.models.layer import Layer, Norm, ParameterSource, Projection, Step
+from jaxserve.layers.context import ForwardContext
+from jaxserve.models.llama import Llama, LlamaBlock
 from jaxserve.models.spec import ModelSpec, Shapes
-from jaxserve.ops.interface import DenseOps, LayerKV
+from jaxserve.ops.interface import LayerKV
 from jaxserve.speculation.drafter import DrafterFactory, Target
 from jaxserve.speculation.heads import head
 from jaxserve.speculation.heads.chained import ChainedDrafter
@@ -35,79 +35,58 @@ class Eagle3Options:
     norm_logits: bool = True
     """Whether the logits do. SpecForge calls this `norm_output`."""
 
-    def shapes(self, spec: ModelSpec, target_width: int) -> Shapes:
-        width, aux_states = spec.hidden_size, self.num_aux_layers * target_width
-        shapes = head.layer_shapes(spec, self.layer_prefix)
-        for projection in ("q_proj", "k_proj", "v_proj"):
-            name = f"{self.layer_prefix}self_attn.{projection}.weight"
-            shapes[name] = shapes[name][0], 2 * width
-        shapes[f"{self.layer_prefix}hidden_norm.weight"] = shapes["norm.weight"] = (width,)
-        shapes["fc.weight"] = width, aux_states
-        if self.norm_before_fc:
-            shapes["input_norm.weight"] = (aux_states,)
-        if self.fc_norm:
-            shapes |= {
-                f"fc_norm.{layer}.weight": (target_width,) for layer in range(self.num_aux_layers)
-            }
-        return shapes
-
 
 def default_aux_layers(target: ModelSpec) -> tuple[int, ...]:
     return 2, target.num_layers // 2, target.num_layers - 3
 
 
-class Eagle3Head(nnx.Module):
+class Eagle3Head(head.Head):
     def __init__(
-        self,
-        spec: ModelSpec,
-        options: Eagle3Options,
-        shapes: Shapes,
-        ops: DenseOps,
-        read: ParameterSource,
+        self, spec: Llama, options: Eagle3Options, vocabulary: Shapes, target_width: int
     ) -> None:
-        def norms(*names: str) -> nnx.List:
-            return nnx.List(Norm(spec, ops, read(name)) for name in names if name in shapes)
-
-        self.ops, self.options = ops, options
-        self.vocabulary = head.Vocabulary(ops, shapes, read)
-        self.joint_norms = norms("input_norm.weight")
-        self.aux_norms = norms(
-            *(f"fc_norm.{layer}.weight" for layer in range(options.num_aux_layers))
+        width, count = spec.hidden_size, options.num_aux_layers
+        self.options = options
+        self.scopes = ("block", options.layer_prefix), ("state_norm", options.layer_prefix)
+        self.vocabulary = head.Vocabulary(vocabulary)
+        joint_norm = spec.norm("joint_norm", "input_norm", count * target_width)
+        self.joint_norm = nnx.data(joint_norm if options.norm_before_fc else None)
+        self.aux_norms = nnx.List(
+            spec.norm(f"aux_norm_{index}", f"fc_norm.{index}", target_width)
+            for index in range(count if options.fc_norm else 0)
         )
-        self.mix = Projection(ops, read("fc.weight"))
-        self.state_norm = Norm(spec, ops, read(f"{options.layer_prefix}hidden_norm.weight"))
-        self.layer = Layer(spec, ops, head.layer_source(read, options.layer_prefix))
-        self.final_norm = Norm(spec, ops, read("norm.weight"))
+        self.mix = head.matrix("fc.weight", (width, count * target_width))
+        self.state_norm = spec.norm("state_norm", "hidden_norm")
+        self.block = LlamaBlock(spec, spec.attention(0, input_size=2 * width), spec.mlp(0))
+        self.final_norm = spec.norm("final_norm", "norm")
 
     def start(self, aux_states: Array, live: Array) -> Array:
-        for norm in self.joint_norms:
-            aux_states = norm(aux_states, live)
+        if self.joint_norm:
+            aux_states = self.joint_norm(aux_states, live)
         if self.aux_norms:
             parts = zip(self.aux_norms, jnp.hsplit(aux_states, len(self.aux_norms)), strict=True)
             aux_states = jnp.hstack([norm(part, live) for norm, part in parts])
-        return self.ops.logits(aux_states, self.mix.weight, live)
+        return self.mix.in_float32(aux_states, live)
 
-    def context(self, embedded: Array, state: Array, step: Step) -> list[tuple[Array, Array]]:
-        return [self.layer.keys_and_values(self._inputs(embedded, state, step.live)[1], step)]
+    def keys_and_values(
+        self, embedded: Array, state: Array, context: ForwardContext
+    ) -> list[tuple[Array, Array]]:
+        _, inputs = self._inputs(embedded, state, context.live)
+        return [self.block.attention.keys_and_values(inputs, context)]
 
     def __call__(
-        self, embedded: Array, state: Array, kv: list[LayerKV], step: Step
+        self, embedded: Array, state: Array, kv: list[LayerKV], context: ForwardContext
     ) -> tuple[Array, Array, list[LayerKV]]:
-        stream, inputs = self._inputs(embedded, state, step.live)
-        residual, layer_kv = self.layer.transform(stream, inputs, kv[0], step)
-        x, normed = self.final_norm.add(residual, step.live)
-        options = self.options
-        return (
-            normed if options.norm_logits else x,
-            normed if options.norm_output else x,
-            [layer_kv],
-        )
+        stream, inputs = self._inputs(embedded, state, context.live)
+        residual, layer_kv = self.block.after_norm(stream, inputs, kv[0], context)
+        x, normed = self.final_norm.add(residual, context.live)
+        for_logits = normed if self.options.norm_logits else x
+        return for_logits, normed if self.options.norm_output else x, [layer_kv]
 
     def _inputs(self, embedded: Array, state: Array, live: Array) -> tuple[Array, Array]:
         """The residual stream, and what the attention reads."""
         normed = self.state_norm(state, live)
         residual = normed.astype(jnp.float32) if self.options.norm_before_residual else state
-        return residual, jnp.hstack([self.layer.attention_norm(embedded, live), normed])
+        return residual, jnp.hstack([self.block.attention_norm(embedded, live), normed])
 
 
 def _as_speculators_means_it(config: dict[str, Any]) -> dict[str, Any]:
@@ -124,8 +103,7 @@ def _as_speculators_means_it(config: dict[str, Any]) -> dict[str, Any]:
 def open_eagle3(target: Target) -> DrafterFactory:
     config, files = head.open_head(target)
     config = _as_speculators_means_it(config)
-    is_qwen3 = config.get("model_type") == "qwen3"
-    spec = head.read_head_spec(config, families.QWEN3 if is_qwen3 else families.LLAMA, target.spec)
+    spec = head.read_head_spec(config, target.spec)
     if spec.num_layers != 1 or not config.get("use_aux_hidden_state", True):
         raise StartupError("an EAGLE-3 head must have one layer, and use_aux_hidden_state")
     layers = config.get(_LAYER_IDS) or default_aux_layers(target.spec)
@@ -137,12 +115,13 @@ def open_eagle3(target: Target) -> DrafterFactory:
     }
     prefix = "layers.0." if files and "layers.0.hidden_norm.weight" in files else "midlayer."
     options = Eagle3Options(layer_prefix=prefix, num_aux_layers=len(aux_layers), **switches)
-    shapes, columns = head.vocabulary_of(config, spec, target.spec, files)
-    shapes |= options.shapes(spec, target.spec.hidden_size)
+    vocabulary, columns = head.vocabulary_of(config, spec, target.spec, files)
+    outline = head.HeadOutline(
+        partial(Eagle3Head, spec, options, vocabulary, target.spec.hidden_size)
+    )
     if files:
-        files.check(shapes, ignored=("d2t", "t2d"))
-    create = partial(Eagle3Head, spec, options, shapes)
+        files.check(outline.shapes, ignored=("d2t", "t2d"))
     layout = head.HeadLayout(
-        spec=spec, aux_layers=aux_layers, shapes=shapes, create=create, files=files, columns=columns
+        spec=spec, aux_layers=aux_layers, outline=outline, files=files, columns=columns
     )
     return ChainedDrafter.factory(target, layout)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,82 +12,114 @@ from flax import nnx
 from jax import Array
 
 from jaxserve.errors import StartupError
-from jaxserve.models.config_json import read_sizes
-from jaxserve.models.decoder import Decoder
-from jaxserve.models.family import LAYER_TENSORS, Family
+from jaxserve.layers.context import ForwardContext
+from jaxserve.layers.decoder import Decoder
+from jaxserve.layers.linear import Linear
+from jaxserve.layers.parameter import Loader, Parameter, declared, load
 from jaxserve.models.files import ModelFiles, read_json
-from jaxserve.models.layer import ParameterSource, Projection, Step
+from jaxserve.models.llama import Llama
+from jaxserve.models.qwen3 import Qwen3
 from jaxserve.models.spec import ModelSpec, Shapes
-from jaxserve.models.tensor_files import TensorFiles
 from jaxserve.ops.interface import DenseOps, LayerKV
 from jaxserve.speculation.drafter import Target
 from jaxserve.utils.checks import brief, is_integer
+from jaxserve.weights.tensor_files import TensorFiles
 
 _MASK_EMBEDDING = "mask_embedding.pt"
 
 
-class Vocabulary(nnx.Module):
-    """A head's own embedding and output matrix, or else the target's."""
+def matrix(tensor: str, shape: tuple[int, ...]) -> Linear:
+    """One of a head's own, which is whole on every device."""
+    return Linear(Parameter(tensor, tensor, shape))
 
-    def __init__(self, ops: DenseOps, shapes: Shapes, read: ParameterSource) -> None:
-        self.ops = ops
+
+class Vocabulary(nnx.Module):
+    """A head's own embedding and output matrix, where `shapes` has them, or else the target's."""
+
+    def __init__(self, shapes: Shapes) -> None:
         self.embedding, self.output = (
-            nnx.data(Projection(ops, read(name)) if name in shapes else None)
+            nnx.data(matrix(name, shapes[name]) if name in shapes else None)
             for name in ("embed_tokens.weight", "lm_head.weight")
         )
 
     def embed(self, token_ids: Array, target: Decoder) -> Array:
         own = self.embedding
-        return self.ops.embed(token_ids, own.weight) if own else target.embed(token_ids)
+        return own.ops.embed(token_ids, own.weight) if own else target.ends.embed(token_ids)
 
     def logits(self, normed: Array, target: Decoder, columns: Array | None, live: Array) -> Array:
         """Over the target's vocabulary, so that a token's noise is the same for both."""
         own = self.output
-        logits = self.ops.logits(normed, own.weight, live) if own else target.logits(normed, live)
+        logits = own.in_float32(normed, live) if own else target.ends.logits(normed, live)
         if columns is None:
             return logits
         return jnp.where((columns >= 0)[None], logits[:, columns], -jnp.inf)
 
 
-class Head(Protocol):
+class Head(nnx.Module):
     vocabulary: Vocabulary
 
     def start(self, aux_states: Array, live: Array) -> Array:
         """Its state at each position, from the target's hidden states there."""
+        raise NotImplementedError
 
-    def context(self, embedded: Array, state: Array, step: Step) -> list[tuple[Array, Array]]:
-        """Each layer's keys and values for positions that the target has computed."""
+    def keys_and_values(
+        self, embedded: Array, state: Array, context: ForwardContext
+    ) -> list[tuple[Array, Array]]:
+        """Each layer's, for positions that the target has computed."""
+        raise NotImplementedError
 
     def __call__(
-        self, embedded: Array, state: Array, kv: list[LayerKV], step: Step
+        self, embedded: Array, state: Array, kv: list[LayerKV], context: ForwardContext
     ) -> tuple[Array, Array, list[LayerKV]]:
         """What `Vocabulary.logits` takes, the state for a next pass, and the new KV."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class HeadOutline:
+    """A head with no arrays. Its parameters go by their names in its checkpoint."""
+
+    create: Callable[[], Head]
+    """Its `repr` keys the head's stored programs."""
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return {parameter.tensor: parameter.shape for parameter in declared(self.create())}
+
+    def load(self, ops: DenseOps, read: Callable[[str], Array]) -> Head:
+        return load(self.create(), lambda parameter: read(parameter.tensor), Loader(ops))
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeadLayout:
-    """A head, described. Its parameters go by their names in its checkpoint."""
+    """A head, and how it stands to its target and its files."""
 
     spec: ModelSpec
     aux_layers: tuple[int, ...]
-    shapes: Shapes
-    create: Callable[[DenseOps, ParameterSource], Any]
+    outline: HeadOutline
     files: TensorFiles | None
     """None for dummy weights."""
     columns: np.ndarray | None = None
     """For each target token, its column in a reduced vocabulary, or -1."""
 
-    def parameters_per_pass(self, target: ModelSpec) -> int:
-        shapes = {"lm_head.weight": (target.vocab_size, target.hidden_size)} | self.shapes
-        return sum(math.prod(shape) for name, shape in shapes.items() if "embed_tokens" not in name)
+    def share_of(self, target: ModelSpec) -> float:
+        """The parameters that one pass reads, over those that one device reads for the target."""
+        own = {parameter.name: parameter for parameter in target.device_parameters}
+        shapes = {"lm_head.weight": own["embedding"].shape} | self.outline.shapes
+        read = sum(math.prod(shape) for name, shape in shapes.items() if "embed_tokens" not in name)
+        return read / sum(parameter.size for parameter in own.values())
 
 
-def layer_shapes(spec: ModelSpec, prefix: str) -> Shapes:
-    return {prefix + LAYER_TENSORS[name]: shape for name, shape in spec.layer_shapes().items()}
+class _WindowedLlama(Llama):
+    has_windows = True
 
 
-def layer_source(read: ParameterSource, prefix: str) -> ParameterSource:
-    return lambda name: read(prefix + LAYER_TENSORS[name])
+def one_layer_like(target: ModelSpec, family: type[Llama] = Llama) -> Llama:
+    """The spec of a head that has the target's sizes, and one layer that sees everything."""
+    sizes = {field.name: getattr(target, field.name) for field in fields(ModelSpec)}
+    del sizes["weight_format"], sizes["num_shards"]
+    sizes.update(num_layers=1, windows=(None,))
+    return family(**sizes)
 
 
 def open_head(target: Target) -> tuple[dict[str, Any], TensorFiles | None]:
@@ -105,11 +138,11 @@ def open_head(target: Target) -> tuple[dict[str, Any], TensorFiles | None]:
     return config, TensorFiles(files.with_weights())
 
 
-def read_head_spec(config: dict[str, Any], family: Family, target: ModelSpec) -> ModelSpec:
+def read_head_spec(config: dict[str, Any], target: ModelSpec) -> Llama:
     # Heads are trained with a window only in the layers that `layer_types` gives one.
     if "sliding_attention" not in (config.get("layer_types") or ()):
         config = config | {"sliding_window": None}
-    spec = read_sizes(config, replace(family, has_windows=True))
+    spec = (Qwen3 if config.get("model_type") == "qwen3" else _WindowedLlama).read(config)
     target_width = config.get("target_hidden_size") or spec.hidden_size
     for what, ours, theirs in (
         ("vocabulary", spec.vocab_size, target.vocab_size),

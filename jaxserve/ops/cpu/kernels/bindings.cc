@@ -153,16 +153,22 @@ Error AddLinear(ffi::ThreadPool pool, FloatArray, Bf16Array x, IntArray live,
   });
 }
 
-Error AddExperts(ffi::ThreadPool pool, FloatArray, Bf16Array x, FloatArray router_logits,
-                 IntArray live, ffi::RemainingArgs rest, Out<FloatArray> residual, int64_t top_k,
-                 bool renormalize) {
+Error AddExperts(ffi::ThreadPool pool, FloatArray, Bf16Array x, IntArray experts,
+                 FloatArray weights, IntArray live, ffi::RemainingArgs rest,
+                 Out<FloatArray> residual, int64_t num_experts, int64_t activation) {
   Operands operands(rest);
   Mixture mixture{live_rows<Bf16>(x, live),
-                  matrix<const float>(router_logits),
+                  matrix<const int32_t>(experts),
+                  matrix<const float>(weights),
                   operands.weight(),
                   operands.weight(),
-                  top_k,
-                  renormalize};
+                  num_experts,
+                  Activation(activation)};
+  const int32_t* first = mixture.experts.data;
+  auto is_outside = [&](Index expert) { return expert < 0 || expert >= num_experts; };
+  if (std::any_of(first, first + mixture.x.rows * mixture.experts.columns, is_outside)) {
+    return Error::InvalidArgument("a token is routed to an expert that does not exist");
+  }
   add_experts(Threads(pool), mixture, matrix<float>(*residual));
   return Error::Success();
 }
@@ -270,11 +276,11 @@ EXPORT(gated_linear, GatedLinear,
 EXPORT(add_linear, AddLinear,
        takes<FloatArray, Bf16Array, IntArray>().RemainingArgs().Ret<FloatArray>());
 EXPORT(add_experts, AddExperts,
-       takes<FloatArray, Bf16Array, FloatArray, IntArray>()
+       takes<FloatArray, Bf16Array, IntArray, FloatArray, IntArray>()
            .RemainingArgs()
            .Ret<FloatArray>()
-           .Attr<int64_t>("top_k")
-           .Attr<bool>("renormalize"));
+           .Attr<int64_t>("num_experts")
+           .Attr<int64_t>("activation"));
 EXPORT(logits, ComputeLogits, takes<Bf16Array, IntArray>().RemainingArgs().Ret<FloatArray>());
 EXPORT(allocate_kv, AllocateKv, takes_pool().Ret<KvArray>());
 EXPORT(write_kv, WriteKv, takes<KvArray, Bf16Array, Bf16Array, IntArray>().Ret<KvArray>());

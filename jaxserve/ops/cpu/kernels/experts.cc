@@ -2,10 +2,8 @@
 // experts in rising order, whichever tokens are beside it.
 #include "experts.h"
 
-#include <cmath>
 #include <memory>
 
-#include "choice.h"
 #include "grouping.h"
 #include "vectors.h"
 
@@ -15,47 +13,19 @@ namespace {
 // Groups run in waves, whose hidden activations stay in cache between the two products.
 constexpr Index kWaveRoutes = kBlockRows;
 
-// Keeps a sorted list of the best so far. It fills up with distinct experts even if all are NaN.
-void choose_experts(Logits logits, Index top_k, int32_t* chosen) {
-  for (Index expert = 0; expert < logits.size; ++expert) {
-    Index place = std::min(expert, top_k);
-    for (; place > 0 && logits.data[expert] > logits.data[chosen[place - 1]]; --place) {
-      if (place < top_k) chosen[place] = chosen[place - 1];
-    }
-    if (place < top_k) chosen[place] = expert;
-  }
-}
-
-void weigh_experts(Logits logits, const int32_t* chosen, const Mixture& mixture, float* weights) {
-  float normalizer = log_normalizer(logits), total = 0;
-  for (Index i = 0; i < mixture.top_k; ++i) {
-    total += weights[i] = std::exp(logits.data[chosen[i]] - normalizer);
-  }
-  for (Index i = 0; mixture.renormalize && i < mixture.top_k; ++i) weights[i] /= total;
-}
-
 struct Routes {
   std::vector<Group> groups;
   std::vector<int32_t> tokens;
   std::vector<float> weights;
 };
 
-Routes route(const ThreadPool& pool, const Mixture& mixture) {
-  Index top_k = mixture.top_k, count = mixture.x.rows * top_k;
-  Index experts = mixture.router_logits.columns;
-  std::vector<int32_t> chosen(count);
-  std::vector<float> weights(count);
-  parallel_rows(pool, mixture.x.rows, experts * kLanes, [&](Index token) {
-    Logits logits{mixture.router_logits[token], experts};
-    choose_experts(logits, top_k, &chosen[token * top_k]);
-    weigh_experts(logits, &chosen[token * top_k], mixture, &weights[token * top_k]);
-  });
-
-  Grouping by_expert(chosen.data(), count, experts, kBlockRows);
+Routes sort_routes(const Mixture& mixture) {
+  Index top_k = mixture.experts.columns, count = mixture.x.rows * top_k;
+  Grouping by_expert(mixture.experts.data, count, mixture.num_experts, kBlockRows);
   Routes routes{by_expert.groups, std::vector<int32_t>(count), std::vector<float>(count)};
   for (Index i = 0; i < count; ++i) {
     routes.tokens[i] = by_expert.members[i] / top_k;
-    routes.weights[i] = weights[by_expert.members[i]];
+    routes.weights[i] = mixture.weights.data[by_expert.members[i]];
   }
   return routes;
 }
@@ -78,7 +48,7 @@ struct Wave {
       const Group& group = groups[item / panels];
       LeftRows x{mixture.x.data, mixture.x.columns, group.size, &routes.tokens[group.first]};
       Block block(x, mixture.gate_up, panel_of(item), panel_of(std::min(item + 1, items - 1)));
-      block.store_gated_to(hidden_of(group), item % panels * kHalfPanel, Activation::kSilu);
+      block.store_gated_to(hidden_of(group), item % panels * kHalfPanel, mixture.activation);
     });
   }
 
@@ -112,7 +82,7 @@ struct Wave {
 }  // namespace
 
 void add_experts(const ThreadPool& pool, const Mixture& mixture, Matrix<float> residual) {
-  Routes routes = route(pool, mixture);
+  Routes routes = sort_routes(mixture);
   Index rows = std::min<Index>(kWaveRoutes, routes.tokens.size()), width = mixture.down.inputs;
   std::unique_ptr<Bf16[]> hidden(new Bf16[rows * width]);
   const Group *group = routes.groups.data(), *end = group + routes.groups.size();

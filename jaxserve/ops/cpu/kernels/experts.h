@@ -1,4 +1,4 @@
-// A mixture of experts, routing included.
+// The products of a mixture of experts, whose routing is given.
 #pragma once
 
 #include "block.h"
@@ -8,10 +8,11 @@ namespace jaxserve {
 
 struct Mixture {
   Matrix<const Bf16> x;
-  Matrix<const float> router_logits;
+  Matrix<const int32_t> experts;  // Each token's.
+  Matrix<const float> weights;
   PackedWeight gate_up, down;  // The first expert's. The others' panels and scales follow.
-  Index top_k;
-  bool renormalize;
+  Index num_experts;
+  Activation activation;
 };
 
 // Computes `x.rows` rows.

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from jaxserve.errors import StartupError
 from jaxserve.models.files import weight_files
-from jaxserve.models.orbax_files import OrbaxFiles
+from jaxserve.weights.orbax_files import OrbaxFiles
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64")
 

@@ -9,10 +9,10 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from jaxserve.models.adapter import AdapterError, Pair, pair_tensors
-from jaxserve.models.checkpoint import Reader
 from jaxserve.models.files import read_json
 from jaxserve.utils.checks import brief, is_number
+from jaxserve.weights.checkpoint import Reader
+from jaxserve.weights.lora import AdapterError, Pair, pair_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _WHOLE_MATRICES = {".embed_tokens.weight": "embedding", ".lm_head.weight": "head"}

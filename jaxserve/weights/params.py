@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxserve.errors import RequestError
-from jaxserve.models.layout import Layout
+from jaxserve.layers.embedding import HEAD_TENSOR
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.utils.checks import brief
+from jaxserve.weights.layout import Layout
 
 Params = dict[str, Any]
 Flat = dict[str, Any]
@@ -38,8 +39,8 @@ def check_params(params: Any, spec: ModelSpec) -> Flat:
     if flat.keys().isdisjoint(layout.shapes):
         _check_leaves(flat, spec.parameter_shapes())
         return flat
-    spare = spec.family.ignored_tensors
-    spare += (spec.family.tensor_name("head", flat),) if spec.tied_embeddings else ()
+    spare = spec.ignored_tensors
+    spare += (spec.tensor_name(HEAD_TENSOR, flat),) if spec.tied_embeddings else ()
     _check_leaves({n: leaf for n, leaf in flat.items() if not n.startswith(spare)}, layout.shapes)
     return {parameter: layout.take(parameter, flat.__getitem__) for parameter in layout.names}
 
@@ -51,7 +52,7 @@ def as_tensors(params: Params, spec: ModelSpec) -> Flat:
         if isinstance(name, list):
             tensors.update(zip(name, flat[parameter], strict=True))
         else:
-            tensors[name] = flat[parameter]
+            tensors[str(name)] = flat[parameter]
     return tensors
 
 

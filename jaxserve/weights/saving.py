@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
-from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.families import read_spec
 from jaxserve.models.files import TEMPLATES_FOLDER, ModelFiles, read_json
-from jaxserve.models.new_folder import new_folder
-from jaxserve.models.orbax_files import ARRAYS, MANIFEST, OrbaxFiles, write_orbax_files
+from jaxserve.models.registry import read_spec
 from jaxserve.models.spec import ModelSpec
-from jaxserve.models.tensor_files import TensorFiles
+from jaxserve.weights.checkpoint import Checkpoint
+from jaxserve.weights.new_folder import new_folder
+from jaxserve.weights.orbax_files import ARRAYS, MANIFEST, OrbaxFiles, write_orbax_files
+from jaxserve.weights.tensor_files import TensorFiles
 
 _GENERATION_CONFIG = "generation_config.json"
 _WEIGHTS = (
@@ -44,7 +44,7 @@ class Source(NamedTuple):
         """Those that the decoder doesn't use, such as an MTP head. They outlive their folder."""
         if self.files is None:
             return {}
-        return self.files.hold(n for n in self.files if n.startswith(spec.family.ignored_tensors))
+        return self.files.hold(n for n in self.files if n.startswith(spec.ignored_tensors))
 
     @staticmethod
     def of(folder: Path, config_json: dict[str, Any], checkpoint: Checkpoint | None) -> "Source":

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from jaxserve.errors import StartupError
-from jaxserve.models.layout import Layout, whole
+from jaxserve.layers.embedding import HEAD_TENSOR
 from jaxserve.models.spec import ModelSpec
-from jaxserve.models.tensor_files import TensorFiles
+from jaxserve.weights.layout import Layout, whole
+from jaxserve.weights.tensor_files import TensorFiles
 
 Reader = Callable[[str], np.ndarray]
 """Gives a canonical parameter by name."""
@@ -21,14 +22,15 @@ class Checkpoint:
         self.files = files = TensorFiles(folder)
         self._layout = Layout(spec, files)
         expected = dict(self._layout.shapes)
-        embedding, head = (spec.family.tensor_name(end, files) for end in ("embedding", "head"))
+        embedding = spec.tensor_name(spec.parameters["embedding"].tensor, files)
+        head = spec.tensor_name(HEAD_TENSOR, files)
         has_spare_head = spec.tied_embeddings and head in files  # Writers keep either, or both.
         if has_spare_head:
             expected[head] = expected[embedding]
             if embedding not in files:
                 self._layout.names["embedding"] = head
                 del expected[embedding]
-        files.check(expected, spec.family.ignored_tensors)
+        files.check(expected, spec.ignored_tensors)
         if has_spare_head and not np.array_equal(files.read(head), self.read("embedding")):
             raise StartupError(
                 f"config.json sets tie_word_embeddings, but {head} differs from {embedding}"

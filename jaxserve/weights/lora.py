@@ -4,12 +4,11 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from jaxserve.models.layer import FUSED
+from jaxserve.layers.parameter import Parameter
 from jaxserve.models.spec import ModelSpec
 
 _TENSOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.default)?(\.weight)?")
@@ -51,11 +50,11 @@ def place_pairs(modules: Mapping[str, Pair], spec: ModelSpec, max_rank: int) -> 
     for module, (a, b) in modules.items():
         if "vision_tower." in module:  # Text never passes through it.
             continue
-        if (key := targets.get(module.rpartition("layers.")[2])) is None:
+        if (matrix := targets.get(module.rpartition("layers.")[2])) is None:
             raise AdapterError(
                 f"changes {module}; only the model's attention and dense MLP matrices can be"
             )
-        outputs, inputs = spec.layer_shapes(key[0])[key[1]]
+        outputs, inputs = matrix.shape
         if (a.shape, b.shape) != ((len(a), inputs), (outputs, len(a))):
             raise AdapterError(
                 f"is for another model: it has {b.shape} by {a.shape} "
@@ -63,7 +62,8 @@ def place_pairs(modules: Mapping[str, Pair], spec: ModelSpec, max_rank: int) -> 
             )
         if len(a) > max_rank:
             raise AdapterError(f"has rank {len(a)}, and max_lora_rank is {max_rank}")
-        pairs[key] = a, b
+        _, layer, name = matrix.name.split(".")
+        pairs[int(layer), name] = a, b
     if not pairs:
         raise AdapterError("changes no layer of the model")
     return pairs
@@ -82,12 +82,11 @@ def pair_tensors(tensors: Mapping[str, np.ndarray]) -> dict[str, Pair]:
     return {module: (pair["A"], pair["B"]) for module, pair in sides.items()}
 
 
-def _targets(spec: ModelSpec) -> dict[str, tuple[int, str]]:
-    """From the likes of `3.self_attn.q_proj`, and of `3.query`, to `(3, "query")`."""
+def _targets(spec: ModelSpec) -> dict[str, Parameter]:
+    """By the likes of `3.self_attn.q_proj`, and of `3.query`."""
     targets = {}
-    for layer in range(spec.num_layers):
-        for matrix in spec.layer_shapes(layer).keys() & chain.from_iterable(FUSED.values()):
-            tensor = spec.family.tensor_name(f"layers.{layer}.{matrix}")
-            module = tensor.rpartition("layers.")[2].removesuffix(".weight")
-            targets[module] = targets[f"{layer}.{matrix}"] = layer, matrix
+    for parameter in spec.parameters.values():
+        if parameter.takes_lora:
+            for name in (parameter.name, parameter.tensor.removesuffix(".weight")):
+                targets[name.removeprefix("layers.")] = parameter
     return targets

@@ -1,0 +1,52 @@
+"""The decoder as a trainer needs it: whole sequences, no KV cache, and differentiable."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxserve.errors import RequestError
+from jaxserve.layers.attention import DenseAttend
+from jaxserve.layers.context import ForwardContext
+from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.formats import FLOATS
+from jaxserve.ops.xla import XlaDense
+from jaxserve.weights.layout import whole
+from jaxserve.weights.params import Flat, check_params
+
+
+def token_logprobs(spec: ModelSpec, params: Any, token_ids: Any) -> Array:
+    token_ids = jnp.asarray(token_ids)
+    if (
+        token_ids.ndim != 2
+        or token_ids.size == 0
+        or not jnp.issubdtype(token_ids.dtype, jnp.integer)
+    ):
+        given = f"{token_ids.dtype} {token_ids.shape}"
+        raise RequestError("token_ids", f"must be integers of shape [batch, length], not {given}")
+    flat = check_params(params, spec)
+    compute = partial(_logprobs, replace(spec, weight_format=FLOATS, num_shards=1))
+    shardings = [jax.typeof(a).sharding for a in (token_ids, *jax.tree.leaves(flat))]
+    if mesh := next((s.mesh for s in shardings if s.mesh.explicit_axes), None):
+        # The decoder names no shardings, so XLA chooses them.
+        by_rows = jax.P(shardings[0].spec[0])
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(compute, out_sharding=by_rows)(flat, token_ids)
+    return compute(flat, token_ids)
+
+
+@partial(jax.jit, static_argnums=0)
+def _logprobs(spec: ModelSpec, flat: Flat, token_ids: Array) -> Array:
+    inputs, targets = token_ids[:, :-1], token_ids[:, 1:]
+    if not (size := inputs.size):
+        return jnp.zeros(targets.shape, jnp.float32)
+    decoder, live = spec.load(XlaDense(), lambda name: whole(flat[name])), jnp.int32(size)
+    positions = jnp.broadcast_to(jnp.arange(inputs.shape[1]), inputs.shape)
+    context = ForwardContext(DenseAttend(positions), positions.ravel(), live)
+    hidden = decoder(inputs.ravel(), [None] * spec.num_layers, context).hidden
+    logits = decoder.ends.head(hidden, live)
+    chosen = jnp.take_along_axis(logits, targets.reshape(-1, 1), axis=1, mode="clip")
+    return (chosen[:, 0] - jax.nn.logsumexp(logits, axis=1)).reshape(targets.shape)

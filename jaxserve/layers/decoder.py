@@ -1,0 +1,82 @@
+"""Blocks in a row, over a flat batch of tokens."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+from flax import nnx
+from jax import Array
+
+from jaxserve.layers.attention import Attention
+from jaxserve.layers.context import Attend, ForwardContext
+from jaxserve.layers.embedding import EmbeddingAndHead
+from jaxserve.layers.mlp import GatedMLP, MoE
+from jaxserve.layers.residual import Residual
+from jaxserve.ops.interface import LayerKV, LowRank
+
+
+class Block(nnx.Module):
+    """One layer of a model. A family adds the norms, and says how they all connect."""
+
+    attention: Attention
+    mlp: GatedMLP | MoE
+
+    def __call__(
+        self, x: Residual, kv: LayerKV, context: ForwardContext
+    ) -> tuple[Residual, LayerKV]:
+        raise NotImplementedError
+
+
+@jax.jit  # Traced once for all the blocks of a kind.
+def run_block(
+    block: Block, x: Residual, kv: LayerKV, context: ForwardContext
+) -> tuple[Residual, LayerKV]:
+    return block(x, kv, context)
+
+
+class Place(NamedTuple):
+    """Where a block keeps its KV. Blocks share a pool if they attend through different pages."""
+
+    pool: int
+    attend: Attend
+
+
+class Decoded(NamedTuple):
+    hidden: Array  # float32[T, H]: the last block's output
+    kv: list[LayerKV]
+    layer_inputs: list[Array]
+    """The residual stream as it enters each block, and last as it leaves them all."""
+
+
+class Decoder(nnx.Module):
+    scopes = (("blocks", "layers.{}."),)
+
+    def __init__(self, ends: EmbeddingAndHead, blocks: Iterable[Block]) -> None:
+        self.ends, self.blocks = ends, nnx.List(blocks)
+
+    def __call__(
+        self,
+        token_ids: Array,
+        kv: Sequence[LayerKV],
+        context: ForwardContext,
+        places: Sequence[Place] = (),
+        lora: Sequence[Mapping[str, LowRank]] = (),
+    ) -> Decoded:
+        """Runs every block.
+
+        Args:
+            token_ids: int32 `[T]`.
+            kv: the pools.
+            context: for every block.
+            places: by block. By default, each has its own pool, and attends as `context` does.
+            lora: by block, what adapters add.
+        """
+        with jax.named_scope("embed"):
+            x = Residual(self.ends.embed(token_ids) * self.ends.input_scale)
+        pools, layer_inputs = list(kv), [x.total()]
+        for index, block in enumerate(self.blocks):
+            place = places[index] if places else Place(index, context.attend)
+            own = context._replace(attend=place.attend, lora=lora[index] if lora else None)
+            x, pools[place.pool] = run_block(block, x, pools[place.pool], own)
+            layer_inputs.append(x.total())
+        return Decoded(layer_inputs[-1], pools, layer_inputs)

@@ -1,0 +1,43 @@
+"""What a weight format must say. It is plain XLA, and so the reference for any kernel."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+@dataclass(frozen=True)
+class WeightFormat(ABC):
+    """A matrix `[outputs, inputs]` as data and scales, both with a first axis of outputs."""
+
+    is_quantised: ClassVar[bool] = True
+
+    @abstractmethod
+    def encode(self, matrix: Array, across: str | None) -> tuple[Array, Array | None]:
+        """Its data and scales. `across` names the mesh's axis, if its inputs are split over one."""
+
+    @abstractmethod
+    def decode(self, data: Array, scales: Array | None) -> Array:
+        """The rows that these stand for, in any float type."""
+
+    @abstractmethod
+    def stored_bytes(self, shape: tuple[int, ...], dtype: np.dtype) -> int:
+        """Of a matrix, or a stack of them, that came in `dtype`."""
+
+    def multiply(
+        self, x: Array, data: Array, scales: Array | None, dtype: DTypeLike, result: DTypeLike
+    ) -> Array:
+        """`x @ matrix.T`, multiplied in `dtype`, and given as `result`."""
+        return product("ti,oi->to", x, self.decode(data, scales).astype(dtype), result)
+
+
+def product(spec: str, x: Array, matrix: Array, dtype: DTypeLike) -> Array:
+    """An einsum in the matrix's type, with a result of `dtype`."""
+    # A GPU's default for float32 is TF32, which keeps 10 bits.
+    precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
+    x = x.astype(matrix.dtype)
+    return jnp.einsum(spec, x, matrix, precision=precision, preferred_element_type=dtype)

@@ -1,0 +1,1 @@
+"""Parameters on their way between files, users and devices."""
