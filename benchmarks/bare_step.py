@@ -36,7 +36,9 @@ class BareStep:
 
         while steps and is_prefilling():
             engine.step()
-        self._start = _copy({name: self.executor.state[name] for name in ("rows", "settings")})
+        self._start = _copy(
+            {"rows": self.executor.state.rows, "settings": self.executor.state.settings}
+        )
         with mock.patch.object(self.executor, "execute", wraps=self.executor.execute) as recorder:
             for _ in range(steps):
                 engine.step()
@@ -50,7 +52,7 @@ class BareStep:
 
     def seconds(self) -> float:
         """For one decode step, or the whole prefill."""
-        self.executor.state |= _copy(self._start)
+        self.executor.state = self.executor.state.with_parts(_copy(self._start))
         jax.block_until_ready(self.executor.state)
         start = time.perf_counter()
         for command in self.commands:

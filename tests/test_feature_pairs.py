@@ -112,7 +112,7 @@ def test_output_is_unchanged(target, plain, tmp_path, drafter, adaptive, engine)
         assert run(llm, together=True) == plain
         scheduler = llm._core.engine.scheduler
     assert scheduler.num_preemptions > 0
-    assert (scheduler.cache.hit_tokens > 0) == ("uncached" not in engine)
+    assert (scheduler.cache.prefixes.hit_tokens > 0) == ("uncached" not in engine)
     if drafter:
         assert any(accepted == 0 for _, accepted in llm.outcomes)
         assert any(accepted > 0 for _, accepted in llm.outcomes)
@@ -147,5 +147,5 @@ def test_with_quantisation_adapters_offload_and_pacing(target, tmp_path, variant
         with target.engine(setting, kv_offloading_size=0.1, target_itl_ms=2, **settings) as llm:
             assert run(llm, True, adapters) == run(llm, True, adapters) == alone
             scheduler = llm._core.engine.scheduler
-        assert scheduler.num_preemptions > 0 and scheduler.blocks.host.hit_tokens > 0
+        assert scheduler.num_preemptions > 0 and scheduler.cache.host.hit_tokens > 0
         assert {accepted > 0 for _, accepted in llm.outcomes} == {False, True}

@@ -22,6 +22,7 @@ from jaxserve.runner.executor import Command, Executor
 from jaxserve.runner.gpu_options import gpu_options
 from jaxserve.runner.mesh import mesh_of
 from jaxserve.runner.model import Model
+from jaxserve.runner.state import Part
 
 HOPPER_KERNEL: Kernel = "mosaic" if pallas_kernels.mosaic_available() else "triton"
 _CONTAINERS = {"kCommandBuffer", "kSequential", "kConditional", "kWhile"}
@@ -58,16 +59,17 @@ def absent_runner(
     executor = Executor(mesh, None, gpu_options(backend))
     shapes = {parameter.name: parameter.shape for parameter in spec.device_parameters}
 
-    def create_weights() -> dict[str, Decoder]:
+    def create_weights() -> dict[Part, Decoder]:
         def read(name: str) -> jax.Array:
             return jnp.zeros(shapes[name], backend.dtype)
 
         return {"weights": spec.load(backend.dense, read)}
 
     decoder = jax.eval_shape(executor.allocator(create_weights))["weights"]
-    executor.state["weights"], structure = jax.tree.flatten(decoder)
+    weights, structure = jax.tree.flatten(decoder)
+    executor.state = executor.state._replace(weights=weights)
     executor.release(["weights"])
-    model = Model(spec, backend, limits, structure, window_groups=limits.window_groups)
+    model = Model(spec, backend, limits, structure, num_groups=len(limits.groups))
     return Runner(executor, model, max_logprobs, reports_as_sampled)
 
 

@@ -74,7 +74,7 @@ def launches_per_layer(tokens: int) -> float:
 def sampling_need(runner: Runner) -> int:
     """The token tables and masks, and XLA's own figure for the largest sampling program."""
     state = runner.executor.state
-    held = jax.tree.leaves([state["tables"], state["masks"]])
+    held = jax.tree.leaves([state.tables, state.masks])
     step = compile_step(runner, "sample", runner.model.limits.max_logits)
     results = step.memory.output_size_in_bytes - step.memory.alias_size_in_bytes
     state_bytes = sum(array.size * array.dtype.itemsize for array in held)

@@ -11,32 +11,37 @@ The first group has every full layer and keeps its blocks. The others free their
 
 from collections.abc import Sequence
 
+from jaxserve.cache.kinds import CacheKind, SlidingWindow
 from jaxserve.cache.spec import PagedKV
 
-_MOST_GROUPS = 15
+_MOST_GROUPS = 16
 
 
-def choose_window_groups(layers: Sequence[PagedKV], max_model_len: int) -> int:
-    """More groups free more of a long request, but one that is part empty wastes on every token."""
+def choose_more_groups(
+    layers: Sequence[PagedKV], max_model_len: int, block_size: int
+) -> tuple[CacheKind, ...]:
+    """Those after the first. More free more of a long sequence, but one that is part empty wastes
+    on every token."""
     num_full, window = _num_full(layers), max(layer.window or 0 for layer in layers)
     if not (num_full and 0 < window < max_model_len):
-        return 0
+        return ()
 
-    def waste(groups: int) -> float:
-        size = group_size(layers, groups)
-        return (1 + groups) * size / len(layers) + size / num_full
+    def waste(num_groups: int) -> float:
+        size = group_size(layers, num_groups)
+        return num_groups * size / len(layers) + size / num_full
 
-    return min(range(1 + _MOST_GROUPS), key=waste)
-
-
-def group_size(layers: Sequence[PagedKV], window_groups: int) -> int:
-    return max(_num_full(layers), -(-len(layers) // (1 + window_groups)))
+    num_groups = min(range(1, 1 + _MOST_GROUPS), key=waste)
+    return (SlidingWindow(block_size, window),) * (num_groups - 1)
 
 
-def place_layers(layers: Sequence[PagedKV], window_groups: int) -> list[tuple[int, int]]:
+def group_size(layers: Sequence[PagedKV], num_groups: int) -> int:
+    return max(_num_full(layers), -(-len(layers) // num_groups))
+
+
+def place_layers(layers: Sequence[PagedKV], num_groups: int) -> list[tuple[int, int]]:
     """Each layer's group and pool."""
     full_first = sorted(range(len(layers)), key=lambda index: layers[index].window is not None)
-    size = group_size(layers, window_groups)
+    size = group_size(layers, num_groups)
     return [divmod(full_first.index(index), size) for index in range(len(layers))]
 
 

@@ -1,6 +1,9 @@
 """The sizes that follow from the settings, the model and the device."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+from jaxserve.cache.kinds import CacheKind, FullAttention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,9 +21,8 @@ class Limits:
     """For all requests together. Each needs a row of logits."""
     kv_lookahead: int = 0
     """How many later tokens the KV at a position depends on, as an EAGLE head's does."""
-    window_groups: int = 0
-    """Groups of windowed layers that have page tables of their own, and free their old blocks."""
-    window: int = 0
+    more_groups: tuple[CacheKind, ...] = ()
+    """The groups of layers after the first, each of which has a block table of its own."""
     num_host_blocks: int = 0
     adapter_slots: int = 0
     adapter_rank: int = 0
@@ -32,15 +34,15 @@ class Limits:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
-    def first_window_block(self, position: int) -> int:
-        """The first that windowed layers read for this position."""
-        return max(position - self.window + 1, 0) // self.block_size
+    @cached_property
+    def groups(self) -> tuple[CacheKind, ...]:
+        """The first keeps every block, and a drafter's layers use its table too."""
+        return FullAttention(self.block_size), *self.more_groups
 
     def blocks_at_peak(self, num_tokens: int) -> int:
-        """The most that a request of this length holds at once."""
-        span = self.window + self.max_num_batched_tokens + 2 * self.max_drafts + self.block_size
-        windowed = self.blocks_for(min(num_tokens, span))
-        return self.blocks_for(num_tokens) + self.window_groups * windowed
+        """The most that a sequence of this length holds at once."""
+        in_steps = self.max_num_batched_tokens + 2 * self.max_drafts
+        return sum(self.blocks_for(kind.peak_tokens(num_tokens, in_steps)) for kind in self.groups)
 
     @property
     def pool_tokens(self) -> int:

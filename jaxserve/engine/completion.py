@@ -5,7 +5,7 @@ from collections.abc import MutableSequence
 
 from jaxserve.engine.messages import EngineRequest, Update
 from jaxserve.requests.outputs import Scores
-from jaxserve.scheduler.sequence import Adapter, Sequence
+from jaxserve.requests.sequence import Adapter, Sequence
 from jaxserve.text.constraint import GrammarState
 from jaxserve.text.stream import TextStream
 from jaxserve.text.tokenizer import Tokenizer

@@ -8,10 +8,12 @@ import numpy as np
 
 from jaxserve.errors import EngineStoppedError
 from jaxserve.runner import Runner
+from jaxserve.runner.state import Part
 from jaxserve.scheduler import Scheduler
 from jaxserve.weights.loading import prefer_huge_pages
 from jaxserve.weights.params import Flat, Params
 
+_MOVABLE: tuple[Part, ...] = "weights", "draft_weights", "draft_columns", "adapters"
 _DISCARDED = "sleep(level=2) or a failed update discarded the weights: call update_weights first"
 _TORN = "update_weights failed midway, and nothing is served until another one succeeds"
 
@@ -20,7 +22,7 @@ class SleepMode:
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._runner, self._executor, self._scheduler = runner, runner.executor, scheduler
         self.sleep_level: int | None = None
-        self._on_host: dict[str, Any] = {}
+        self._on_host: dict[Part, Any] = {}
         self._is_discarded = False
 
     @property
@@ -58,15 +60,15 @@ class SleepMode:
 
     def sleep(self, level: int) -> None:
         """Call it when the engine is idle. Prefixes in host memory stay good."""
-        self._scheduler.pool.forget_hashes()
+        self._scheduler.cache.pool.forget_hashes()
         self._executor.release()
         self.sleep_level = max(level, self.sleep_level or 0)
         if level == 2:
             self._on_host.pop("weights", None)
             self._executor.release(["weights"])
             self._is_discarded = True
-        for name in ("weights", "draft_weights", "adapters") if level else ():
-            leaves = jax.tree.leaves(self._executor.state.get(name))
+        for name in _MOVABLE if level else ():
+            leaves = jax.tree.leaves(self._executor.state.part(name))
             if leaves and isinstance(leaves[0], jax.Array):
                 self._send_away(name)
 
@@ -82,14 +84,13 @@ class SleepMode:
     def close(self) -> None:
         self._on_host.clear()
 
-    def _send_away(self, name: str) -> None:
-        self._on_host[name] = jax.tree.map(np.array, self._executor.state[name])
+    def _send_away(self, name: Part) -> None:
+        self._on_host[name] = jax.tree.map(np.array, self._executor.state.part(name))
         self._executor.release([name])
 
-    def _bring_back(self, name: str) -> None:
+    def _bring_back(self, name: Part) -> None:
         executor = self._executor
-        executor.state[name] = jax.device_put(
-            self._on_host[name], executor.sharding_of(name), may_alias=False
-        )
-        prefer_huge_pages(executor.state[name])
+        part = jax.device_put(self._on_host[name], executor.sharding_of(name), may_alias=False)
+        executor.state = executor.state.with_parts({name: part})
+        prefer_huge_pages(part)
         del self._on_host[name]

@@ -33,6 +33,7 @@ from jaxserve.runner.mesh import choose_mesh
 from jaxserve.runner.model import Model
 from jaxserve.runner.offload import Offloader
 from jaxserve.runner.sizing import DrafterRequirements, Sizing
+from jaxserve.runner.state import Part
 from jaxserve.speculation.drafter import Target
 from jaxserve.speculation.methods import open_drafter
 from jaxserve.speculation.speculator import Speculator
@@ -194,15 +195,16 @@ def start_engine(
     options = gpu_options(backend) if device.platform == "gpu" else None
     executor = Executor(mesh, None if backend.is_interpreted else facts, options)
     decoder = load_decoder(spec, reader, backend.dense, backend.dtype, mesh, config.seed or 0)
-    executor.state["weights"], structure = jax.tree.flatten(decoder)
-    model = Model(spec, backend, limits, structure, requirements.aux_layers, limits.window_groups)
+    weights, structure = jax.tree.flatten(decoder)
+    executor.state = executor.state._replace(weights=weights)
+    model = Model(spec, backend, limits, structure, requirements.aux_layers, len(limits.groups))
     runner = Runner(
         executor, model, info.max_logprobs, config.logprobs_mode == "processed_logprobs"
     )
     speculator = (
         Speculator(speculation, factory.build(runner), runner) if speculation and factory else None
     )
-    pools = ("kv", *(speculator.drafter.cached_pools if speculator else ()))
+    pools: tuple[Part, ...] = ("kv", *(speculator.drafter.cached_pools if speculator else ()))
     offloader = (
         Offloader(executor, pools, limits.num_host_blocks) if limits.num_host_blocks else None
     )

@@ -64,10 +64,10 @@ class StatsRecorder:
     def take(self, scheduler: Scheduler, sleep_level: int | None) -> Stats:
         stats, self._stats = self._stats, Stats()
         stats.num_running, stats.num_waiting = len(scheduler.running), len(scheduler.waiting)
-        stats.kv_cache_usage, stats.sleep_level = scheduler.pool.usage, sleep_level
+        stats.kv_cache_usage, stats.sleep_level = scheduler.cache.pool.usage, sleep_level
         stats.total_preemptions = scheduler.num_preemptions
-        stats.total_prefix_queries = scheduler.cache.queried_tokens
-        stats.total_prefix_hits = scheduler.cache.hit_tokens
-        stats.total_host_queries = scheduler.blocks.host.queried_tokens
-        stats.total_host_hits = scheduler.blocks.host.hit_tokens
+        stats.total_prefix_queries = scheduler.cache.prefixes.queried_tokens
+        stats.total_prefix_hits = scheduler.cache.prefixes.hit_tokens
+        stats.total_host_queries = scheduler.cache.host.queried_tokens
+        stats.total_host_hits = scheduler.cache.host.hit_tokens
         return stats

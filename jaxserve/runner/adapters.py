@@ -11,28 +11,25 @@ from jax import Array
 from jaxserve.layers.parameter import OUTPUTS, Parameter
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.interface import LowRank
-from jaxserve.runner.executor import Command, Executor, Program
+from jaxserve.runner.executor import Executor, Program
 from jaxserve.runner.model import Model
+from jaxserve.runner.state import DeviceState, Factors
 from jaxserve.weights.lora import Adapter, Pair, Pairs
 from jaxserve.weights.sharding import own_share
-
-Factors = list[dict[str, Any]]
-"""For each layer and product, `LowRank.factors`. Empty without LoRA."""
 
 
 class Adapters:
     def __init__(self, executor: Executor, model: Model) -> None:
-        self._executor, self._model = executor, model
-        executor.state["adapters"] = []
+        self._model = model
+        executor.state = executor.state._replace(adapters=[])
         if model.limits.adapter_slots:
             blank = self._payload(0, Adapter({}, b""))
-            executor.programs["load_adapter"] = Program(
-                partial(_load, model), {1: blank}, updates=("adapters",)
-            )
+            program = Program(partial(_load, model), {1: blank}, updates=("adapters",))
+            self._load = executor.add("load_adapter", program)
             executor.declare("adapters", lambda: {"adapters": _blank(model, blank[1])}, lasts=True)
 
     def load(self, slot: int, adapter: Adapter) -> None:
-        self._executor.execute(Command("load_adapter", 1, self._payload(slot, adapter)))
+        self._load(1, self._payload(slot, adapter))
 
     def _payload(self, slot: int, adapter: Adapter) -> tuple[np.ndarray, dict[str, Pair]]:
         return np.array(slot, np.int32), adapter.stacks or stack_pairs(self._model, adapter.pairs)
@@ -89,7 +86,9 @@ def _blank(model: Model, stacks: dict[str, Any]) -> Factors:
     return jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape), leaf.dtype), one)
 
 
-def _load(model: Model, size: int, payload: tuple, factors: Factors) -> tuple:
+def _load(
+    model: Model, size: int, payload: tuple[np.ndarray, dict[str, Pair]], state: DeviceState
+) -> tuple[DeviceState, None]:
     slot, stacks = payload
     write = partial(jax.lax.dynamic_update_index_in_dim, index=slot, axis=0)
-    return jax.tree.map(write, factors, _pack(model, stacks)), None
+    return state._replace(adapters=jax.tree.map(write, state.adapters, _pack(model, stacks))), None

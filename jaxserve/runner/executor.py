@@ -5,12 +5,12 @@ on its own share of the state that is split and on its own copy of the rest.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
 import jax
 from jax.sharding import Mesh, NamedSharding
@@ -18,9 +18,12 @@ from jax.stages import Compiled, Lowered
 
 from jaxserve.compilation.programs import ProgramCache
 from jaxserve.layers.residual import AXIS
+from jaxserve.runner.state import DeviceState, Part
 from jaxserve.utils.container import usable_cores
 from jaxserve.utils.progress import progress_bar, progress_line
 from jaxserve.weights.sharding import on_each_device
+
+Payload = TypeVar("Payload")
 
 logger = logging.getLogger(__name__)
 
@@ -29,17 +32,17 @@ _SPLIT_STATE = ("weights", "adapters", "kv")
 
 
 @dataclass(frozen=True)
-class Program:
-    """A pure `function(size, payload, *reads, *updates)`, which returns `(*updates, result)`.
+class Program(Generic[Payload]):
+    """A pure `function(size, payload, state)`, which returns the new state and a result.
 
-    `reads` and `updates` name parts of the device's state. Those that it updates are donated.
+    It sees only the parts of the state that it `reads` and `updates`. The latter are donated.
     """
 
-    function: Callable[..., tuple]
-    idle_payloads: Mapping[int, Any]
+    function: Callable[[int, Payload, DeviceState], tuple[DeviceState, Any]]
+    idle_payloads: Mapping[int, Payload]
     """For each size that it is used at, a payload that changes nothing."""
-    reads: tuple[str, ...] = ()
-    updates: tuple[str, ...] = ()
+    reads: tuple[Part, ...] = ()
+    updates: tuple[Part, ...] = ()
     takes: Any = _WHOLE
     gives: Any = _WHOLE
     """How the payload and the result are split, as `shard_map`'s specs."""
@@ -66,29 +69,36 @@ class Executor:
         self.routines: dict[str, Callable[[Any], None]] = {}
         """Commands that each host carries out in Python, on one array of integers."""
         self.programs: dict[str, Program] = {}
-        self.state: dict[str, Any] = {}
+        self.state = DeviceState()
         self._cache, self._compiler_options = ProgramCache(mesh, facts), compiler_options
         self._is_warm = False
         self._compiled: dict[tuple[str, int], Compiled] = {}
-        self._allocators: dict[tuple[str, ...], Callable[[], dict[str, Any]]] = {}
-        self._scratch: list[str] = []
+        self._allocators: dict[tuple[Part, ...], Callable[[], dict[Part, Any]]] = {}
+        self._scratch: list[Part] = []
 
     @property
     def num_compiled(self) -> int:
         return len(self._compiled)
 
-    def sharding_of(self, name: str) -> NamedSharding:
+    def add(self, name: str, program: Program[Payload]) -> Callable[[int, Payload], Any]:
+        """Returns the function that launches it, at a size and with a payload."""
+        self.programs[name] = program
+        return lambda size, payload: self.execute(Command(name, size, payload))
+
+    def sharding_of(self, name: Part) -> NamedSharding:
         """A leaf that is split holds the devices' shares end to end, along its first axis."""
         return NamedSharding(self.mesh, _SPLIT if name in _SPLIT_STATE else _WHOLE)
 
-    def allocator(self, create: Callable[[], dict[str, Any]]) -> Any:
+    def allocator(self, create: Callable[[], dict[Part, Any]]) -> Any:
         """`create` makes one device's state."""
         names = jax.eval_shape(on_each_device(create, self.mesh, (), _WHOLE))
         shardings = {name: self.sharding_of(name) for name in names}
         specs = {name: sharding.spec for name, sharding in shardings.items()}
         return jax.jit(on_each_device(create, self.mesh, (), specs), out_shardings=shardings)
 
-    def declare(self, name: str, create: Callable[[], dict[str, Any]], lasts: bool = False) -> None:
+    def declare(
+        self, name: str, create: Callable[[], dict[Part, Any]], lasts: bool = False
+    ) -> None:
         """Adds state that has only its shapes until `allocate`.
 
         Unless it `lasts`, the state is of no use while the engine is idle, but as a cache.
@@ -97,7 +107,8 @@ class Executor:
             f"allocate_{name}", (), lambda: self.allocator(create).lower()
         )
         allocator = prepared()
-        self.state |= (shapes := allocator.out_info)
+        shapes = allocator.out_info
+        self.state = self.state.with_parts(shapes)
         self.release(shapes)
         self._allocators[tuple(shapes)] = allocator
         if not lasts:
@@ -106,19 +117,21 @@ class Executor:
     def allocate(self) -> None:
         """Gives memory to all declared state that has none."""
         for names, allocator in self._allocators.items():
-            if not any(isinstance(x, jax.Array) for x in jax.tree.leaves(self.state[names[0]])):
-                self.state |= allocator()
+            leaves = jax.tree.leaves(self.state.part(names[0]))
+            if not any(isinstance(leaf, jax.Array) for leaf in leaves):
+                self.state = self.state.with_parts(allocator())
 
-    def release(self, names: Iterable[str] | None = None) -> None:
+    def release(self, names: Iterable[Part] | None = None) -> None:
         """Frees state, by default all that doesn't last. Its shapes stay, to compile against."""
 
-        def free(name: str, array: Any) -> jax.ShapeDtypeStruct:
+        def free(name: Part, array: Any) -> jax.ShapeDtypeStruct:
             if isinstance(array, jax.Array) and not array.is_deleted():
                 array.block_until_ready().delete()
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding_of(name))
 
         for name in self._scratch if names is None else names:
-            self.state[name] = jax.tree.map(partial(free, name), self.state[name])
+            shapes = jax.tree.map(partial(free, name), self.state.part(name))
+            self.state = self.state.with_parts({name: shapes})
 
     def execute(self, command: Command) -> Any:
         """Launches the command on every host, and returns its result without waiting for it."""
@@ -129,9 +142,12 @@ class Executor:
 
     def execute_here(self, command: Command) -> Any:
         program, state = self.programs[command.program], self.state
-        reads, updates = [state[n] for n in program.reads], [state[n] for n in program.updates]
-        *updated, result = self.compiled(command)(command.payload, reads, updates)
-        state.update(zip(program.updates, updated, strict=True))
+        reads, updates = (
+            list(map(state.part, program.reads)),
+            list(map(state.part, program.updates)),
+        )
+        updated, result = self.compiled(command)(command.payload, reads, updates)
+        self.state = state.with_parts(dict(zip(program.updates, updated, strict=True)))
         return result
 
     def compiled(self, command: Command) -> Compiled:
@@ -144,14 +160,19 @@ class Executor:
     def lower(self, command: Command) -> Lowered:
         program = self.programs[command.program]
 
-        def run(payload: Any, reads: Sequence[Any], updates: Sequence[Any]) -> tuple:
-            return program.function(command.size, payload, *reads, *updates)
+        def run(payload: Any, reads: list[Any], updates: list[Any]) -> tuple[list[Any], Any]:
+            parts = dict(zip(program.reads + program.updates, reads + updates, strict=True))
+            before = DeviceState().with_parts(parts)
+            after, result = program.function(command.size, payload, before)
+            for name in set(get_args(Part)) - set(program.updates):
+                assert after.part(name) is before.part(name), f"{run.__name__} changes {name}"
+            return list(map(after.part, program.updates)), result
 
         run.__name__ = f"{command.program}_{command.size}"
         names = program.reads, program.updates
-        reads, updates = ([self.state[name] for name in group] for group in names)
+        reads, updates = (list(map(self.state.part, group)) for group in names)
         read, updated = ([self.sharding_of(name).spec for name in group] for group in names)
-        gives = *updated, program.gives
+        gives = updated, program.gives
         jitted = jax.jit(
             on_each_device(run, self.mesh, (program.takes, read, updated), gives),
             donate_argnums=2,
@@ -183,12 +204,13 @@ class Executor:
                 advance(1)
 
     def close(self) -> None:
-        for held in (self.state, self.programs, self.routines, self._compiled, self._allocators):
+        self.state = DeviceState()
+        for held in (self.programs, self.routines, self._compiled, self._allocators):
             held.clear()
 
     def _prepare(self, command: Command, announces: bool = False) -> Callable[[], Compiled]:
         program = self.programs[command.program]
-        state = [self.state[name] for name in (*program.reads, *program.updates)]
+        state = [self.state.part(name) for name in (*program.reads, *program.updates)]
         name = f"{command.program}_{command.size}"
 
         def lower() -> Lowered:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxserve.cache.layer_groups import place_layers
@@ -13,10 +13,10 @@ from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.decoder import Place
 from jaxserve.ops.interface import AttentionOps, LayerKV, RaggedBatch
 from jaxserve.ops.rotary import Rotary
-from jaxserve.runner.adapters import Factors, lora_of
-from jaxserve.runner.batch import BatchLayout
+from jaxserve.runner.adapters import lora_of
+from jaxserve.runner.batch import Batch, BatchLayout
 from jaxserve.runner.model import Model
-from jaxserve.runner.rows import Rows
+from jaxserve.runner.state import Activations, DeviceState, Rows, with_new_blocks
 
 
 @jax.tree_util.register_dataclass
@@ -44,85 +44,55 @@ class PagedAttend:
             return attend(queries, kv, self.batch), kv
 
 
-class Activations(NamedTuple):
-    """What a forward launch leaves on the device for the rest of its step.
-
-    It has room for the largest batch, so that no later program depends on the token bucket.
-    """
-
-    hidden: Array
-    aux_states: Array
-    """The inputs of the model's `aux_layers`, side by side."""
-    token_ids: Array
-    rows: Array
-    positions: Array
-    logit_indices: Array
-    depths: Array
-    num_logits: Array
-
-    @staticmethod
-    def blank(model: Model) -> "Activations":
-        size, width = model.limits.max_num_batched_tokens, model.spec.hidden_size
-        states = [
-            jnp.zeros((size, count * width), jnp.float32) for count in (1, len(model.aux_layers))
-        ]
-        return Activations._make(
-            [*states, *(jnp.zeros(shape, jnp.int32) for shape in (*[size] * 5, ()))]
-        )
-
-
 def forward(
-    model: Model,
-    size: int,
-    packed: Array,
-    weights: list[Array],
-    adapters: Factors,
-    kv: list[LayerKV],
-    rows: Rows,
-    activations: Activations,
-) -> tuple:
+    model: Model, size: int, packed: np.ndarray, state: DeviceState
+) -> tuple[DeviceState, None]:
+    """Writes the batch's KV, advances its rows, and leaves its activations."""
     with jax.named_scope("unpack"):
-        batch = BatchLayout(size, model.limits).view(packed)
-        live, num_logits = batch.counts
-        rows = rows.with_new_blocks(batch.rows, batch.new_block_columns, batch.new_blocks)
-        lengths = jnp.diff(batch.query_starts)
-        kv_lens = jnp.where(lengths > 0, rows.num_computed[batch.rows] + lengths, 0)
-        ragged = RaggedBatch(rows.page_table[batch.rows], kv_lens, batch.query_starts)
-
-        token_rows = batch.rows[batch.owners]
+        batch = BatchLayout(size, model.limits).on_device(packed)
+        rows = with_new_blocks(state.rows, batch.new_blocks)
+        kv_lens, token_rows = lengths_after(batch, rows), batch.rows[batch.owners]
         in_row = rows.tokens[token_rows, jnp.maximum(-batch.token_ids, 0)]
         token_ids = jnp.where(batch.token_ids < 0, in_row, batch.token_ids)
-        positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
-        attends = [PagedAttend(model.backend.attention, ragged, slots)]
-        if model.window_groups:
-            rows = rows.with_new_columns(
-                batch.window_rows, batch.window_columns, batch.window_blocks
-            )
-        for group in range(model.window_groups):
-            own = ragged._replace(page_table=rows.window_tables[batch.rows, group])
-            _, slots = locate_tokens(own, batch.owners, model.limits.block_size)
-            attends.append(PagedAttend(model.backend.attention, own, slots))
+        contexts = [
+            paged_context(model, batch, rows, kv_lens, group) for group in range(model.num_groups)
+        ]
 
-    placed = place_layers(model.spec.caches, model.window_groups)
-    places = [Place(pool, attends[group]) for group, pool in placed]
-    lora = lora_of(adapters, rows.adapter_slots[token_rows])
-    context = ForwardContext(attends[0], positions, live)
-    hidden, kv, layer_inputs = model.decoder(weights)(token_ids, kv, context, places, lora)
+    placed = place_layers(model.spec.caches, model.num_groups)
+    places = [Place(pool, contexts[group].attend) for group, pool in placed]
+    lora = lora_of(state.adapters, rows.adapter_slots[token_rows])
+    decoded = model.decoder(state.weights)(token_ids, state.kv, contexts[0], places, lora)
 
-    num_computed = rows.num_computed.at[batch.rows].set(kv_lens, mode="drop")
-    rows = rows._replace(num_computed=num_computed)
-    aux_states = jnp.hstack([hidden[:, :0], *(layer_inputs[layer] for layer in model.aux_layers)])
+    aux_states = [decoded.layer_inputs[layer] for layer in model.aux_layers]
     latest = Activations(
-        hidden,
-        aux_states,
-        token_ids,
-        token_rows,
-        positions,
-        batch.logit_indices,
-        batch.depths,
-        num_logits,
+        hidden=decoded.hidden,
+        aux_states=jnp.hstack([decoded.hidden[:, :0], *aux_states]),
+        token_ids=token_ids,
+        rows=token_rows,
+        positions=contexts[0].positions,
+        logit_indices=batch.logit_indices,
+        depths=batch.depths,
+        num_logits=batch.num_logits[0],
     )
-    return kv, rows, jax.tree.map(_overwrite_start, activations, latest), None
+    activations = jax.tree.map(_overwrite_start, state.activations, latest)
+    rows = rows._replace(num_computed=rows.num_computed.at[batch.rows].set(kv_lens, mode="drop"))
+    return state._replace(kv=decoded.kv, rows=rows, activations=activations), None
+
+
+def lengths_after(batch: Batch[Array], rows: Rows[Array]) -> Array:
+    """Each sequence's computed length, with its tokens of this batch. Padding has 0."""
+    lengths = jnp.diff(batch.query_starts)
+    return jnp.where(lengths > 0, rows.num_computed[batch.rows] + lengths, 0)
+
+
+def paged_context(
+    model: Model, batch: Batch[Array], rows: Rows[Array], kv_lens: Array, group: int = 0
+) -> ForwardContext:
+    """For the layers of one group, on a batch whose sequences end at `kv_lens`."""
+    ragged = RaggedBatch(rows.block_tables[batch.rows, group], kv_lens, batch.query_starts)
+    positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
+    attend = PagedAttend(model.backend.attention, ragged, slots)
+    return ForwardContext(attend, positions, batch.num_tokens[0])
 
 
 def locate_tokens(batch: RaggedBatch, owners: Array, block_size: int) -> tuple[Array, Array]:

@@ -6,21 +6,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.runner.executor import Command, Executor, Program
-from jaxserve.runner.forward import Activations
+from jaxserve.runner.executor import Executor, Program
 from jaxserve.runner.model import Model
+from jaxserve.runner.state import DeviceState
 from jaxserve.scheduler import StepPlan
 
 
 class HiddenStates:
     def __init__(self, executor: Executor, model: Model, size: int) -> None:
-        self._executor, self._size = executor, size
-        executor.programs["hidden_states"] = Program(
-            partial(_normed, model),
-            {size: np.zeros(size, np.int32)},
-            reads=("weights", "activations"),
-            is_served=False,
+        self._size = size
+        idle = {size: np.zeros(size, np.int32)}
+        program = Program(
+            partial(_normed, model), idle, ("weights", "activations"), is_served=False
         )
+        self._read = executor.add("hidden_states", program)
 
     def read(self, plan: StepPlan) -> list[Array]:
         """As `LaunchedStep.hidden_states` has them."""
@@ -36,14 +35,11 @@ class HiddenStates:
         if not tokens:
             return []
         batches = np.array(tokens + [0] * (-len(tokens) % self._size), np.int32)
-        return [
-            self._executor.execute(Command("hidden_states", self._size, batch))
-            for batch in batches.reshape(-1, self._size)
-        ]
+        return [self._read(self._size, batch) for batch in batches.reshape(-1, self._size)]
 
 
 def _normed(
-    model: Model, size: int, tokens: Array, weights: list[Array], activations: Activations
-) -> tuple:
-    normed = model.decoder(weights).ends.norm(activations.hidden[tokens], jnp.int32(size))
-    return (normed.astype(jnp.float32),)
+    model: Model, size: int, tokens: np.ndarray, state: DeviceState
+) -> tuple[DeviceState, Array]:
+    norm = model.decoder(state.weights).ends.norm
+    return state, norm(state.activations.hidden[tokens], jnp.int32(size)).astype(jnp.float32)

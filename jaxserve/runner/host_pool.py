@@ -20,7 +20,7 @@ from jaxserve.layers.residual import AXIS
 from jaxserve.ops.interface import LayerKV
 from jaxserve.runner.buckets import Buckets
 from jaxserve.runner.executor import Command, Executor, Program
-from jaxserve.runner.rows import NO_ROW
+from jaxserve.runner.state import NO_ROW, DeviceState, Part
 
 STAGING_BYTES = 256 * 2**20
 """Of device memory, for each direction."""
@@ -53,10 +53,12 @@ class _Store:
 class HostPool:
     """Its routines are `save`, `stage` and `land`. Each takes one batch of blocks."""
 
-    def __init__(self, executor: Executor, pools: tuple[str, ...], num_slots: int) -> None:
+    def __init__(self, executor: Executor, pools: tuple[Part, ...], num_slots: int) -> None:
         """`pools` names the parts of the device's state that a block's number indexes."""
         self._executor, shardings = executor, [executor.sharding_of(name) for name in pools]
-        shapes = jax.eval_shape(_gather, np.zeros(1, np.int32), [executor.state[n] for n in pools])
+        shapes = jax.eval_shape(
+            _gather, np.zeros(1, np.int32), [executor.state.part(n) for n in pools]
+        )
         block_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
         self.batch_size = min(max(_BATCH_BYTES // block_bytes, 1), _MOST_BLOCKS)
         self.most_in_flight = max(STAGING_BYTES // (self.batch_size * block_bytes), 1)
@@ -71,8 +73,10 @@ class HostPool:
         empty = {n: (blocks, self._fetch(np.zeros(n, np.int32))) for n, blocks in idle.items()}
         specs = [sharding.spec for sharding in shardings]
         executor.programs |= {
-            "save_blocks": Program(_save, idle, reads=pools, gives=specs),
-            "restore_blocks": Program(_restore, empty, updates=pools, takes=(jax.P(), specs)),
+            "save_blocks": Program(partial(_save, pools), idle, reads=pools, gives=specs),
+            "restore_blocks": Program(
+                partial(_restore, pools), empty, updates=pools, takes=(jax.P(), specs)
+            ),
         }
         executor.routines |= {"save": self._save, "stage": self._stage, "land": self._land}
 
@@ -111,7 +115,7 @@ def _share(index: Any, size: int) -> int:
     return (index[0].start or 0) // size
 
 
-def _gather(blocks: Array, pools: Sequence[list[LayerKV]]) -> list[LayerKV]:
+def _gather(blocks: np.ndarray, pools: Sequence[list[LayerKV]]) -> list[LayerKV]:
     """For each pool, its leaves as `[blocks, layers, ...]`."""
 
     def stack(*layers: Array) -> Array:
@@ -120,11 +124,18 @@ def _gather(blocks: Array, pools: Sequence[list[LayerKV]]) -> list[LayerKV]:
     return [jax.tree.map(stack, *pool) for pool in pools]
 
 
-def _save(size: int, blocks: Array, *pools: list[LayerKV]) -> tuple:
-    return (_gather(blocks, pools),)
+def _save(
+    pools: tuple[Part, ...], size: int, blocks: np.ndarray, state: DeviceState
+) -> tuple[DeviceState, list[LayerKV]]:
+    return state, _gather(blocks, list(map(state.part, pools)))
 
 
-def _restore(size: int, payload: tuple, *pools: list[LayerKV]) -> tuple:
+def _restore(
+    pools: tuple[Part, ...],
+    size: int,
+    payload: tuple[np.ndarray, list[LayerKV]],
+    state: DeviceState,
+) -> tuple[DeviceState, None]:
     blocks, stacks = payload
 
     def write(layer: int, kv: LayerKV, stack: LayerKV) -> LayerKV:
@@ -132,5 +143,8 @@ def _restore(size: int, payload: tuple, *pools: list[LayerKV]) -> tuple:
             lambda old, new: old.at[blocks].set(new[:, layer], mode="drop"), kv, stack
         )
 
-    pairs = zip(pools, stacks, strict=True)
-    return *([write(i, kv, stack) for i, kv in enumerate(pool)] for pool, stack in pairs), None
+    restored = {
+        name: [write(layer, kv, stack) for layer, kv in enumerate(state.part(name))]
+        for name, stack in zip(pools, stacks, strict=True)
+    }
+    return state.with_parts(restored), None

@@ -10,9 +10,9 @@ from itertools import islice
 import numpy as np
 from jax import Array
 
-from jaxserve.runner.executor import Command, Executor, Program
+from jaxserve.runner.executor import Executor, Program
 from jaxserve.runner.results import LaunchedStep
-from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW, Rows
+from jaxserve.runner.state import FIRST_DRAFT, NO_ROW, DeviceState
 from jaxserve.sampling.masks import mask_bytes
 from jaxserve.scheduler import ScheduledChunk
 
@@ -21,16 +21,18 @@ _MASKS_PER_LAUNCH = 32
 
 class MaskLoader:
     def __init__(self, executor: Executor, vocab_size: int, has_drafts: bool) -> None:
-        self._executor, self._width = executor, mask_bytes(vocab_size)
+        self._width = mask_bytes(vocab_size)
         idle = {_MASKS_PER_LAUNCH: self._pack([])}
-        executor.programs["load_masks"] = Program(_load_masks, idle, updates=("masks",))
+        self._load = executor.add("load_masks", Program(_load_masks, idle, updates=("masks",)))
         if has_drafts:
-            executor.programs["read_drafts"] = Program(_read_drafts, {1: None}, reads=("rows",))
+            self._read = executor.add(
+                "read_drafts", Program(_read_drafts, {1: None}, reads=("rows",))
+            )
 
     def read_drafts(self, constrained: Sequence[ScheduledChunk]) -> Array | None:
         """Call it before the forward pass, which its result would otherwise wait for."""
         if any(map(_has_device_drafts, constrained)):
-            return self._executor.execute(Command("read_drafts", 1, None))
+            return self._read(1, None)
         return None
 
     def load(
@@ -38,14 +40,14 @@ class MaskLoader:
     ) -> None:
         masks = _masks(sampled, previous, np.asarray(drafts))
         while group := list(islice(masks, _MASKS_PER_LAUNCH)):
-            self._executor.execute(Command("load_masks", _MASKS_PER_LAUNCH, self._pack(group)))
+            self._load(_MASKS_PER_LAUNCH, self._pack(group))
 
     def _pack(self, group: list[tuple[int, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-        logit_indices = np.full(_MASKS_PER_LAUNCH, NO_ROW, np.int32)
+        logit_rows = np.full(_MASKS_PER_LAUNCH, NO_ROW, np.int32)
         masks = np.zeros((_MASKS_PER_LAUNCH, self._width), np.uint8)
         for index, row_and_mask in enumerate(group):
-            logit_indices[index], masks[index] = row_and_mask
-        return logit_indices, masks
+            logit_rows[index], masks[index] = row_and_mask
+        return logit_rows, masks
 
 
 def _masks(
@@ -73,10 +75,12 @@ def _has_device_drafts(chunk: ScheduledChunk) -> bool:
     return bool(chunk.drafts) and chunk.drafts[0] < 0
 
 
-def _load_masks(size: int, payload: tuple[Array, Array], masks: Array) -> tuple:
-    logit_indices, new = payload
-    return masks.at[logit_indices].set(new, mode="drop"), None
+def _load_masks(
+    size: int, payload: tuple[np.ndarray, np.ndarray], state: DeviceState
+) -> tuple[DeviceState, None]:
+    logit_rows, masks = payload
+    return state._replace(masks=state.masks.at[logit_rows].set(masks, mode="drop")), None
 
 
-def _read_drafts(size: int, payload: None, rows: Rows) -> tuple:
-    return (rows.tokens[:, FIRST_DRAFT:],)
+def _read_drafts(size: int, payload: None, state: DeviceState) -> tuple[DeviceState, Array]:
+    return state, state.rows.tokens[:, FIRST_DRAFT:]

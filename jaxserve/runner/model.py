@@ -24,8 +24,8 @@ class Model:
     structure: Any
     aux_layers: tuple[int, ...] = ()
     """The layers whose inputs a drafter reads."""
-    window_groups: int = 0
-    """A drafter has none: all its layers use the target's first page table."""
+    num_groups: int = 1
+    """Of layers. A drafter has one, which uses the block table of the target's first."""
 
     def decoder(self, weights: list[Array]) -> Decoder:
         return jax.tree.unflatten(self.structure, weights)
@@ -36,5 +36,5 @@ class Model:
         page = PageShape(limits.block_size, own.kv_heads, own.head_dim)
         return [
             backend.attention.allocate(limits.num_blocks, page, backend.kv_dtype or backend.dtype)
-            for _ in range(group_size(self.spec.caches, self.window_groups))
+            for _ in range(group_size(self.spec.caches, self.num_groups))
         ]

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxserve.cache.host_tier import Restore
 from jaxserve.runner.executor import Command, Executor
 from jaxserve.runner.host_pool import HostPool
-from jaxserve.scheduler import Restore, StepPlan
+from jaxserve.runner.state import Part
+from jaxserve.scheduler import StepPlan
 
 
 class _Load(NamedTuple):
@@ -18,7 +20,7 @@ class _Load(NamedTuple):
 
 
 class Offloader:
-    def __init__(self, executor: Executor, pools: tuple[str, ...], num_slots: int) -> None:
+    def __init__(self, executor: Executor, pools: tuple[Part, ...], num_slots: int) -> None:
         self._executor, self._pool = executor, HostPool(executor, pools, num_slots)
         self._unstaged: deque[_Load] = deque()
         self._staged: deque[_Load] = deque()

@@ -5,32 +5,34 @@ from collections.abc import Iterator
 from functools import partial
 from typing import cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.runner import rows
 from jaxserve.runner.adapters import Adapters
+from jaxserve.runner.admission import Admitter
 from jaxserve.runner.batch import BatchLayout
 from jaxserve.runner.buckets import row_buckets, scored_rows, token_buckets
-from jaxserve.runner.executor import Command, Executor, Program
-from jaxserve.runner.forward import Activations, forward
+from jaxserve.runner.executor import Executor, Program
+from jaxserve.runner.forward import forward
 from jaxserve.runner.hidden_states import HiddenStates
 from jaxserve.runner.mask_loader import MaskLoader
 from jaxserve.runner.model import Model
 from jaxserve.runner.results import LaunchedStep
 from jaxserve.runner.sample import sample, score
+from jaxserve.runner.state import Activations, Part, Rows
 from jaxserve.runner.weights import Weights
 from jaxserve.sampling.adjustments import TokenTables
 from jaxserve.sampling.masks import mask_bytes
-from jaxserve.sampling.settings import is_adjusted
-from jaxserve.scheduler import Admission, Scoring, Sequence, StepPlan
+from jaxserve.sampling.settings import Settings
+from jaxserve.scheduler import Scoring, Sequence, StepPlan
 from jaxserve.weights.lora import Adapter
-
-_ADMISSIONS_PER_LAUNCH = 16
 
 
 class Runner:
+    """Turns a `StepPlan` into launches of fixed shape."""
+
     def __init__(
         self, executor: Executor, model: Model, max_logprobs: int, reports_as_sampled: bool = False
     ) -> None:
@@ -43,7 +45,33 @@ class Runner:
         self.sequence_buckets = row_buckets(limits.max_num_seqs, *device)
         self._score_size = scored_rows(is_cpu)
         self.layouts = {n: BatchLayout(n, limits) for n in self.token_buckets.sizes}
-        executor.programs |= self._programs(max_logprobs, reports_as_sampled)
+        self._forward = executor.add(
+            "forward",
+            Program(
+                partial(forward, model),
+                idle_payloads={size: layout.pack([]) for size, layout in self.layouts.items()},
+                reads=("weights", "adapters"),
+                updates=("kv", "rows", "activations"),
+            ),
+        )
+        self._sample = executor.add(
+            "sample",
+            Program(
+                partial(sample, model, max_logprobs, reports_as_sampled),
+                idle_payloads=dict.fromkeys(self._logit_buckets.sizes),
+                reads=("weights", "activations", "settings", "masks"),
+                updates=("rows", "tables"),
+            ),
+        )
+        self._score_rows = executor.add(
+            "score",
+            Program(
+                partial(score, model, max_logprobs),
+                idle_payloads={self._score_size: np.zeros(2 + self._score_size, np.int32)},
+                reads=("weights", "activations"),
+            ),
+        )
+        self._admitter = Admitter(executor, model)
         self._mask_loader = MaskLoader(executor, model.spec.vocab_size, limits.max_drafts > 0)
         self._adapters = Adapters(executor, model)
         self._hidden_states = HiddenStates(executor, model, self._score_size)
@@ -53,21 +81,20 @@ class Runner:
         executor.declare("state", self._blank_state)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        execute, start_time = self.executor.execute, time.monotonic()
+        start_time = time.monotonic()
         for slot, adapter in plan.adapter_loads.items():
             self._adapters.load(slot, cast(Adapter, adapter))
-        for command in self._admission_commands(plan.admissions):
-            execute(command)
+        self._admitter.admit(plan.admissions)
         num_tokens = sum([chunk.length for chunk in plan.chunks])
         size = self.token_buckets.fit(num_tokens)
         samples, sampled = None, [chunk for chunk in plan.chunks if chunk.is_sampled]
         constrained = [chunk for chunk in sampled if chunk.sequence.grammar]
         drafts = self._mask_loader.read_drafts(constrained)
-        execute(Command("forward", size, self.layouts[size].pack(plan.chunks)))
+        self._forward(size, self.layouts[size].pack(plan.chunks))
         if constrained:
             self._mask_loader.load(sampled, self._previous, drafts)
         if num_logits := sum([1 + len(chunk.drafts) for chunk in sampled]):
-            samples = execute(Command("sample", self._logit_buckets.fit(num_logits), None))
+            samples = self._sample(self._logit_buckets.fit(num_logits), None)
             samples.copy_to_host_async()
         scorings = [part for scoring in plan.scorings for part in self._score(scoring)]
         states = self._hidden_states.read(plan)
@@ -83,18 +110,6 @@ class Runner:
         self._previous = None
         self.executor.close()
 
-    def _admission_commands(self, admissions: list[Admission]) -> Iterator[Command]:
-        size = _ADMISSIONS_PER_LAUNCH
-        for start in range(0, len(admissions), size):
-            group = admissions[start : start + size]
-            yield Command("admit", size, rows.pack_admissions(group, size, self.model.limits))
-        for sequence, _, blocks in admissions:
-            if is_adjusted(sequence.params):
-                tables = TokenTables.of(sequence, self.model.spec.vocab_size)
-                yield Command("load_tables", 1, (np.array(sequence.row, np.int32), tables))
-            if blocks:
-                yield Command("copy_block", 1, np.array(blocks, np.int32))
-
     def _score(self, scoring: Scoring) -> Iterator[tuple[Sequence, int, Array]]:
         sequence, size = scoring.sequence, self._score_size
         token_ids = sequence.token_ids[scoring.start : scoring.start + scoring.length]
@@ -102,51 +117,18 @@ class Runner:
             part = token_ids[done : done + size]
             payload = np.zeros(2 + size, np.int32)
             payload[: 2 + len(part)] = scoring.offset + done, len(part), *part
-            yield sequence, len(part), self.executor.execute(Command("score", size, payload))
+            yield sequence, len(part), self._score_rows(size, payload)
 
-    def _blank_state(self) -> dict[str, object]:
+    def _blank_state(self) -> dict[Part, object]:
         model, limits = self.model, self.model.limits
+        num_rows, vocab_size = limits.max_num_seqs, model.spec.vocab_size
         return {
             "kv": model.allocate_kv(),
-            "rows": rows.Rows.blank(limits.max_num_seqs, limits, jnp.zeros),
-            "settings": rows.blank_settings(limits.max_num_seqs),
-            "tables": TokenTables.blank(
-                limits.max_num_seqs, model.spec.vocab_size, zeros=jnp.zeros
-            ),
-            "masks": jnp.zeros((limits.max_logits, mask_bytes(model.spec.vocab_size)), jnp.uint8),
-            "activations": Activations.blank(model),
-        }
-
-    def _programs(self, max_logprobs: int, reports_as_sampled: bool) -> dict[str, Program]:
-        model, admit_size, score_size = self.model, _ADMISSIONS_PER_LAUNCH, self._score_size
-        no_tables = np.array(rows.NO_ROW, np.int32), TokenTables.blank(model.spec.vocab_size)
-        return {
-            "forward": Program(
-                partial(forward, model),
-                reads=("weights", "adapters"),
-                updates=("kv", "rows", "activations"),
-                idle_payloads={size: layout.pack([]) for size, layout in self.layouts.items()},
-            ),
-            "sample": Program(
-                partial(sample, model, max_logprobs, reports_as_sampled),
-                reads=("weights", "activations", "settings", "masks"),
-                updates=("rows", "tables"),
-                idle_payloads=dict.fromkeys(self._logit_buckets.sizes),
-            ),
-            "score": Program(
-                partial(score, model, max_logprobs),
-                reads=("weights", "activations"),
-                idle_payloads={score_size: np.zeros(2 + score_size, np.int32)},
-            ),
-            "admit": Program(
-                rows.admit,
-                updates=("rows", "settings"),
-                idle_payloads={admit_size: rows.pack_admissions([], admit_size, model.limits)},
-            ),
-            "load_tables": Program(
-                rows.load_tables, updates=("tables",), idle_payloads={1: no_tables}
-            ),
-            "copy_block": Program(
-                rows.copy_block, updates=("kv",), idle_payloads={1: np.zeros(2, np.int32)}
+            "rows": Rows.blank(num_rows, limits, jnp.zeros),
+            "settings": jax.tree.map(jnp.zeros_like, Settings.blank(num_rows)),
+            "tables": TokenTables.blank(num_rows, vocab_size, zeros=jnp.zeros),
+            "masks": jnp.zeros((limits.max_logits, mask_bytes(vocab_size)), jnp.uint8),
+            "activations": Activations.blank(
+                limits.max_num_batched_tokens, model.spec.hidden_size, len(model.aux_layers)
             ),
         }

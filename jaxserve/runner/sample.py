@@ -2,13 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxserve.ops.acceptance import NO_DRAFT, accepted_lengths
-from jaxserve.runner.forward import Activations
 from jaxserve.runner.model import Model
-from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW, Rows
-from jaxserve.sampling.adjustments import TokenTables, adjust, count_drafts
+from jaxserve.runner.state import FIRST_DRAFT, NO_ROW, DeviceState
+from jaxserve.sampling.adjustments import adjust, count_drafts
 from jaxserve.sampling.choice import as_sampled, choose
 from jaxserve.sampling.groups import replace_rows
 from jaxserve.sampling.logprobs import pack_scores, pack_without_scores
@@ -27,22 +27,15 @@ def sample(
     reports_as_sampled: bool,
     size: int,
     payload: None,
-    weights: list[Array],
-    activations: Activations,
-    all_settings: Settings,
-    masks: Array,
-    rows: Rows,
-    tables: TokenTables,
-) -> tuple:
+    state: DeviceState,
+) -> tuple[DeviceState, Array]:
     """Draws from each row of logits, and keeps a sequence's draws while they equal its drafts.
 
     The result has a row for each of those, laid out as `sampling.logprobs` says.
     """
-    ops, logit_indices, live = (
-        model.backend.choice,
-        activations.logit_indices[:size],
-        activations.num_logits,
-    )
+    activations, rows, tables = state.activations, state.rows, state.tables
+    ops, live = model.backend.choice, activations.num_logits
+    logit_indices = activations.logit_indices[:size]
     index, inputs, depths = (
         jnp.arange(size),
         activations.token_ids[logit_indices],
@@ -54,19 +47,21 @@ def sample(
         activations.positions[logit_indices] + 1,
     )
     drafts = jnp.roll(jnp.where(depths > 0, inputs, NO_DRAFT), -1)
-    settings = jax.tree.map(lambda column: column[row], all_settings)
+    settings = jax.tree.map(lambda column: column[row], state.settings)
     hidden = activations.hidden[logit_indices]
-    logits = model.decoder(weights).ends.head(hidden, live)
+    logits = model.decoder(state.weights).ends.head(hidden, live)
     is_adjusted = is_live & (settings.is_adjusted | settings.is_constrained)
     wants_logprobs = is_live & settings.wants_logprobs
 
     @jax.named_scope("adjust")
-    def adjusted(group: Array) -> tuple[Array, Settings]:
+    def adjusted(group: Array) -> tuple[Array, Settings[Array]]:
         own_settings = jax.tree.map(lambda column: column[group], settings)
         own_tables = jax.tree.map(lambda table: table[row[group]], tables)
         own_tables = count_drafts(own_tables, group, inputs, depths, model.limits.max_drafts)
         changed = adjust(logits[group], own_tables, own_settings, positions[group])
-        masked = apply_masks(changed, logits[group], masks[group], own_settings.is_constrained)
+        masked = apply_masks(
+            changed, logits[group], state.masks[group], own_settings.is_constrained
+        )
         return masked, own_settings
 
     def draw_adjusted(group: Array, count: Array) -> Array:
@@ -104,19 +99,16 @@ def sample(
     is_sound = jnp.isfinite(hidden).all(axis=1) & jnp.isfinite(logits[index, token_ids])
     outcomes = jnp.where(is_sound, token_ids, BROKEN)
     result = result.at[:, 0].set(jnp.where(is_kept, outcomes, REJECTED))
-    return rows, tables.with_outputs(row, token_ids, is_kept), result
+    return state._replace(rows=rows, tables=tables.with_outputs(row, token_ids, is_kept)), result
 
 
 def score(
-    model: Model,
-    max_logprobs: int,
-    size: int,
-    payload: Array,
-    weights: list[Array],
-    activations: Activations,
-) -> tuple:
+    model: Model, max_logprobs: int, size: int, payload: np.ndarray, state: DeviceState
+) -> tuple[DeviceState, Array]:
     """Logprobs of up to `size` prompt tokens. The payload is (first batch token, count, *ids)."""
-    first, live, token_ids = payload[0], payload[1], payload[2:]
-    logits = model.decoder(weights).ends.head(activations.hidden[first + jnp.arange(size)], live)
+    packed = jnp.asarray(payload)
+    first, live, token_ids = packed[0], packed[1], packed[2:]
+    hidden = state.activations.hidden[first + jnp.arange(size)]
+    logits = model.decoder(state.weights).ends.head(hidden, live)
     is_live = jnp.arange(size) < live
-    return (pack_scores(model.backend.choice, logits, token_ids, max_logprobs, is_live),)
+    return state, pack_scores(model.backend.choice, logits, token_ids, max_logprobs, is_live)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxserve.cache.layer_groups import choose_window_groups, group_size
+from jaxserve.cache.layer_groups import choose_more_groups, group_size
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import StartupError
 from jaxserve.models.spec import ModelSpec
@@ -107,7 +107,7 @@ class Sizing:
 
     @property
     def block_bytes(self) -> int:
-        layers = group_size(self.spec.caches, self.without_pool.window_groups)
+        layers = group_size(self.spec.caches, len(self.without_pool.groups))
         return self.config.block_size * self.token_bytes(layers)
 
     def token_bytes(self, num_layers: int) -> int:
@@ -161,8 +161,7 @@ def _without_pool(
         max_drafts=max_drafts,
         max_step_drafts=min(num_seqs * max_drafts, max(num_seqs, _LEAST_STEP_DRAFTS)),
         kv_lookahead=requirements.kv_lookahead,
-        window_groups=choose_window_groups(spec.caches, length),
-        window=spec.device_kv.window or 0,
+        more_groups=choose_more_groups(spec.caches, length, config.block_size),
         adapter_slots=config.max_loras if config.enable_lora else 0,
         adapter_rank=config.max_lora_rank,
     )

@@ -26,7 +26,7 @@ class Weights:
 
     def read(self, then: Callable[[Flat], Flat] = dict) -> Params:
         """Copies, which `then` gets a part at a time."""
-        leaves, read = self._executor.state["weights"], []
+        leaves, read = self._executor.state.weights, []
         for part, places, structure in self._parts:
             own = [leaves[place] for place in places]
             function = partial(self._unpack, part, structure)
@@ -35,7 +35,7 @@ class Weights:
 
     def write(self, flat: Flat) -> None:
         """Takes what `check_params` gives. Its arrays are neither donated nor kept."""
-        leaves, split = self._executor.state["weights"], self._executor.sharding_of("weights")
+        leaves, split = self._executor.state.weights, self._executor.sharding_of("weights")
         were_released = isinstance(leaves[0], ShapeDtypeStruct)
         for part, places, _ in self._parts:
             old = [leaves[place] for place in places]
@@ -53,7 +53,7 @@ class Weights:
 
     def prepare(self) -> None:
         """Compile what a tree of the engine's type, or of float32 masters, will need."""
-        leaves = self._executor.state["weights"]
+        leaves = self._executor.state.weights
         for part, places, _ in self._parts:
             for dtype in (self._model.backend.dtype, np.float32):
                 given = {

@@ -1,6 +1,6 @@
 """Bias, allowed ids, `min_tokens` and the three penalties: changes to single tokens' logits."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,15 +10,18 @@ from jaxserve.requests.sampling_params import TokenLists
 from jaxserve.sampling.settings import Settings
 from jaxserve.scheduler import Sequence
 
+A = TypeVar("A")
+"""A NumPy array on the host, and a JAX array on the device."""
+
 _IS_STOP, _IN_PROMPT, _ONE_OUTPUT = 1, 2, 4
 
 
-class TokenTables(NamedTuple):
+class TokenTables(NamedTuple, Generic[A]):
     """Each field ends in a vocabulary axis, so that no list in a sequence has a length limit."""
 
-    bias: Any
+    bias: A  # float32[..., V]
     """-inf where a token isn't allowed."""
-    usage: Any
+    usage: A  # int32[..., V]
     """A bit for a stop id, a bit for a token of the prompt, and above them its count as output."""
 
     @staticmethod
@@ -26,7 +29,7 @@ class TokenTables(NamedTuple):
         return TokenTables(zeros(shape, np.float32), zeros(shape, np.int32))
 
     @staticmethod
-    def of(sequence: Sequence, vocab_size: int) -> "TokenTables":
+    def of(sequence: Sequence, vocab_size: int) -> "TokenTables[np.ndarray]":
         lists = sequence.token_lists or TokenLists.of(sequence.params, sequence.stop_token_ids)
         tables = TokenTables.blank(vocab_size)
         if len(lists.allowed):
@@ -39,13 +42,13 @@ class TokenTables(NamedTuple):
         return tables
 
     def with_outputs(self, rows: Array, token_ids: Array, is_counted: Array) -> "TokenTables":
-        counted = self.usage.at[rows, token_ids].add(_ONE_OUTPUT * is_counted, mode="drop")
-        return self._replace(usage=counted)
+        counted = jnp.asarray(self.usage).at[rows, token_ids]
+        return TokenTables(self.bias, counted.add(_ONE_OUTPUT * is_counted, mode="drop"))
 
 
 def count_drafts(
-    tables: TokenTables, logit_indices: Array, inputs: Array, depths: Array, most: int
-) -> TokenTables:
+    tables: TokenTables[Array], logit_indices: Array, inputs: Array, depths: Array, most: int
+) -> TokenTables[Array]:
     """A row's token follows the drafts before it, so its penalties count those as output.
 
     `tables` has a row for each of `logit_indices`, which index `inputs` and `depths`.
@@ -59,7 +62,9 @@ def count_drafts(
     )
 
 
-def adjust(logits: Array, tables: TokenTables, settings: Settings, positions: Array) -> Array:
+def adjust(
+    logits: Array, tables: TokenTables[Array], settings: Settings[Array], positions: Array
+) -> Array:
     """`positions` are those of the tokens to be drawn. Other rows' tables may be stale."""
     adjusted = logits + tables.bias
     is_too_early = (positions < settings.min_len)[:, None]

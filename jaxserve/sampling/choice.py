@@ -10,7 +10,12 @@ from jaxserve.sampling.settings import Settings
 
 
 def choose(
-    ops: ChoiceOps, logits: Array, settings: Settings, positions: Array, drafts: Array, live: Array
+    ops: ChoiceOps,
+    logits: Array,
+    settings: Settings[Array],
+    positions: Array,
+    drafts: Array,
+    live: Array,
 ) -> tuple[Array, Array]:
     """Each row's token, from its logits, seed and position, and how far drafts agree."""
     cutoff = _cutoff(ops, logits, settings, live)
@@ -19,7 +24,7 @@ def choose(
         return ops.verify(logits, settings.temperature, cutoff, keys, drafts, live)
 
 
-def as_sampled(ops: ChoiceOps, logits: Array, settings: Settings, live: Array) -> Array:
+def as_sampled(ops: ChoiceOps, logits: Array, settings: Settings[Array], live: Array) -> Array:
     """Logits of the distribution that `choose` draws from. A greedy row's stay as they are."""
     is_sampled = (settings.temperature > 0)[:, None]
     scaled = (logits - logits.max(axis=1, keepdims=True)) / settings.temperature[:, None]
@@ -28,6 +33,6 @@ def as_sampled(ops: ChoiceOps, logits: Array, settings: Settings, live: Array) -
 
 
 @jax.named_scope("cutoff")
-def _cutoff(ops: ChoiceOps, logits: Array, settings: Settings, live: Array) -> Array:
+def _cutoff(ops: ChoiceOps, logits: Array, settings: Settings[Array], live: Array) -> Array:
     limits = Truncation(settings.min_p, settings.top_k, settings.top_p)
     return ops.cutoff(logits, settings.temperature, limits, live)

@@ -1,43 +1,56 @@
 """`SamplingParams` as arrays, so that any mix of options runs in one compiled program."""
 
 from collections import abc
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.scheduler import Sequence
 
+A = TypeVar("A")
+"""A NumPy array on the host, and a JAX array on the device."""
+
 _GREEDY_BELOW = 1e-5
 _HUGE = 1e30  # Beyond this, float32 arithmetic on logits would overflow.
 
 
-class Settings(NamedTuple):
-    """Each field has one entry for each sequence."""
+class Settings(NamedTuple, Generic[A]):
+    """The options of S sequences."""
 
-    temperature: Any
-    min_p: Any
-    top_k: Any
-    top_p: Any
-    repetition_penalty: Any
-    frequency_penalty: Any
-    presence_penalty: Any
-    min_len: Any
+    temperature: A  # float32[S]
+    min_p: A  # float32[S]
+    top_k: A  # int32[S]
+    top_p: A  # float32[S]
+    repetition_penalty: A  # float32[S]
+    frequency_penalty: A  # float32[S]
+    presence_penalty: A  # float32[S]
+    min_len: A  # int32[S]
     """No stop id is drawn for a position before this one."""
-    is_adjusted: Any
-    is_constrained: Any
-    wants_logprobs: Any
-    seed: Any
+    is_adjusted: A  # bool[S]
+    is_constrained: A  # bool[S]
+    wants_logprobs: A  # bool[S]
+    seed: A  # uint32[S, 2]
 
     @staticmethod
-    def blank(count: int) -> "Settings":
-        real, integer, flag = np.float32, np.int32, np.bool_
-        dtypes = (real, real, integer, real, real, real, real, integer, flag, flag, flag)
-        columns = [np.zeros(count, dtype) for dtype in dtypes]
-        return Settings._make([*columns, np.zeros((count, 2), np.uint32)])
+    def blank(count: int) -> "Settings[np.ndarray]":
+        return Settings(
+            temperature=np.zeros(count, np.float32),
+            min_p=np.zeros(count, np.float32),
+            top_k=np.zeros(count, np.int32),
+            top_p=np.zeros(count, np.float32),
+            repetition_penalty=np.zeros(count, np.float32),
+            frequency_penalty=np.zeros(count, np.float32),
+            presence_penalty=np.zeros(count, np.float32),
+            min_len=np.zeros(count, np.int32),
+            is_adjusted=np.zeros(count, np.bool_),
+            is_constrained=np.zeros(count, np.bool_),
+            wants_logprobs=np.zeros(count, np.bool_),
+            seed=np.zeros((count, 2), np.uint32),
+        )
 
     @staticmethod
-    def of(sequences: abc.Sequence[Sequence], padded_count: int) -> "Settings":
+    def of(sequences: abc.Sequence[Sequence], padded_count: int) -> "Settings[np.ndarray]":
         table = Settings.blank(padded_count)
         for index, sequence in enumerate(sequences):
             for column, value in zip(table, _settings_of(sequence), strict=True):
@@ -53,7 +66,7 @@ def is_adjusted(params: SamplingParams) -> bool:
     return bool(has_penalty or params.logit_bias or params.allowed_token_ids or params.min_tokens)
 
 
-def _settings_of(sequence: Sequence) -> Settings:
+def _settings_of(sequence: Sequence) -> Settings[object]:
     params = sequence.params
     return Settings(
         temperature=0 if params.temperature < _GREEDY_BELOW else min(params.temperature, _HUGE),

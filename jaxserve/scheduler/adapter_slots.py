@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from operator import attrgetter
 
-from jaxserve.scheduler.sequence import NO_ADAPTER, Adapter, Rank, Sequence
+from jaxserve.requests.sequence import NO_ADAPTER, Adapter, Rank, Sequence
 from jaxserve.scheduler.waiting_queue import WaitingQueue
 
 _ARRIVAL = attrgetter("arrival")

@@ -5,7 +5,7 @@ from collections import abc
 from typing import NamedTuple
 
 from jaxserve.config import Limits
-from jaxserve.scheduler.sequence import Sequence
+from jaxserve.requests.sequence import Sequence
 from jaxserve.scheduler.step_cost import StepCost, Work
 
 _AIM = 0.95  # Of the target, since steps vary.

@@ -2,10 +2,12 @@
 
 from collections import abc
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxserve.scheduler.sequence import Adapter, Sequence
+from jaxserve.cache.host_tier import Restore
+from jaxserve.cache.manager import NewBlock
+from jaxserve.requests.sequence import Adapter, Sequence
 
 
 class Admission(NamedTuple):
@@ -26,10 +28,14 @@ class ScheduledChunk:
     length: int
     is_sampled: bool
     """Whether it reaches the last known token, and so yields a new one."""
-    grew: bool
-    """Whether the sequence's last block is new to the device."""
+    new_blocks: abc.Sequence[NewBlock] = ()
     drafts: abc.Sequence[int] = ()
     """The last of its tokens. While earlier drafts are in flight, `start` assumes they all pass."""
+
+    @property
+    def grew(self) -> bool:
+        """Whether the last of `sequence.blocks` is new. The first group gains at most one."""
+        return bool(self.new_blocks) and self.new_blocks[0].group == 0
 
 
 class Scoring(NamedTuple):
@@ -39,19 +45,6 @@ class Scoring(NamedTuple):
     start: int
     length: int
     offset: int
-
-
-@dataclass(eq=False)
-class Restore:
-    """Blocks on their way back from slots of host memory. It may take several steps."""
-
-    names: list[bytes]
-    slots: list[int]
-    blocks: list[int]
-    held: list[int]
-    sequences: list[Sequence] = field(default_factory=list)
-    has_landed: bool = False
-    """The runner sets it, once the last of its writes is launched."""
 
 
 class StepPlan(NamedTuple):

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+from jaxserve.cache.manager import CacheManager
 from jaxserve.config import Limits
-from jaxserve.scheduler.blocks import Blocks
+from jaxserve.requests.sequence import Sequence
 from jaxserve.scheduler.drafts import DraftTokens
 from jaxserve.scheduler.pacer import Pacer, Prefill, Quotas
-from jaxserve.scheduler.sequence import Sequence
 from jaxserve.scheduler.step_cost import Work
 from jaxserve.scheduler.waiting_queue import WaitingQueue
 
@@ -19,7 +19,7 @@ def choose_quotas(
     running: Collection[Sequence],
     waiting: WaitingQueue,
     draft_tokens: DraftTokens,
-    blocks: Blocks,
+    cache: CacheManager,
     limits: Limits,
 ) -> Quotas:
     decoding = [sequence for sequence in running if sequence.is_decoding]
@@ -29,13 +29,15 @@ def choose_quotas(
     begun = [sequence for sequence in running if not sequence.is_decoding]
     prefills = [Prefill(r, r.num_computed, r.gap(r.num_computed)) for r in begun]
     queued = waiting.first(min(limits.max_num_seqs - len(running), MOST_CONSIDERED))
-    quotas = pacer.share(decodes, [*prefills, *_admissible(queued, blocks, limits)])
+    quotas = pacer.share(decodes, [*prefills, *_admissible(queued, cache, limits)])
     if begun:  # An admission may yet fail, and the step must not be empty then.
         quotas.setdefault(min(begun, key=lambda sequence: sequence.rank), 1)
     return quotas
 
 
-def _admissible(queued: Iterable[Sequence], blocks: Blocks, limits: Limits) -> Iterator[Prefill]:
+def _admissible(
+    queued: Iterable[Sequence], cache: CacheManager, limits: Limits
+) -> Iterator[Prefill]:
     """Those for which there is room, even once the ones before them have theirs."""
     needed, shared = 0, set[int]()
     for sequence in queued:
@@ -43,9 +45,9 @@ def _admissible(queued: Iterable[Sequence], blocks: Blocks, limits: Limits) -> I
             if (start := sequence.max_reusable) > sibling.num_computed:
                 continue
         else:
-            start = blocks.cache.hit_length(sequence, blocks.host) * limits.block_size
-        shared.update(own := blocks.best_prefix(sequence, sibling).all_blocks)
+            start = cache.prefixes.hit_length(sequence, cache.host) * limits.block_size
+        shared.update(own := cache.best_prefix(sequence, sibling).all_blocks)
         needed += limits.blocks_at_peak(len(sequence.token_ids)) - len(own)
-        if not blocks.pool.can_allocate(needed, sharing=list(shared)):
+        if not cache.pool.can_allocate(needed, sharing=list(shared)):
             return
         yield Prefill(sequence, start, sequence.gap(start))

@@ -3,15 +3,15 @@
 import itertools
 from collections import abc
 
+from jaxserve.cache.manager import CacheManager
+from jaxserve.cache.prefix_cache import Prefix
 from jaxserve.config import EngineConfig, Limits
+from jaxserve.requests.sequence import FinishReason, Rank, Sequence
 from jaxserve.scheduler.adapter_slots import AdapterSlots
-from jaxserve.scheduler.blocks import Blocks
 from jaxserve.scheduler.drafts import DraftTokens, add_drafts
 from jaxserve.scheduler.pacer import Pacer, Quotas
 from jaxserve.scheduler.plan import Admission, ScheduledChunk, Scoring, StepPlan
-from jaxserve.scheduler.prefix_cache import Prefix
 from jaxserve.scheduler.quotas import MOST_CONSIDERED, choose_quotas
-from jaxserve.scheduler.sequence import FinishReason, Rank, Sequence
 from jaxserve.scheduler.waiting_queue import WaitingQueue
 
 _SAMPLES_PER_TURN = 8
@@ -33,8 +33,7 @@ class Scheduler:
         self._turn = 0  # The latest that has been admitted.
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self.waiting = WaitingQueue()
-        self.blocks = Blocks(limits, config.enable_prefix_caching, self.waiting)
-        self.pool, self.cache = self.blocks.pool, self.blocks.cache
+        self.cache = CacheManager(limits, config.enable_prefix_caching)
         self._adapters = AdapterSlots(limits.adapter_slots, self.waiting)
         self.running: dict[Sequence, None] = {}  # An ordered set.
         self.num_preemptions = 0
@@ -43,7 +42,7 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         num_unheld = len(self.waiting) - len(self._held or ())
-        return bool(self.running or num_unheld or self.blocks.host.restores)
+        return bool(self.running or num_unheld or self.cache.host.restores)
 
     def add(self, sequence: Sequence, is_retry: bool = False, place: int = 0) -> None:
         """`place` is its index among the samples that a caller submitted together."""
@@ -66,17 +65,17 @@ class Scheduler:
 
     def schedule(self, draft_tokens: DraftTokens | None = None) -> StepPlan:
         preemptions_before = self.num_preemptions
-        self.blocks.host.finish_restores()
+        self.waiting.unpark(self.cache.host.finish_restores())
         self._adapters.review()
         quotas = None
         if self._pacer:
             queues = self.running, self.waiting
             quotas = choose_quotas(
-                self._pacer, *queues, draft_tokens or {}, self.blocks, self._limits
+                self._pacer, *queues, draft_tokens or {}, self.cache, self._limits
             )
         chunks = self._continue_running(quotas)
         if draft_tokens:
-            add_drafts(chunks, draft_tokens, self._max_chunk, self._limits, self.blocks)
+            add_drafts(chunks, draft_tokens, self._max_chunk, self._limits, self.cache)
         budget = self._limits.max_num_batched_tokens
         for chunk in chunks:
             budget -= chunk.length
@@ -85,7 +84,7 @@ class Scheduler:
         admissions = []
         if self.num_preemptions == preemptions_before:
             admissions = self._admit_waiting(budget, chunks, quotas)
-        loads, transfers = self._adapters.take_loads(), self.blocks.host.take_transfers()
+        loads, transfers = self._adapters.take_loads(), self.cache.host.take_transfers()
         return StepPlan(admissions, chunks, _take_scorings(chunks), loads, *transfers)
 
     def commit(self, chunk: ScheduledChunk, token_ids: abc.Sequence[int]) -> None:
@@ -97,7 +96,7 @@ class Scheduler:
         for token_id in token_ids:
             if reason := sequence.append(token_id):
                 return self.finish(sequence, reason)
-        self.cache.publish(sequence)
+        self.cache.prefixes.publish(sequence)
 
     def finish(self, sequence: Sequence, reason: FinishReason) -> None:
         """Safe while a step is in flight: later steps reuse its row and blocks only after it."""
@@ -110,65 +109,66 @@ class Scheduler:
         else:
             self._evict(sequence)
         if reason == "error":  # A NaN reaches back through its chunk, so no block of it is safe.
-            self.blocks.forget(sequence)
+            self.cache.forget(sequence)
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix, unless a sequence is running."""
         if not self.running:
-            self.blocks.forget_all()
+            self.cache.forget_all()
         return not self.running
 
     def outdate_kv(self) -> None:
         """The weights have changed. Running sequences keep their KV, but only for themselves."""
-        self.blocks.forget_all()
+        self.cache.forget_all()
         for sequence in self.running:
             sequence.has_stale_kv = True
 
     def check(self) -> None:
-        self.blocks.check(self.running)
+        self.cache.check(self.running)
         rows = [sequence.row for sequence in self.running] + list(self._free_rows)
         assert len(rows) == len(set(rows)) == self._limits.max_num_seqs
 
     def _continue_running(self, quotas: Quotas | None) -> list[ScheduledChunk]:
-        budget, block_size = self._limits.max_num_batched_tokens, self._limits.block_size
+        budget = self._limits.max_num_batched_tokens
         chunks: dict[Sequence, ScheduledChunk] = {}
-        windows = self.blocks.windows
         for sequence in list(self.running):
             start, num_known = sequence.num_computed, len(sequence.token_ids) + sequence.num_pending
             ends_in_flight = sequence.num_pending and num_known >= sequence.max_len
             if ends_in_flight or sequence.row is None:
                 continue
-            length = (
-                1 if sequence.is_decoding else min(sequence.gap(start), self._max_chunk, budget)
-            )
-            if quotas is not None and not sequence.is_decoding:
-                length = min(length, quotas.get(sequence, 0))
+            length = 1
+            if not sequence.is_decoding:
+                length = min(sequence.gap(start), self._max_chunk, budget)
+                if quotas is not None:
+                    length = min(length, quotas.get(sequence, 0))
             if not 0 < length <= budget:
                 continue
-            # Admission reserved blocks for all the tokens known then, so one more always suffices.
-            grows = start + length > len(sequence.blocks) * block_size
-            needed = int(grows)
-            if windows.groups:
-                windows.expire(sequence)
-                needed += windows.lacking(sequence, start + length)
-            while needed and sequence.row is not None and not self.pool.can_allocate(needed):
-                if refund := chunks.pop(self._preempt_worst(), None):
-                    budget += refund.length
-            if sequence.row is not None:
-                if needed:
-                    sequence.blocks += self.pool.allocate(grows)
-                    windows.cover(sequence, start + length)
-                chunks[sequence] = ScheduledChunk(
-                    sequence, start, length, start + length == num_known, grows
-                )
-                budget -= length
+            end = start + length
+            chunk = ScheduledChunk(sequence, start, length, end == num_known)
+            if end > sequence.num_covered:
+                budget += self._make_room(sequence, end, chunks)
+                if sequence.row is None:  # It was the worst itself.
+                    continue
+                chunk.new_blocks = self.cache.grow(sequence, end)
+            chunks[sequence] = chunk
+            budget -= length
         return list(chunks.values())
+
+    def _make_room(
+        self, sequence: Sequence, end: int, chunks: dict[Sequence, ScheduledChunk]
+    ) -> int:
+        """Preempts until the sequence can grow. Returns the tokens withdrawn from `chunks`."""
+        refund = 0
+        while sequence.row is not None and not self.cache.can_grow(sequence, end):
+            if withdrawn := chunks.pop(self._preempt_worst(), None):
+                refund += withdrawn.length
+        return refund
 
     def _admit_waiting(
         self, budget: int, chunks: list[ScheduledChunk], quotas: Quotas | None
     ) -> list[Admission]:
         """Admit in order of rank, appending to `chunks`, until a sequence doesn't fit."""
-        block_size, host = self._limits.block_size, self.blocks.host
+        block_size, host = self._limits.block_size, self.cache.host
         admissions: list[Admission] = []
         passed_over: list[Sequence] = []
         chunk_starts = {chunk.sequence: chunk.start for chunk in chunks} if self.waiting else {}
@@ -186,8 +186,9 @@ class Scheduler:
             if sibling and chunk_starts.get(sibling, sibling.num_computed) < sequence.max_reusable:
                 passed_over.append(sequence)  # Its prompt is being computed for it.
                 continue
-            prefix = self.blocks.best_prefix(sequence, sibling)
-            if not sibling and self.blocks.restore(sequence, prefix):
+            prefix = self.cache.best_prefix(sequence, sibling)
+            if not sibling and self.cache.restore(sequence, prefix):
+                self.waiting.park(sequence)
                 continue
             admission = self._admit(sequence, prefix, sibling, budget)
             if admission is None:
@@ -195,8 +196,8 @@ class Scheduler:
                 break
             start, num_known = admission.num_computed, len(sequence.token_ids)
             length = min(sequence.gap(start), self._max_chunk, most)
-            chunk = ScheduledChunk(sequence, start, length, start + length == num_known, grew=False)
-            self.blocks.windows.cover(sequence, start + length)
+            chunk = ScheduledChunk(sequence, start, length, start + length == num_known)
+            self.cache.grow(sequence, start + length)  # Its admission carries these blocks.
             self._advance(chunk)
             admissions.append(admission)
             chunks.append(chunk)
@@ -214,7 +215,7 @@ class Scheduler:
     ) -> Admission | None:
         num_tokens, num_reused = len(sequence.token_ids), prefix.num_tokens
         fits_budget = self._config.enable_chunked_prefill or num_tokens - num_reused <= budget
-        if not (fits_budget and self.blocks.take(sequence, prefix)):
+        if not (fits_budget and self.cache.admit(sequence, prefix)):
             return None
         self._adapters.acquire(sequence)
         self._turn = max(self._turn, sequence.rank.turn)
@@ -224,10 +225,11 @@ class Scheduler:
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = num_reused
             if not sequence.siblings or sequence is sequence.siblings[0]:
-                self.blocks.count(sequence, num_reused)
+                self.cache.count(sequence, num_reused)
         copy_block = None
         if sibling and num_reused % self._limits.block_size:
-            copy_block = sibling.blocks[len(prefix.blocks)], sequence.blocks[len(prefix.blocks)]
+            column = num_reused // self._limits.block_size
+            copy_block = sibling.blocks[column], sequence.blocks[column]
         return Admission(sequence, num_reused, copy_block)
 
     def _advance(self, chunk: ScheduledChunk) -> None:
@@ -236,7 +238,7 @@ class Scheduler:
         sequence.num_pending += chunk.is_sampled + len(chunk.drafts)
         sequence.is_decoding = chunk.is_sampled
         if chunk.length > 1:  # A decode's token may be unknown here; `commit` publishes it.
-            self.cache.publish(sequence)
+            self.cache.prefixes.publish(sequence)
 
     def _preempt_worst(self) -> Sequence:
         victim = max(self.running, key=lambda sequence: sequence.rank)
@@ -247,7 +249,7 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         assert sequence.row is not None
-        self.blocks.release(sequence)
+        self.cache.release(sequence)
         self._adapters.release(sequence)
         self._free_rows.append(sequence.row)
         del self.running[sequence]

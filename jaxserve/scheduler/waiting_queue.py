@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable
 
-from jaxserve.scheduler.sequence import Rank, Sequence
+from jaxserve.requests.sequence import Rank, Sequence
 
 
 class WaitingQueue:

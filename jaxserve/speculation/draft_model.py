@@ -13,24 +13,21 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxserve.errors import StartupError
 from jaxserve.layers.context import ForwardContext
 from jaxserve.models.files import ModelFiles, read_json
 from jaxserve.models.registry import read_spec
-from jaxserve.ops.interface import LayerKV, RaggedBatch
 from jaxserve.runner import Runner
 from jaxserve.runner.batch import BatchLayout
-from jaxserve.runner.executor import Command, Program
-from jaxserve.runner.forward import PagedAttend, locate_tokens
+from jaxserve.runner.executor import Program
+from jaxserve.runner.forward import paged_context
 from jaxserve.runner.model import Model
-from jaxserve.runner.rows import FIRST_DRAFT, Rows
 from jaxserve.runner.sizing import DrafterRequirements
-from jaxserve.sampling.settings import Settings
+from jaxserve.runner.state import FIRST_DRAFT, DeviceState
 from jaxserve.scheduler import DraftTokens, ScheduledChunk, Sequence, StepPlan
 from jaxserve.speculation.drafter import Drafter, DrafterFactory, Target
-from jaxserve.speculation.passes import Pass, draw_drafts, pass_commands
+from jaxserve.speculation.passes import Pass, draw_drafts, passes
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.loading import load_whole
@@ -53,7 +50,8 @@ def open_draft_model(target: Target) -> DrafterFactory:
         executor, seed = runner.executor, target.config.seed or 0
         create, shapes = partial(spec.load, backend.dense), spec.parameter_shapes()
         decoder = load_whole(create, shapes, reader, backend.dtype, executor.mesh, seed)
-        executor.state["draft_weights"], structure = jax.tree.flatten(decoder)
+        weights, structure = jax.tree.flatten(decoder)
+        executor.state = executor.state._replace(draft_weights=weights)
         return DraftModel(runner, Model(spec, backend, runner.model.limits, structure))
 
     requirements = DrafterRequirements(num_parameters=spec.num_parameters, spec=spec)
@@ -80,20 +78,24 @@ class DraftModel(Drafter):
         self._filled_blocks: set[int] = set()
 
         runner.executor.declare("draft_kv", lambda: {"draft_kv": model.allocate_kv()})
-        runner.executor.programs |= {
-            "draft_catch_up": Program(
+        self._catch_up = runner.executor.add(
+            "draft_catch_up",
+            Program(
                 partial(catch_up, model),
+                idle_payloads={size: self._pack([], size) for size in runner.token_buckets.sizes},
                 reads=("draft_weights", "rows"),
                 updates=("draft_kv",),
-                idle_payloads={size: self._pack([], size) for size in runner.token_buckets.sizes},
             ),
-            "draft": Program(
+        )
+        self._draft = runner.executor.add(
+            "draft",
+            Program(
                 partial(draft, model),
+                idle_payloads={size: Pass.pack([], size) for size in runner.sequence_buckets.sizes},
                 reads=("draft_weights", "settings"),
                 updates=("draft_kv", "rows"),
-                idle_payloads={size: Pass.pack([], size) for size in runner.sequence_buckets.sizes},
             ),
-        }
+        )
 
     def has_guess(self, sequence: Sequence) -> bool:
         return len(sequence.token_ids) < self._model.spec.max_positions
@@ -115,12 +117,12 @@ class DraftModel(Drafter):
             self._skip_filled_blocks(sequence)
             if length := min(self.backlog(sequence), budget):
                 start = self._num_computed[sequence.row]
-                chunks.append(ScheduledChunk(sequence, start, length, is_sampled=False, grew=False))
+                chunks.append(ScheduledChunk(sequence, start, length, is_sampled=False))
                 self._advance(sequence, start + length)
                 budget -= length
         if chunks:
             size = self._runner.token_buckets.fit(sum(chunk.length for chunk in chunks))
-            self._runner.executor.execute(Command("draft_catch_up", size, self._pack(chunks, size)))
+            self._catch_up(size, self._pack(chunks, size))
         return super().offer({r: count for r, count in wanted.items() if not self.backlog(r)})
 
     def propose(self, plan: StepPlan) -> None:
@@ -136,8 +138,8 @@ class DraftModel(Drafter):
                 drafting.append(chunk)
                 self._advance(chunk.sequence, len(chunk.sequence.token_ids))
         self._drafting = {chunk.sequence for chunk in drafting}
-        for command in pass_commands("draft", drafting, self._runner.sequence_buckets):
-            self._runner.executor.execute(command)
+        for size, payload in passes(drafting, self._runner.sequence_buckets):
+            self._draft(size, payload)
 
     def forget(self, blocks: abc.Sequence[int]) -> None:
         self._filled_blocks.difference_update(blocks)
@@ -160,41 +162,26 @@ class DraftModel(Drafter):
 
 
 def catch_up(
-    model: Model, size: int, payload: tuple, weights: list[Array], rows: Rows, kv: list[LayerKV]
-) -> tuple:
+    model: Model, size: int, payload: tuple[np.ndarray, np.ndarray], state: DeviceState
+) -> tuple[DeviceState, None]:
     packed, kv_lens = payload
-    batch = BatchLayout(size, model.limits).view(packed)
-    ragged = RaggedBatch(rows.page_table[batch.rows], kv_lens, batch.query_starts)
-    positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
-    attend = PagedAttend(model.backend.attention, ragged, slots)
-    context = ForwardContext(attend, positions, batch.counts[0])
-    return model.decoder(weights)(batch.token_ids, kv, context).kv, None
+    batch = BatchLayout(size, model.limits).on_device(packed)
+    context = paged_context(model, batch, state.rows, jnp.asarray(kv_lens))
+    decoded = model.decoder(state.draft_weights)(batch.token_ids, state.draft_kv, context)
+    return state._replace(draft_kv=decoded.kv), None
 
 
 def draft(
-    model: Model,
-    size: int,
-    payload: Array,
-    weights: list[Array],
-    settings: Settings,
-    kv: list[LayerKV],
-    rows: Rows,
-) -> tuple:
+    model: Model, size: int, payload: np.ndarray, state: DeviceState
+) -> tuple[DeviceState, None]:
     """A first pass takes two tokens, since the last draft of a step is accepted but never fed."""
-    step = Pass(*payload)
-    rows = rows.with_new_blocks(step.rows, step.new_block_columns, step.new_blocks)
-    width = jnp.where(step.depth[0] == 0, 2, 1)
-    num_computed = rows.num_computed[step.rows]
-    attend, positions, owners = step.attend_last(
-        model, rows, num_computed + 1 + step.depth, width, 2
-    )
+    own, decoder = Pass.on_device(payload), model.decoder(state.draft_weights)
+    rows = own.with_its_blocks(state.rows)
+    width, num_computed = jnp.where(own.depth[0] == 0, 2, 1), rows.num_computed[own.rows]
+    attend, positions, owners = own.attend_last(model, rows, num_computed + 1 + own.depth, width, 2)
     columns = jnp.maximum(FIRST_DRAFT - 1 + positions - num_computed[owners], 0)
-    decoder = model.decoder(weights)
-    context = ForwardContext(attend, positions, step.live * width)
-    result = decoder(rows.tokens[step.rows[owners], columns], kv, context)
-    logits = decoder.ends.head(result.hidden[(jnp.arange(size) + 1) * width - 1], step.live)
-    return (
-        result.kv,
-        draw_drafts(model, logits, step.rows, step.depth, step.live, settings, rows),
-        None,
-    )
+    context = ForwardContext(attend, positions, own.live * width)
+    decoded = decoder(rows.tokens[own.rows[owners], columns], state.draft_kv, context)
+    logits = decoder.ends.head(decoded.hidden[(jnp.arange(size) + 1) * width - 1], own.live)
+    rows = draw_drafts(model, logits, own.rows, own.depth, own.live, state.settings, rows)
+    return state._replace(draft_kv=decoded.kv, rows=rows), None

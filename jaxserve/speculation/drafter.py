@@ -12,6 +12,7 @@ from jaxserve.ops.backend import Backend
 from jaxserve.runner import Runner
 from jaxserve.runner.batch import DEVICE_DRAFTS
 from jaxserve.runner.sizing import DrafterRequirements
+from jaxserve.runner.state import Part
 from jaxserve.scheduler import DraftTokens, Sequence, StepPlan
 
 
@@ -23,7 +24,7 @@ class Drafter:
 
     needs_last_token = False
     """Whether the step in flight must come back before `offer`."""
-    cached_pools: tuple[str, ...] = ()
+    cached_pools: tuple[Part, ...] = ()
     """Its KV, if a prefix hit serves that too. It is then offloaded with the target's."""
 
     def has_guess(self, sequence: Sequence) -> bool:

@@ -30,14 +30,15 @@ class _Recorder(Drafter):
     """Stands where a drafter would, to copy out what one would read."""
 
     def __init__(self, started: Started) -> None:
-        self._state = started.engine.runner.executor.state
+        self._executor = started.engine.runner.executor
         self.states: dict[Sequence, list[np.ndarray]] = defaultdict(list)
 
     def has_guess(self, sequence: Sequence) -> bool:
         return False
 
     def observe(self, plan: StepPlan) -> None:
-        activations, count = self._state["activations"], sum(chunk.length for chunk in plan.chunks)
+        activations = self._executor.state.activations
+        count = sum(chunk.length for chunk in plan.chunks)
         states = np.hstack(
             [np.asarray(part)[:count] for part in (activations.aux_states, activations.hidden)]
         )

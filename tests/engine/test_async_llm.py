@@ -67,10 +67,10 @@ def test_leaving_a_stream_frees_its_blocks(llm, held_at_two_tokens):
     async def run():
         async with aclosing(llm.generate(prompt(50), ENDLESS)) as stream:
             await anext(stream)
-            assert on_engine(llm, lambda engine: engine.scheduler.pool.usage) > 0
+            assert on_engine(llm, lambda engine: engine.scheduler.cache.pool.usage) > 0
 
     asyncio.run(run())
-    assert on_engine(llm, lambda engine: engine.scheduler.pool.usage) == 0
+    assert on_engine(llm, lambda engine: engine.scheduler.cache.pool.usage) == 0
 
 
 def test_closing_fails_open_streams(tiny_folder, monkeypatch):

@@ -32,7 +32,8 @@ def test_it_fails_alone_though_others_share_its_blocks(llm):
     [after] = generate(llm, good, greedy())
     assert (after.outputs[0].token_ids, after.num_cached_tokens) == (expected, 0)
     assert (
-        on_engine(llm, lambda engine: engine.scheduler.check() or engine.scheduler.pool.usage) == 0
+        on_engine(llm, lambda engine: engine.scheduler.check() or engine.scheduler.cache.pool.usage)
+        == 0
     )
 
 

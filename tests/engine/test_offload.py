@@ -28,7 +28,7 @@ def test_an_evicted_prefix_is_restored_with_no_compiling(tiny_folder, settings):
             run(llm, 1)
             assert llm.reset_prefix_cache()
             forgotten = run(llm, 0)
-        assert llm._core.engine.scheduler.blocks.host.hit_tokens == 2 * 240
+        assert llm._core.engine.scheduler.cache.host.hit_tokens == 2 * 240
     assert (again.num_cached_tokens, forgotten.num_cached_tokens, compiles) == (240, 0, [])
     assert again.outputs[0].token_ids == first.outputs[0].token_ids
     assert again.outputs[0].cumulative_logprob == pytest.approx(first.outputs[0].cumulative_logprob)

@@ -63,9 +63,9 @@ def last_logits(llm, ids):
     """The repetition penalty depends on a logit's sign, which logprobs don't keep."""
     completion(llm, {"prompt_token_ids": ids}, greedy(max_tokens=1))
     runner = llm._core.engine.runner
-    trace, weights = runner.executor.state["activations"], runner.executor.state["weights"]
-    head = runner.model.decoder(weights).head
-    return np.asarray(head(trace.hidden[trace.logit_indices[:1]], np.int32(1)))[0]
+    activations, weights = runner.executor.state.activations, runner.executor.state.weights
+    head = runner.model.decoder(weights).ends.head
+    return np.asarray(head(activations.hidden[activations.logit_indices[:1]], np.int32(1)))[0]
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_a_card_holds_what_the_plan_says(prefill, sample, jaxserve, tmp_path):  
             math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
             for leaf in jax.tree.leaves(part)
         )
-        for name, part in prefill.runner.executor.state.items()
+        for name, part in prefill.runner.executor.state._asdict().items()
     }
     said = planned["bytes"]
     assert (said["weights"], said["kv_cache"]) == (held["weights"], held["kv"])

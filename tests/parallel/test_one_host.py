@@ -91,7 +91,7 @@ def test_speculation_offload_and_preemption_change_nothing(target, tmp_path, siz
         setting = kinds.write_drafter(drafter, tmp_path / drafter.__name__, None).setting
         with target.engine(setting, kv_offloading_size=0.1, **settings) as llm:
             assert pairs.run(llm, together=True) == pairs.run(llm, together=True) == alone
-            assert llm._core.engine.scheduler.blocks.host.hit_tokens > 0
+            assert llm._core.engine.scheduler.cache.host.hit_tokens > 0
         assert {accepted > 0 for _, accepted in llm.outcomes} == {False, True}
 
 
@@ -112,7 +112,7 @@ def test_no_device_ever_holds_more_than_its_share(tiny_folder, monkeypatch):
         placed.clear()
         with LLM(tiny_folder, tensor_parallel_size=size, **EXACT) as llm:
             state, last = llm._core.engine.runner.executor.state, jax.devices()[size - 1]
-            held[size] = [bytes_on(last, part) for part in (state["weights"], state["kv"])]
+            held[size] = [bytes_on(last, part) for part in (state.weights, state.kv)]
         assert bytes_on(last, placed) == held[size][0]
     (weights, kv), norms, keys_and_values = held[1], 4 * 5 * 128, 4 * 2 * 2 * 128 * 128
     assert held[2] == [(weights + norms) / 2, kv / 2]

@@ -87,7 +87,7 @@ def test_programs_are_compiled_before_the_pool_is_allocated(tiny_folder, monkeyp
     seen, compile_all = [], Executor.compile_all
 
     def noting(executor, **options):
-        seen.append({type(leaf) for leaf in jax.tree.leaves(executor.state["kv"])})
+        seen.append({type(leaf) for leaf in jax.tree.leaves(executor.state.kv)})
         compile_all(executor, **options)
 
     monkeypatch.setattr(Executor, "compile_all", noting)

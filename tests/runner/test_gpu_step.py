@@ -14,6 +14,7 @@ from benchmarks.gpu.absent_engine import absent_runner, compile_step
 from benchmarks.gpu.feature_timing import FAMILIES
 from benchmarks.gpu.model import LLAMA_8B
 from benchmarks.gpu.traffic import xla_bytes
+from jaxserve.cache.kinds import SlidingWindow
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.models.registry import read_spec
 from jaxserve.ops.formats import FLOATS, INT8
@@ -72,7 +73,7 @@ def size_of(tree):
 def test_kv_is_updated_in_place(name, request):
     step = request.getfixturevalue(name)
     assert f"{KERNEL}_attention" in step.text
-    assert step.memory.alias_size_in_bytes >= size_of(step.runner.executor.state["kv"])
+    assert step.memory.alias_size_in_bytes >= size_of(step.runner.executor.state.kv)
     assert pool_copies(step) == 0
 
 
@@ -92,7 +93,7 @@ def test_kv_is_copied_unless_donated():
         updates=("rows", "activations"),
     )
     step = compile_step(runner, "forward", 8)
-    assert step.memory.alias_size_in_bytes < size_of(runner.executor.state["kv"])
+    assert step.memory.alias_size_in_bytes < size_of(runner.executor.state.kv)
     assert pool_copies(step) == 2
 
 
@@ -102,14 +103,14 @@ def test_a_decode_has_no_room_for_a_hidden_copy_of_kv(decode):
 
 def test_the_largest_batch_fits_in_its_working_space(prefill):
     model, state = prefill.runner.model, prefill.runner.executor.state
-    resident = size_of([state[name] for name in ("rows", "settings", "activations")])
+    resident = size_of([state.rows, state.settings, state.activations])
     allowed = activation_bytes(model.spec, model.backend.dtype, LIMITS.max_num_batched_tokens)
     assert prefill.memory.temp_size_in_bytes <= allowed - resident
 
 
 def test_sampling_fits_in_its_reserve(sample):
     state = sample.runner.executor.state
-    needed = size_of([state["tables"], state["masks"]]) + sample.memory.temp_size_in_bytes
+    needed = size_of([state.tables, state.masks]) + sample.memory.temp_size_in_bytes
     assert needed <= compiled.default_sizing().sampling_reserve <= 1.7e9
 
 
@@ -190,12 +191,12 @@ FEATURES = {
 @pytest.mark.parametrize("name", ["hybrid", slow("experts")])
 def test_a_step_with_every_feature_is_one_graph_within_its_memory(name):
     *model, size = FEATURES[name]
-    windows = {"window_groups": 1, "window": 1024} if name == "hybrid" else {}
+    windows = {"more_groups": (SlidingWindow(16, 1024),)} if name == "hybrid" else {}
     step = compile_step(runner := h100_runner(*model, **EIGHT_ADAPTERS | windows), "forward", size)
     spec, dtype = runner.model.spec, runner.model.backend.dtype
     lora = EngineConfig(model="m", enable_lora=True, max_loras=8)
     allowed = activation_bytes(spec, dtype, size) + adapter_bytes(lora, spec, dtype, size)
-    (pool,) = runner.executor.state["kv"]
+    (pool,) = runner.executor.state.kv
     assert step.host_launches == ["kCommandBuffer"] and f"{KERNEL}_attention" in step.text
     assert step.memory.alias_size_in_bytes >= size_of(pool)
     assert step.memory.temp_size_in_bytes <= allowed

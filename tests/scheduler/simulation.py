@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
 
+from jaxserve.cache.kinds import SlidingWindow
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.scheduler import Scheduler, Sequence
@@ -34,8 +35,7 @@ class Row:
     sequence: Sequence
     token_ids: list[int]
     num_computed: int
-    blocks: list[int]
-    columns: dict[int, tuple]
+    tables: list[dict[int, int]]
     adapter_slot: int
     drafts: list[int] = field(default_factory=list)
 
@@ -45,7 +45,7 @@ class Row:
         return self.sequence.cache_salt, self.sequence.adapter, table, text
 
     def block(self, index, table):
-        return self.columns[index][table - 1] if table else self.blocks[index]
+        return self.tables[table][index]
 
 
 class Adapter(NamedTuple):
@@ -60,7 +60,7 @@ class Device:
         self.blocks = [[None] * limits.block_size for _ in range(limits.num_blocks)]
         self.rows = [None] * limits.max_num_seqs
         self.scored = defaultdict(list)
-        self.limits, self.tables = limits, range(1 + limits.window_groups)
+        self.limits, self.tables = limits, range(len(limits.groups))
         self.host = [None] * limits.num_host_blocks
         self.adapters = [None] * limits.adapter_slots
         self.loads = []
@@ -93,9 +93,9 @@ class Device:
         for target, content in [(target, list(self.blocks[source])) for source, target in copies]:
             self.blocks[target] = content
         for sequence, num_computed, _ in admissions:
-            tables = list(sequence.blocks), dict(enumerate(sequence.window_blocks))
+            tables = [dict(enumerate(table)) for table in sequence.block_tables]
             self.rows[sequence.row] = Row(
-                sequence, list(sequence.token_ids), num_computed, *tables, sequence.adapter_slot
+                sequence, list(sequence.token_ids), num_computed, tables, sequence.adapter_slot
             )
 
     def _write(self, chunk):
@@ -107,11 +107,11 @@ class Device:
         assert start <= chunk.start <= start + self.max_drafts
         assert start < end <= min(num_known, row.sequence.max_len)
         assert chunk.is_sampled == (end == num_known)
-        if chunk.grew:
-            row.blocks.append(chunk.sequence.blocks[-1])
-        assert row.blocks == chunk.sequence.blocks
-        newest = list(enumerate(chunk.sequence.window_blocks))
-        row.columns.update(newest[-self.limits.blocks_for(chunk.length) :])
+        for group, column, block in chunk.new_blocks:
+            row.tables[group][column] = block
+        assert list(row.tables[0].values()) == chunk.sequence.blocks
+        assert sum(group == 0 for group, _, _ in chunk.new_blocks) == chunk.grew
+        assert len(chunk.new_blocks) <= self.limits.blocks_for(chunk.length) * len(self.tables)
         assert row.sequence.adapter == [*self.adapters, None][row.adapter_slot]
         for position, table in product(range(start, end), self.tables):
             index, offset = divmod(position, self.block_size)
@@ -120,10 +120,11 @@ class Device:
         return [(row.sequence, position) for position in range(start, end)]
 
     def _read(self, row, length):
-        oldest = max(row.num_computed - length - self.limits.window + 1, 0)
-        for table in self.tables:
-            for position in range(oldest if table else 0, row.num_computed):
+        for table, kind in enumerate(self.limits.groups):
+            oldest = max(row.num_computed - length - kind.window + 1, 0) if table else 0
+            for position in range(oldest, row.num_computed):
                 index, offset = divmod(position, self.block_size)
+                assert row.block(index, table) >= 0
                 assert self.blocks[row.block(index, table)][offset] == row.kv(position, table)
 
     def _sample(self, row):
@@ -164,8 +165,7 @@ class Simulation:
             max_drafts=max_drafts,
             kv_lookahead=kv_lookahead,
             max_step_drafts=2 * max_drafts,
-            window=window,
-            window_groups=window_groups,
+            more_groups=(SlidingWindow(block_size, window),) * window_groups,
             num_host_blocks=num_host_blocks,
             adapter_slots=adapter_slots,
         )
@@ -206,7 +206,7 @@ class Simulation:
 
     def step(self):
         """Returns how many tokens each request was granted."""
-        was_restoring = bool(self.scheduler.blocks.host.restores)
+        was_restoring = bool(self.scheduler.cache.host.restores)
         self.device.land()
         decoding = [sequence for sequence in self.scheduler.running if sequence.is_decoding]
         plan = self.scheduler.schedule(
@@ -215,7 +215,7 @@ class Simulation:
         assert sum(len(chunk.drafts) for chunk in plan.chunks) <= self.limits.max_step_drafts
         self.plans.append(plan)
         self._check_that_no_one_is_parked_for_nothing()
-        is_busy = plan.chunks or self._in_flight or self.scheduler.blocks.host.restores
+        is_busy = plan.chunks or self._in_flight or self.scheduler.cache.host.restores
         assert is_busy or was_restoring or not self.unfinished, "stalled"
         granted = {chunk.sequence: chunk.length for chunk in plan.chunks}
         assert len(granted) == len(plan.chunks)
@@ -251,7 +251,7 @@ class Simulation:
     def run(self):
         """Steps until every request has ended, and returns each step's chunks."""
         steps = []
-        while self.unfinished or self._in_flight or self.scheduler.blocks.host.restores:
+        while self.unfinished or self._in_flight or self.scheduler.cache.host.restores:
             steps.append(self.step())
             assert len(steps) < 10_000, "livelock"
         return [granted for granted in steps if granted]

@@ -14,7 +14,7 @@ def test_a_hit_is_whole_blocks_and_leaves_a_token_to_compute(length, cached):
     simulation = Simulation()
     simulation.complete(range(14))
     assert hit(simulation, range(length)) == cached
-    cache = simulation.scheduler.cache
+    cache = simulation.scheduler.cache.prefixes
     assert (cache.queried_tokens, cache.hit_tokens) == (14 + length, cached)
 
 
@@ -102,14 +102,14 @@ def test_samples_of_one_prompt_count_as_one_query():
     simulation = Simulation()
     simulation.add_samples(range(10), range(3), 2)
     simulation.run()
-    cache = simulation.scheduler.cache
+    cache = simulation.scheduler.cache.prefixes
     assert (cache.queried_tokens, cache.hit_tokens) == (10, 0)
 
 
 def test_caching_can_be_off():
     simulation = Simulation(enable_prefix_caching=False)
     assert [hit(simulation, range(9)) for _ in range(2)] == [0, 0]
-    assert simulation.scheduler.cache.queried_tokens == 0
+    assert simulation.scheduler.cache.prefixes.queried_tokens == 0
 
 
 def test_a_reset_waits_for_an_idle_scheduler():
@@ -124,7 +124,7 @@ def test_a_reset_waits_for_an_idle_scheduler():
 
 def test_the_self_check_notices_a_leak():
     scheduler = Simulation().scheduler
-    scheduler.pool.allocate(1)
+    scheduler.cache.pool.allocate(1)
     with pytest.raises(AssertionError, match="block 0"):
         scheduler.check()
 

@@ -73,7 +73,7 @@ def play(seed, **settings):
         simulation.step()
     simulation.run()
 
-    assert (len(scheduler.waiting), len(scheduler.running), scheduler.pool.usage) == (0, 0, 0)
+    assert (len(scheduler.waiting), len(scheduler.running), scheduler.cache.pool.usage) == (0, 0, 0)
     for sequence in simulation.sequences:
         tokens = undisturbed_tokens(sequence)
         scored = list(range(1, sequence.prompt_len)) if sequence in scoring else []
@@ -89,16 +89,17 @@ def play(seed, **settings):
     return Counter(
         aborts=len(aborted),
         preemptions=scheduler.num_preemptions,
-        hits=scheduler.cache.hit_tokens,
+        hits=scheduler.cache.prefixes.hit_tokens,
         copies=sum(bool(a.copy_block) for plan in simulation.plans for a in plan.admissions),
         drafts=sum(len(chunk.drafts) for plan in simulation.plans for chunk in plan.chunks),
-        restores=scheduler.blocks.host.hit_tokens,
+        restores=scheduler.cache.host.hit_tokens,
         adapter_loads=sum(len(plan.adapter_loads) for plan in simulation.plans),
         hits_past_a_window=sum(
-            admission.num_computed > simulation.limits.window + simulation.limits.block_size
+            admission.num_computed
+            > simulation.limits.groups[-1].window + simulation.limits.block_size
             for plan in simulation.plans
             for admission in plan.admissions
-            if simulation.limits.window_groups
+            if simulation.limits.more_groups
         ),
         scorings=sum(len(plan.scorings) for plan in simulation.plans),
     )

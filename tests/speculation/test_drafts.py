@@ -21,10 +21,10 @@ def record_drafts(llm):
 
     def recording(plan):
         step, offset = launch(plan), 0
-        trace = runner.executor.state["activations"]
+        activations = runner.executor.state.activations
         token_ids, positions = (
-            np.array(trace.token_ids).tolist(),
-            np.array(trace.positions).tolist(),
+            np.array(activations.token_ids).tolist(),
+            np.array(activations.positions).tolist(),
         )
         for chunk in plan.chunks:
             if chunk.drafts:

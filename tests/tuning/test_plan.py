@@ -58,9 +58,9 @@ def test_the_plan_is_what_the_engine_allocates(plan, tmp_path, family, settings)
     planned = plan(folder, "--input-len", 90, "--output-len", 6, *flags)
     with LLM(folder, **settings) as llm:
         state, limits = llm._core.engine.runner.executor.state, llm._core.started.limits
-        assert planned["bytes"]["weights"] == size_of(state["weights"])
-        assert planned["bytes"]["drafter"] == size_of(state["draft_weights"])
-        assert planned["bytes"]["kv_cache"] == size_of([state["kv"], state["draft_kv"]])
+        assert planned["bytes"]["weights"] == size_of(state.weights)
+        assert planned["bytes"]["drafter"] == size_of(state.draft_weights)
+        assert planned["bytes"]["kv_cache"] == size_of([state.kv, state.draft_kv])
     assert planned["kv_cache_tokens"] == limits.pool_tokens
     assert planned["requests_that_fit"]["max"] == limits.num_blocks // limits.blocks_at_peak(96) > 1
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, cast
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -15,12 +16,11 @@ from jaxserve.layers.decoder import run_block
 from jaxserve.layers.residual import Residual
 from jaxserve.models.llama import Llama
 from jaxserve.models.spec import Shapes
-from jaxserve.ops.interface import LayerKV, RaggedBatch
+from jaxserve.ops.interface import LayerKV
 from jaxserve.runner.batch import BatchLayout
-from jaxserve.runner.executor import Command, Program
-from jaxserve.runner.forward import PagedAttend, locate_tokens
-from jaxserve.runner.rows import FIRST_DRAFT, NO_ROW, Rows
-from jaxserve.sampling.settings import Settings
+from jaxserve.runner.executor import Program
+from jaxserve.runner.forward import PagedAttend, lengths_after, paged_context
+from jaxserve.runner.state import FIRST_DRAFT, NO_ROW, DeviceState, with_new_blocks
 from jaxserve.scheduler import ScheduledChunk
 from jaxserve.speculation.drafter import DrafterFactory, Target
 from jaxserve.speculation.heads import head
@@ -79,53 +79,38 @@ class DFlashDrafter(HeadDrafter):
     def cost(self, num_drafts: int) -> float:
         return self._share if num_drafts else 0
 
-    def _drafting_program(self) -> Program:
+    def _drafting_program(self) -> Program[np.ndarray]:
         runner = self._runner
         largest = runner.token_buckets.fit(runner.model.limits.max_logits)
         return Program(
             self._draft,
-            reads=("weights", "draft_weights", "settings"),
+            reads=("weights", "draft_weights", "draft_columns", "settings"),
             updates=("draft_kv", "rows"),
             idle_payloads={
                 n: layout.pack([]) for n, layout in runner.layouts.items() if n <= largest
             },
         )
 
-    def _drafting_commands(self, chunks: Sequence[ScheduledChunk]) -> list[Command]:
+    def _drafting_launches(self, chunks: Sequence[ScheduledChunk]) -> list[tuple[int, np.ndarray]]:
         size = self._runner.token_buckets.fit(sum(chunk.length for chunk in chunks))
-        return [Command("draft", size, self._runner.layouts[size].pack(chunks))]
+        return [(size, self._runner.layouts[size].pack(chunks))]
 
-    def _draft(
-        self,
-        size: int,
-        packed: Array,
-        target_weights: list[Array],
-        weights: tuple,
-        settings: Settings,
-        kv: list[LayerKV],
-        rows: Rows,
-    ) -> tuple:
+    def _draft(self, size: int, packed: np.ndarray, state: DeviceState) -> tuple[DeviceState, None]:
         """The batch is the one that the target will verify, with a mask in each draft's place."""
-        model, target = self._model, self._runner.model.decoder(target_weights)
-        module, columns = self._unflatten(weights)
-        batch = BatchLayout(size, model.limits).view(packed)
-        rows, live = (
-            rows.with_new_blocks(batch.rows, batch.new_block_columns, batch.new_blocks),
-            batch.counts[0],
-        )
-        lengths = jnp.diff(batch.query_starts)
-        kv_lens = jnp.where(lengths > 0, rows.num_computed[batch.rows] + lengths, 0)
-        ragged = RaggedBatch(rows.page_table[batch.rows], kv_lens, batch.query_starts)
-        positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
+        model, (module, target) = self._model, self._modules(state)
+        batch = BatchLayout(size, model.limits).on_device(packed)
+        rows = with_new_blocks(state.rows, batch.new_blocks)
+        context = paged_context(model, batch, rows, lengths_after(batch, rows))
 
         row, is_mask = batch.rows[batch.owners], batch.depths > 0
-        token_ids = jnp.where(is_mask, module.mask_token_id, rows.tokens[row, FIRST_DRAFT - 1])
+        mask_id = cast(DFlashHead, module).mask_token_id
+        token_ids = jnp.where(is_mask, mask_id, rows.tokens[row, FIRST_DRAFT - 1])
         embedded = module.vocabulary.embed(token_ids, target)
-        attend = PagedAttend(model.backend.attention, ragged, slots, causal=False)
-        normed, _, kv = module(embedded, embedded, kv, ForwardContext(attend, positions, live))
-        logits = module.vocabulary.logits(normed, target, columns, live)
+        normed, _, kv = module(embedded, embedded, state.draft_kv, context)
+        logits = module.vocabulary.logits(normed, target, state.draft_columns, context.live)
         row, depth = jnp.where(is_mask, row, NO_ROW), jnp.maximum(batch.depths - 1, 0)
-        return kv, draw_drafts(model, logits, row, depth, live, settings, rows), None
+        rows = draw_drafts(model, logits, row, depth, context.live, state.settings, rows)
+        return state._replace(draft_kv=kv, rows=rows), None
 
 
 def open_dflash(target: Target) -> DrafterFactory:

@@ -9,26 +9,25 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxserve.layers.context import ForwardContext
+from jaxserve.layers.decoder import Decoder
 from jaxserve.ops.backend import Backend
-from jaxserve.ops.interface import LayerKV, RaggedBatch
 from jaxserve.runner import Runner
+from jaxserve.runner.admission import with_block_copied
 from jaxserve.runner.batch import LAST_TOKEN, BatchLayout
-from jaxserve.runner.executor import Command, Program
-from jaxserve.runner.forward import Activations, PagedAttend, locate_tokens
+from jaxserve.runner.executor import Program
+from jaxserve.runner.forward import PagedAttend, paged_context
 from jaxserve.runner.model import Model
-from jaxserve.runner.rows import FIRST_DRAFT, Rows, copy_block
 from jaxserve.runner.sizing import DrafterRequirements
+from jaxserve.runner.state import FIRST_DRAFT, DeviceState
 from jaxserve.scheduler import ScheduledChunk, StepPlan
 from jaxserve.speculation.drafter import Drafter, DrafterFactory, Target
-from jaxserve.speculation.heads.head import HeadLayout
+from jaxserve.speculation.heads.head import Head, HeadLayout
 from jaxserve.weights.loading import load_whole, place
 
 
@@ -62,7 +61,7 @@ class HeadDrafter(Drafter, ABC):
         self._share = layout.share_of(runner.model.spec)
 
         columns = None if layout.columns is None else place(layout.columns, executor.sharding)
-        executor.state["draft_weights"] = leaves, columns
+        executor.state = executor.state._replace(draft_weights=leaves, draft_columns=columns)
         states = limits.max_num_seqs, layout.spec.hidden_size
         executor.declare(
             "draft_kv",
@@ -71,37 +70,41 @@ class HeadDrafter(Drafter, ABC):
                 "draft_states": jnp.zeros(states, jnp.float32),
             },
         )
-        executor.programs |= {
-            "draft": self._drafting_program(),
-            "draft_context": Program(
+        self._launch_draft = executor.add("draft", self._drafting_program())
+        self._launch_context = executor.add(
+            "draft_context",
+            Program(
                 self._write_context,
+                idle_payloads={size: self._pack([], size) for size in runner.token_buckets.sizes},
                 reads=("weights", "draft_weights", "activations", "rows"),
                 updates=("draft_kv", "draft_states"),
-                idle_payloads={size: self._pack([], size) for size in runner.token_buckets.sizes},
             ),
-            "draft_copy_block": Program(
-                copy_block, updates=("draft_kv",), idle_payloads={1: np.zeros(2, np.int32)}
-            ),
-        }
+        )
+        self._copy_block = executor.add(
+            "draft_copy_block",
+            Program(_copy_block, {1: np.zeros(2, np.int32)}, updates=("draft_kv",)),
+        )
 
     @abstractmethod
-    def _drafting_program(self) -> Program: ...
+    def _drafting_program(self) -> Program[np.ndarray]: ...
 
     @abstractmethod
-    def _drafting_commands(self, chunks: Sequence[ScheduledChunk]) -> Iterable[Command]: ...
+    def _drafting_launches(
+        self, chunks: Sequence[ScheduledChunk]
+    ) -> Iterable[tuple[int, np.ndarray]]:
+        """The size and payload of each."""
 
     def propose(self, plan: StepPlan) -> None:
-        execute = self._runner.executor.execute
         for admission in plan.admissions:
             if admission.copy_block:
-                execute(Command("draft_copy_block", 1, np.array(admission.copy_block, np.int32)))
+                self._copy_block(1, np.array(admission.copy_block, np.int32))
         if drafting := [chunk for chunk in plan.chunks if chunk.drafts]:
-            for command in self._drafting_commands(drafting):
-                execute(command)
+            for size, payload in self._drafting_launches(drafting):
+                self._launch_draft(size, payload)
 
     def observe(self, plan: StepPlan) -> None:
         size = self._runner.token_buckets.fit(sum([chunk.length for chunk in plan.chunks]))
-        self._runner.executor.execute(Command("draft_context", size, self._pack(plan.chunks, size)))
+        self._launch_context(size, self._pack(plan.chunks, size))
 
     def _pack(self, chunks: Sequence[ScheduledChunk], size: int) -> tuple[np.ndarray, np.ndarray]:
         """The step's batch, and the token that follows each sequence's share of it."""
@@ -112,45 +115,36 @@ class HeadDrafter(Drafter, ABC):
         ]
         return self._runner.layouts[size].pack(chunks), following
 
-    def _unflatten(self, weights: tuple) -> tuple[Any, Array | None]:
-        leaves, columns = weights
-        return jax.tree.unflatten(self._model.structure, leaves), columns
+    def _modules(self, state: DeviceState) -> tuple[Head, Decoder]:
+        """The head, and its target."""
+        head = jax.tree.unflatten(self._model.structure, state.draft_weights)
+        return head, self._runner.model.decoder(state.weights)
 
     def _write_context(
-        self,
-        size: int,
-        payload: tuple,
-        target_weights: list[Array],
-        weights: tuple,
-        activations: Activations,
-        rows: Rows,
-        kv: list[LayerKV],
-        states: Array,
-    ) -> tuple:
+        self, size: int, payload: tuple[np.ndarray, np.ndarray], state: DeviceState
+    ) -> tuple[DeviceState, None]:
         """Position i pairs the target's states there with token i + 1."""
-        model, (module, _), (packed, following) = self._model, self._unflatten(weights), payload
-        batch = BatchLayout(size, model.limits).view(packed)
-        live, last = batch.counts[0], batch.query_starts[1:] - 1
-        is_live = jnp.diff(batch.query_starts) > 0
+        model, rows, activations = self._model, state.rows, state.activations
+        (head, target), (packed, known) = self._modules(state), payload
+        batch = BatchLayout(size, model.limits).on_device(packed)
+        is_live, last = jnp.diff(batch.query_starts) > 0, batch.query_starts[1:] - 1
         kv_lens = jnp.where(is_live, activations.positions[last] + 1, 0)
-        ragged = RaggedBatch(rows.page_table[batch.rows], kv_lens, batch.query_starts)
-        positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
+        context = paged_context(model, batch, rows, kv_lens)
 
         # The slots of rejected drafts, which follow the last kept, will be written again.
         last_kept = jnp.where(is_live, last - (kv_lens - rows.num_computed[batch.rows]), size)
-        following = jnp.where(following < 0, rows.tokens[batch.rows, FIRST_DRAFT - 1], following)
-        next_ids = (
-            jnp.roll(activations.token_ids[:size], -1).at[last_kept].set(following, mode="drop")
-        )
-        embedded = module.vocabulary.embed(next_ids, self._runner.model.decoder(target_weights))
-        state = module.start(activations.aux_states[:size], live)
+        following = jnp.where(known < 0, rows.tokens[batch.rows, FIRST_DRAFT - 1], known)
+        next_ids = jnp.roll(activations.token_ids[:size], -1)
+        next_ids = next_ids.at[last_kept].set(following, mode="drop")
+        own_states = head.start(activations.aux_states[:size], context.live)
+        new = head.keys_and_values(head.vocabulary.embed(next_ids, target), own_states, context)
 
-        ops = model.backend.attention
-        context = ForwardContext(PagedAttend(ops, ragged, slots), positions, live)
-        layers = zip(kv, module.keys_and_values(embedded, state, context), strict=True)
-        kv = [ops.write_kv(layer_kv, keys, values, slots) for layer_kv, (keys, values) in layers]
-        return (
-            kv,
-            states.at[batch.rows].set(state[last_kept].astype(jnp.float32), mode="drop"),
-            None,
-        )
+        write, slots = model.backend.attention.write_kv, cast(PagedAttend, context.attend).slots
+        kv = [write(pool, *pair, slots) for pool, pair in zip(state.draft_kv, new, strict=True)]
+        latest = own_states[last_kept].astype(jnp.float32)
+        states = state.draft_states.at[batch.rows].set(latest, mode="drop")
+        return state._replace(draft_kv=kv, draft_states=states), None
+
+
+def _copy_block(size: int, blocks: np.ndarray, state: DeviceState) -> tuple[DeviceState, None]:
+    return state._replace(draft_kv=with_block_copied(state.draft_kv, blocks)), None

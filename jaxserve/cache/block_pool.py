@@ -10,7 +10,7 @@ class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self._references = [0] * num_blocks
         self._free = OrderedDict.fromkeys(range(num_blocks))  # First to be reused comes first.
-        self.names: dict[bytes, int] = {}
+        self.cached: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
         self.on_eviction: Callable[[int, bytes], None] = lambda block, block_hash: None
 
@@ -26,7 +26,7 @@ class BlockPool:
         for block in blocks:
             self._references[block] = 1
             if block in self._hash_by_block:
-                del self.names[block_hash := self._hash_by_block.pop(block)]
+                del self.cached[block_hash := self._hash_by_block.pop(block)]
                 self.on_eviction(block, block_hash)
         return blocks
 
@@ -45,16 +45,16 @@ class BlockPool:
                     self._free.move_to_end(block, last=False)
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        if self.names.setdefault(block_hash, block) == block:
+        if self.cached.setdefault(block_hash, block) == block:
             self._hash_by_block[block] = block_hash
 
     def forget(self, block_hashes: Iterable[bytes]) -> None:
         for block_hash in block_hashes:
-            if (block := self.names.pop(block_hash, None)) is not None:
+            if (block := self.cached.pop(block_hash, None)) is not None:
                 del self._hash_by_block[block]
 
     def forget_hashes(self) -> None:
-        self.names.clear()
+        self.cached.clear()
         self._hash_by_block.clear()
 
     def check(self, holdings: Iterable[Sequence[int]]) -> None:
@@ -63,4 +63,4 @@ class BlockPool:
         for block, references in enumerate(self._references):
             assert references == held[block], f"block {block} is miscounted"
             assert (references == 0) == (block in self._free), f"block {block} leaked"
-        assert self._hash_by_block == {block: h for h, block in self.names.items()}
+        assert self._hash_by_block == {block: h for h, block in self.cached.items()}

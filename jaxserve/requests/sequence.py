@@ -1,4 +1,4 @@
-"""One sequence, as the scheduler sees it."""
+"""One sequence, as the scheduler, the cache and the runner see it. A request has `n` of them."""
 
 from collections import abc
 from collections.abc import Iterator
@@ -8,9 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 from jaxserve.requests.sampling_params import SamplingParams, TokenLists
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-Column = tuple[int, ...]
-"""One span of positions: a block for each group of windowed layers, or none once it has expired."""
 
+NO_BLOCK = -1
 NO_ADAPTER = -1
 
 
@@ -68,8 +67,10 @@ class Sequence:
     rank: Rank = Rank(0, 0, 0)  # noqa: RUF009  It is immutable.
     row: int | None = None
     """Its row of device state, held while it runs."""
-    blocks: list[int] = field(default_factory=list)
-    window_blocks: list[Column] = field(default_factory=list)
+    block_tables: list[list[int]] = field(default_factory=list)
+    """For each group of layers, its blocks by column. `NO_BLOCK` where one has been freed."""
+    num_covered: int = 0
+    """The positions for which every group has been given blocks."""
     adapter_slot: int = NO_ADAPTER
     block_hashes: list[bytes] = field(default_factory=list)
     num_published_blocks: int = 0
@@ -85,6 +86,11 @@ class Sequence:
     num_restored: int = 0
     """Tokens that it has waited for, from host memory."""
     finish_reason: FinishReason | None = None
+
+    @property
+    def blocks(self) -> list[int]:
+        """The first group's, which has one for every position."""
+        return self.block_tables[0]
 
     @property
     def first_unscored(self) -> int:

@@ -1,0 +1,128 @@
+"""A sequence's blocks from admission to eviction, in every group of layers."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from jaxserve.cache.block_pool import BlockPool
+from jaxserve.cache.host_tier import HostTier
+from jaxserve.cache.prefix_cache import Prefix, PrefixCache
+from jaxserve.requests.sequence import NO_BLOCK, Sequence
+
+if TYPE_CHECKING:
+    from jaxserve.config import Limits
+
+
+class NewBlock(NamedTuple):
+    """An entry of a sequence's block tables that the device has yet to learn."""
+
+    group: int
+    column: int
+    block: int
+
+
+class CacheManager:
+    """Joins the pool, the prefix cache and its host tier. It treats every `CacheKind` alike."""
+
+    def __init__(self, limits: "Limits", caches_prefixes: bool) -> None:
+        self._limits, self._groups = limits, limits.groups
+        self.pool = BlockPool(limits.num_blocks)
+        self.prefixes = PrefixCache(self.pool, limits, caches_prefixes)
+        self.host = HostTier(limits.num_host_blocks, self.pool)
+
+    def best_prefix(self, sequence: Sequence, sibling: Sequence | None) -> Prefix:
+        """From a sequence of the same prompt, if that has kept it, or else from the cache."""
+        if sibling is None:
+            return self.prefixes.longest_hit(sequence)
+        num_tokens, block_size = sequence.max_reusable, self._limits.block_size
+        count, tables = num_tokens // block_size, []
+        if len(self._groups) > 1:  # Recomputing the rest saves copying a block for each group.
+            num_tokens = count * block_size
+        for kind, table in zip(self._groups, sibling.block_tables, strict=True):
+            first = kind.first_column(num_tokens)
+            if NO_BLOCK in table[first:count]:
+                return self.prefixes.longest_hit(sequence)
+            tables.append([NO_BLOCK] * first + table[first:count])
+        return Prefix(num_tokens, tables)
+
+    def restore(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Whether the host has more than `prefix`, and the sequence must now wait for it."""
+        limits = self._limits
+        count = self.prefixes.hit_length(sequence, self.host) if limits.num_host_blocks else 0
+        num_tokens = count * limits.block_size
+        if num_tokens <= prefix.num_tokens:
+            return False
+        hashes = self.prefixes.hashes(sequence, count, position=num_tokens)
+        if not self.host.restore(sequence, hashes, limits.blocks_at_peak(len(sequence.token_ids))):
+            return False
+        sequence.num_restored = num_tokens - prefix.num_tokens
+        return True
+
+    def count(self, sequence: Sequence, num_reused: int) -> None:
+        """Call it once for a prompt. The host is asked for what the device lacks."""
+        num_tokens, restored = len(sequence.token_ids), min(sequence.num_restored, num_reused)
+        self.prefixes.count(num_tokens, num_reused)
+        self.host.queried_tokens += num_tokens - num_reused + restored
+        self.host.hit_tokens += restored
+
+    def admit(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Gives it the prefix, and what each kind reserves. False if its peak has no room now."""
+        shared, num_tokens = prefix.all_blocks, len(sequence.token_ids)
+        peak = self._limits.blocks_at_peak(num_tokens)
+        if not self.pool.can_allocate(peak - len(shared), sharing=shared):
+            return False
+        self.pool.share(shared)
+        sequence.block_tables = prefix.block_tables
+        for kind, table in zip(self._groups, sequence.block_tables, strict=True):
+            reserved = self._limits.blocks_for(kind.reserved_tokens(num_tokens))
+            table += self.pool.allocate(max(reserved - len(table), 0))
+        return True
+
+    def can_grow(self, sequence: Sequence, end: int) -> bool:
+        """Frees what it has left behind, and says if the pool can cover its positions to `end`."""
+        self._free_passed(sequence)
+        columns = self._limits.blocks_for(end)
+        missing = sum(max(columns - len(table), 0) for table in sequence.block_tables)
+        return self.pool.can_allocate(missing)
+
+    def grow(self, sequence: Sequence, end: int) -> list[NewBlock]:
+        columns, new = self._limits.blocks_for(end), []
+        for group, table in enumerate(sequence.block_tables):
+            for block in self.pool.allocate(max(columns - len(table), 0)):
+                new.append(NewBlock(group, len(table), block))
+                table.append(block)
+        sequence.num_covered = min(map(len, sequence.block_tables)) * self._limits.block_size
+        return new
+
+    def release(self, sequence: Sequence) -> None:
+        self.prefixes.publish(sequence)
+        for table in reversed(sequence.block_tables):  # Every hit needs the first group's.
+            self.pool.release(_held(table))
+        sequence.block_tables, sequence.num_covered, sequence.num_published_blocks = [], 0, 0
+
+    def forget(self, sequence: Sequence) -> None:
+        hashes = self.prefixes.hashes(sequence, len(sequence.block_hashes), position=0)
+        self.pool.forget(hashes)
+        self.host.forget(hashes)
+
+    def forget_all(self) -> None:
+        self.pool.forget_hashes()
+        self.host.forget()
+
+    def check(self, running: Iterable[Sequence]) -> None:
+        holdings = [_held(table) for sequence in running for table in sequence.block_tables]
+        self.pool.check([*holdings, *(restore.held for restore in self.host.restores)])
+        self.host.check()
+
+    def _free_passed(self, sequence: Sequence) -> None:
+        """Steps in flight may still read these. Whatever overwrites them is launched later."""
+        position = sequence.num_computed - self._limits.max_drafts  # Drafts may yet be rejected.
+        for kind, table in zip(self._groups, sequence.block_tables, strict=True):
+            column = kind.first_column(position)
+            while column and table[column - 1] != NO_BLOCK:
+                column -= 1
+                self.pool.release([table[column]])
+                table[column] = NO_BLOCK
+
+
+def _held(table: list[int]) -> list[int]:
+    return [block for block in table if block != NO_BLOCK]
