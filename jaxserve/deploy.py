@@ -3,20 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-import typer
 import yaml
 from ray import serve
 
-from jaxserve.cli.app import serve_arguments
-from jaxserve.cli.engine_flags import with_engine_flags
-from jaxserve.cli.flag_groups import flag_name, with_flag_groups
+from jaxserve.cli.config_file import flags_in, with_config_file
+from jaxserve.cli.parser import Command, UsageError
 from jaxserve.cli.process import set_up_replica
 from jaxserve.cli.replicas import check_replicable
 from jaxserve.cli.scale_flags import ScaleFlags
-from jaxserve.cli.serve import ServerFlags
+from jaxserve.cli.serve import ConfigFile, with_environment
+from jaxserve.cli.spelling import flag_name
+from jaxserve.cli.vllm_flags import add_vllm_flags
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
 from jaxserve.replicas.application import build_application
+from jaxserve.server.options import ServerOptions
 
 __all__ = ["application"]
 
@@ -26,22 +27,23 @@ _SERVES_OWN = ("--host", "--port", "--ssl-certfile", "--ssl-keyfile", "--ray-add
 def application(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the flags of `jaxserve serve`, as its `--config` file has them."""
     _check(args)
-    built = []
-
-    @with_engine_flags
-    @with_flag_groups
-    def build(engine: EngineConfig, *, flags: ServerFlags, scale: ScaleFlags) -> None:
-        if scale.hosts(engine):
-            raise StartupError("a replica can't span hosts: drop nnodes")
-        check_replicable(options := flags.options(engine, scale))
-        built.append(build_application(engine, options, set_up_replica, scale.data_parallel_size))
-
-    (command := typer.Typer(add_completion=False)).command(add_help_option=False)(build)
+    command = Command(_build, "jaxserve serve", add_help=False)
+    add_vllm_flags(command)
+    arguments = flags_in(yaml.safe_dump(dict(args)), "args", command)
     try:
-        command(serve_arguments([], yaml.safe_dump(dict(args))), standalone_mode=False)
-    except typer.BadParameter as error:  # As it is, it doesn't say which flag.
-        raise StartupError(error.format_message()) from error
-    return built[0]
+        return command.run(with_config_file(arguments, command))
+    except UsageError as error:
+        raise StartupError(str(error)) from error
+
+
+def _build(
+    engine: EngineConfig, options: ServerOptions, scale: ScaleFlags, config: ConfigFile = None
+) -> serve.Application:
+    if scale.hosts(engine):
+        raise StartupError("a replica can't span hosts: drop nnodes")
+    options = with_environment(options, engine)
+    check_replicable(options)
+    return build_application(engine, options, set_up_replica, scale.data_parallel_size)
 
 
 def _check(args: Mapping[str, Any]) -> None:

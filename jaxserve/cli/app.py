@@ -1,50 +1,66 @@
 """The commands, and how they end."""
 
 import sys
-from typing import NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import jax
-import typer
 
 from jaxserve.bench.workload import BenchError
-from jaxserve.cli import bench_serve
-from jaxserve.cli.bench import bench
-from jaxserve.cli.config_file import flags_in, with_config_file
+from jaxserve.cli import bench, bench_serve
+from jaxserve.cli.config_file import with_config_file
 from jaxserve.cli.convert import convert
-from jaxserve.cli.dotted_flags import join_dotted_flags
-from jaxserve.cli.flag_groups import repeat_list_flags
+from jaxserve.cli.parser import Command, Parser, UsageError
 from jaxserve.cli.plan import plan
 from jaxserve.cli.process import exit_on_signals
-from jaxserve.cli.serve import LIST_FLAGS, serve
+from jaxserve.cli.serve import serve
 from jaxserve.cli.terminal import chat, generate
 from jaxserve.cli.train_drafter import train_drafter
 from jaxserve.cli.tune import tune
-from jaxserve.cli.vllm_flags import without_vllm_flags
+from jaxserve.cli.vllm_flags import add_vllm_flags
 from jaxserve.errors import EngineStoppedError, InputFileError, RequestError, StartupError
 from jaxserve.utils.logs import set_up_logging
 
-app = typer.Typer(
-    help="An LLM inference engine and OpenAI-compatible server on JAX.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={
-        "help_option_names": ["-h", "--help"],
-        "max_content_width": 100,
-        "token_normalize_func": lambda name: name.replace("_", "-"),
+
+class Group(dict[str, "Callable[..., None] | Group"]):
+    """Commands by name."""
+
+    def __init__(self, description: str, commands: Mapping[str, Any]) -> None:
+        super().__init__(commands)
+        self.__doc__ = description
+
+
+_BENCH = Group(
+    "Measure speed.",
+    {
+        "serve": bench_serve.serve,
+        "throughput": bench.throughput,
+        "latency": bench.latency,
+        "plot": bench.plot,
     },
 )
-for command in (serve, generate, chat, plan, tune, convert, train_drafter):
-    app.command()(command)
-app.add_typer(bench, name="bench")
+_COMMANDS = Group(
+    "An LLM inference engine and OpenAI-compatible server on JAX.",
+    {
+        "serve": serve,
+        "generate": generate,
+        "chat": chat,
+        "plan": plan,
+        "tune": tune,
+        "convert": convert,
+        "train-drafter": train_drafter,
+        "bench": _BENCH,
+    },
+)
 
 
-def main() -> None:
+def main() -> NoReturn:
     set_up_logging()
     exit_on_signals()
     try:
-        app(_for_typer(sys.argv[1:]), prog_name="jaxserve")
+        _run(_COMMANDS, "jaxserve", sys.argv[1:])
+    except UsageError as error:
+        _fail(str(error), status=2)
     except (StartupError, RequestError, EngineStoppedError, InputFileError, BenchError) as error:
         _fail(str(error))
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
@@ -54,24 +70,32 @@ def main() -> None:
         _fail(
             f"out of memory ({detail}): lower --kv-cache-memory-bytes or --max-num-batched-tokens"
         )
+    sys.exit(0)
 
 
-def _for_typer(arguments: list[str]) -> list[str]:
-    if arguments[:1] != ["serve"]:
-        return repeat_list_flags(join_dotted_flags(arguments), (*bench_serve.LIST_FLAGS, "--slo"))
-    return serve_arguments(arguments)
+def _run(target: Callable[..., None] | Group, prog: str, arguments: list[str]) -> None:
+    if isinstance(target, Group):
+        name = _choose(target, prog, arguments[:1])
+        return _run(target[name], f"{prog} {name}", arguments[1:])
+    command = Command(target, prog)
+    if target is serve:
+        add_vllm_flags(command)
+        arguments = with_config_file(arguments, command)
+    command.run(arguments)
 
 
-def serve_arguments(arguments: list[str], as_yaml: str = "") -> list[str]:
-    """What typer reads, from vLLM's spellings, a `--config` file, and more flags `as_yaml`."""
-    flags = typer.main.get_command(app).commands["serve"].params  # type: ignore[attr-defined]
-    takes_value = [flag.opts[0] for flag in flags if not getattr(flag, "is_flag", False)]
-    plain_switches = [flag.opts[0] for flag in flags if not flag.secondary_opts]
-    arguments = arguments + flags_in(as_yaml, "args", takes_value, plain_switches)
-    arguments = with_config_file(arguments, takes_value, plain_switches)
-    return repeat_list_flags(join_dotted_flags(without_vllm_flags(arguments)), LIST_FLAGS)
+def _choose(group: Group, prog: str, first: list[str]) -> str:
+    """The name of a command. Anything else gets the list of them, or an error."""
+    if first and (name := first[0].replace("_", "-")) in group:
+        return name
+    parser = Parser(prog, group.__doc__)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=Parser)
+    for name, command in group.items():
+        commands.add_parser(name, help=command.__doc__)
+    parser.parse_args(first or ["--help"])
+    parser.error("give a command")
 
 
-def _fail(message: str) -> NoReturn:
+def _fail(message: str, status: int = 1) -> NoReturn:
     print("Error:", *message.split(), file=sys.stderr)
-    sys.exit(1)
+    sys.exit(status)

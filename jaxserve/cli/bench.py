@@ -3,31 +3,21 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from jaxserve.bench.offline import Prompts, measure_latency, measure_throughput, random_prompts
 from jaxserve.bench.plot import check_plottable, plot_latency
 from jaxserve.bench.report import claim_file, save_result
-from jaxserve.cli.bench_serve import serve
-from jaxserve.cli.dataset_flags import Dataset, count
-from jaxserve.cli.engine_flags import with_engine_flags
-from jaxserve.cli.flag_groups import with_flag_groups
+from jaxserve.cli.dataset_flags import Dataset
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import Started, start_engine
+from jaxserve.utils.flags import Flag, argument, count
 from jaxserve.utils.json_records import read_records
 from jaxserve.utils.profiling import make_profile_folder
 
 Samples = Annotated[int, count("Samples of each prompt.", "--n")]
-OutputJson = Annotated[Path | None, typer.Option(help="Write the result to this file.")]
-Profile = Annotated[Path | None, typer.Option(metavar="DIR", help="Write an XLA profile here.")]
-
-bench = typer.Typer(help="Measure speed.", no_args_is_help=True)
-bench.command()(serve)
+OutputJson = Annotated[Path | None, Flag("Write the result to this file.")]
+Profile = Annotated[Path | None, Flag("Write an XLA profile here.", "DIR")]
 
 
-@bench.command()
-@with_engine_flags
-@with_flag_groups
 def throughput(
     config: EngineConfig,
     *,
@@ -50,8 +40,6 @@ def throughput(
         save_result(result, output_json)
 
 
-@bench.command()
-@with_engine_flags
 def latency(
     config: EngineConfig,
     input_len: Annotated[int, count("Tokens in each prompt.")] = 32,
@@ -75,10 +63,9 @@ def latency(
         save_result(result, output_json)
 
 
-@bench.command()
 def plot(
-    results: Annotated[list[Path], typer.Argument(help="Files that `bench serve` saved.")],
-    output: Annotated[Path, typer.Option(help="A PNG, SVG or PDF file.")] = Path("latency.png"),
+    results: Annotated[list[Path], argument("Files that `bench serve` saved.", "RESULT")],
+    output: Annotated[Path, Flag("A PNG, SVG or PDF file.")] = Path("latency.png"),
 ) -> None:
     """Plot latency against load, with a line for each --label."""
     records = [record for path in results for record in read_records(path)]

@@ -18,28 +18,26 @@ from jaxserve.bench.replay import trace_arrivals, trace_requests
 from jaxserve.bench.report import claim_file, print_result, save_result
 from jaxserve.bench.summary import LATENCIES, Result, details, parse_goodput, summarize
 from jaxserve.bench.workload import BenchError, arrival_times
-from jaxserve.cli.dataset_flags import Dataset, count
-from jaxserve.cli.flag_groups import switch, text, with_flag_groups
+from jaxserve.cli.dataset_flags import Dataset
 from jaxserve.errors import StartupError
 from jaxserve.models.files import SMALL_FILES, locate
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.traces.trace import read_trace
-
-LIST_FLAGS = ("--goodput", "--metadata", "--header")
+from jaxserve.utils.flags import Flag, count
 
 
 @dataclass(frozen=True, kw_only=True)
 class Server:
     backend: Literal["openai", "openai-chat", "vllm"] = "openai"
-    base_url: Annotated[str | None, text("In place of --host and --port.", "URL")] = None
+    base_url: Annotated[str | None, Flag("In place of --host and --port.", "URL")] = None
     host: str = "127.0.0.1"
     port: int = 8000
-    endpoint: Annotated[str | None, text("Default: the backend's.", "PATH")] = None
-    header: Annotated[list[str] | None, text("HTTP headers.", "KEY=VALUE...")] = None
-    model: Annotated[str | None, text("Default: the first that the server lists.")] = None
-    served_model_name: Annotated[str | None, text("Its name in requests, if another.")] = None
-    tokenizer: Annotated[str | None, text("Default: the model's.")] = None
-    trust_remote_code: Annotated[bool, switch("--trust-remote-code", "Has no effect.")] = False
+    endpoint: Annotated[str | None, Flag("Default: the backend's.", "PATH")] = None
+    header: Annotated[list[str] | None, Flag("HTTP headers.", "KEY=VALUE")] = None
+    model: Annotated[str | None, Flag("Default: the first that the server lists.")] = None
+    served_model_name: Annotated[str | None, Flag("Its name in requests, if another.")] = None
+    tokenizer: Annotated[str | None, Flag("Default: the model's.")] = None
+    trust_remote_code: Annotated[bool, Flag("Has no effect.")] = False
 
     def connect(self) -> tuple[Target, str, str]:
         """Where to send requests, and the names of the model and its tokenizer."""
@@ -66,15 +64,15 @@ class Server:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    temperature: Annotated[float | None, text("Default: the server's.", "X")] = None
+    temperature: Annotated[float | None, Flag("Default: the server's.", "X")] = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
-    ignore_eos: Annotated[bool, switch("--ignore-eos", "Always on for made-up prompts.")] = False
-    extra_body: Annotated[str, text("More fields for each request.", "JSON")] = "{}"
+    ignore_eos: Annotated[bool, Flag("Always on for made-up prompts.")] = False
+    extra_body: Annotated[str, Flag("More fields for each request.", "JSON")] = "{}"
 
     def body(self, must_ignore_eos: bool) -> dict[str, Any]:
         fields: dict[str, Any] = vars(self) | {
@@ -90,15 +88,15 @@ class Sampling:
 
 @dataclass(frozen=True, kw_only=True)
 class Reporting:
-    percentile_metrics: Annotated[str, text("Latencies to report.")] = ",".join(LATENCIES)
-    metric_percentiles: Annotated[str, text("Their percentiles.")] = "50,95,99"
-    goodput: Annotated[list[str] | None, text("On ttft, tpot and e2el.", "NAME:MS...")] = None
-    save_result: Annotated[bool, switch("--save-result", "Write the result as JSON.")] = False
-    save_detailed: Annotated[bool, switch("--save-detailed", "With each request.")] = False
+    percentile_metrics: Annotated[str, Flag("Latencies to report.")] = ",".join(LATENCIES)
+    metric_percentiles: Annotated[str, Flag("Their percentiles.")] = "50,95,99"
+    goodput: Annotated[list[str] | None, Flag("On ttft, tpot and e2el.", "NAME:MS")] = None
+    save_result: Annotated[bool, Flag("Write the result as JSON.")] = False
+    save_detailed: Annotated[bool, Flag("With each request.")] = False
     result_dir: Path = Path()
     result_filename: str | None = None
-    label: Annotated[str | None, text("Names the run, and its line in a plot.")] = None
-    metadata: Annotated[list[str] | None, text("Added to the result.", "KEY=VALUE...")] = None
+    label: Annotated[str | None, Flag("Names the run, and its line in a plot.")] = None
+    metadata: Annotated[list[str] | None, Flag("Added to the result.", "KEY=VALUE")] = None
 
     def summary_options(self) -> tuple[dict[str, float], list[str], list[float]]:
         names = self.percentile_metrics.replace(",", " ").split()
@@ -118,22 +116,21 @@ class Reporting:
         return path
 
 
-@with_flag_groups
 def serve(
     *,
     server: Server,
     dataset: Dataset,
-    trace: Annotated[Path | None, text("Replay this, in place of a data set.", "FILE")] = None,
-    request_rate: Annotated[float, text("Requests a second.", "X")] = math.inf,
-    burstiness: Annotated[float, text("1 is Poisson, and less is burstier.", "X")] = 1,
+    trace: Annotated[Path | None, Flag("Replay this, in place of a data set.", "FILE")] = None,
+    request_rate: Annotated[float, Flag("Requests a second.", "X")] = math.inf,
+    burstiness: Annotated[float, Flag("1 is Poisson, and less is burstier.", "X")] = 1,
     max_concurrency: Annotated[int | None, count("Most requests open at once.")] = None,
     num_warmups: Annotated[int, count("Untimed requests to send first.", least=0)] = 0,
     seed: Annotated[int, count("Decides lengths, order and arrivals.", least=0)] = 0,
-    warm_cache: Annotated[bool, switch("--warm-cache", "Let earlier runs' prefixes hit.")] = False,
+    warm_cache: Annotated[bool, Flag("Let earlier runs' prefixes hit.")] = False,
     profile: Annotated[
-        bool, switch("--profile", "Have the server record a profile, in its --profile-dir.")
+        bool, Flag("Have the server record a profile, in its --profile-dir.")
     ] = False,
-    disable_tqdm: Annotated[bool, switch("--disable-tqdm", "Show no progress.")] = False,
+    disable_tqdm: Annotated[bool, Flag("Show no progress.")] = False,
     sampling: Sampling,
     reporting: Reporting,
 ) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from jaxserve.cli.flag_groups import flag_name
+from jaxserve.cli.parser import Command
+from jaxserve.cli.spelling import flag_name
 from jaxserve.errors import InputFileError
 from jaxserve.utils.json_records import read_text
 
@@ -15,13 +16,8 @@ _BOOLEAN, _NULL = "tag:yaml.org,2002:bool", "tag:yaml.org,2002:null"
 _VARIABLE = re.compile(r"\$\{\w.*\}")
 
 
-def with_config_file(
-    arguments: Sequence[str], takes_value: Collection[str], plain_switches: Collection[str]
-) -> list[str]:
-    """Adds the file's flags, but for those that the arguments give themselves.
-
-    `plain_switches` are those that have no `--no-` form.
-    """
+def with_config_file(arguments: Sequence[str], command: Command) -> list[str]:
+    """Adds the file's flags, but for those that the arguments give themselves."""
     given = {}
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         _, has_value, value = argument.partition("=")
@@ -29,18 +25,17 @@ def with_config_file(
     if not given.get("--config"):
         return list(arguments)
     path = Path(given["--config"]).expanduser()
-    return [*arguments, *flags_in(read_text(path), path, takes_value, plain_switches, given)]
+    return [*arguments, *flags_in(read_text(path), path, command, given)]
 
 
 def flags_in(
     source: str,
     path: Path | str,
-    takes_value: Collection[str],
-    plain_switches: Collection[str],
+    command: Command,
     given: Collection[str] = (),
 ) -> list[str]:
     """`path` names the YAML in errors."""
-    added = []
+    added, flags, takes_value = [], command.flags, command.value_flags
     for flag, node in _entries(source, path):
         if flag in given:
             continue
@@ -54,7 +49,7 @@ def flags_in(
             added += [f"{flag}={value}" for value in _values(node)]
         elif yaml.SafeLoader.bool_values[node.value.lower()]:
             added.append(flag)
-        elif flag not in plain_switches:
+        elif flag not in flags or f"--no-{flag[2:]}" in flags:  # A misspelling is then refused.
             added.append(f"--no-{flag[2:]}")
     return added
 

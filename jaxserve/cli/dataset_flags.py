@@ -2,30 +2,25 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-import typer
+from typing import Annotated, Literal
 
 from jaxserve.bench.dataset_files import read_custom, read_sharegpt
 from jaxserve.bench.synthetic import Synthesizer
 from jaxserve.bench.workload import BenchError, BenchRequest
 from jaxserve.text.tokenizer import Tokenizer
-
-
-def count(help: str, *names: str, least: int = 1) -> Any:
-    return typer.Option(*names, help=help, min=least, metavar="N")
+from jaxserve.utils.flags import Flag, count
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
     dataset_name: Literal["random", "prefix_repetition", "sharegpt", "custom"] = "random"
-    dataset_path: Annotated[Path | None, typer.Option(help="For sharegpt and custom.")] = None
+    dataset_path: Annotated[Path | None, Flag("For sharegpt and custom.")] = None
     num_prompts: Annotated[int | None, count("Requests to send. Default: 1000.")] = None
     input_len: Annotated[int | None, count("Sets random's input length.")] = None
     output_len: Annotated[int | None, count("Sets any data set's output length.")] = None
     random_input_len: Annotated[int, count("Special tokens included.")] = 1024
     random_output_len: Annotated[int, count("Tokens to generate.")] = 128
-    random_range_ratio: Annotated[float, typer.Option(help="Lengths vary by this share.")] = 0
+    random_range_ratio: Annotated[float, Flag("Lengths vary by this share.")] = 0
     random_prefix_len: Annotated[int, count("Shared tokens before each prompt.", least=0)] = 0
     prefix_repetition_num_prefixes: Annotated[int, count("Different prefixes.")] = 10
     prefix_repetition_prefix_len: Annotated[int, count("Tokens in each.")] = 256
@@ -33,9 +28,7 @@ class Dataset:
     prefix_repetition_output_len: Annotated[int, count("Tokens to generate.")] = 128
     sharegpt_output_len: Annotated[int | None, count("Default: the recorded reply's.")] = None
     custom_output_len: Annotated[int, count("-1 takes each output_tokens.", least=-1)] = 256
-    skip_chat_template: Annotated[
-        bool, typer.Option("--skip-chat-template", help="Send custom prompts as they are.")
-    ] = False
+    skip_chat_template: Annotated[bool, Flag("Send custom prompts as they are.")] = False
 
     def __post_init__(self) -> None:
         if self.is_synthetic == (self.dataset_path is not None):

@@ -1,20 +1,20 @@
 """Derives a command's MODEL argument and engine flags from `EngineConfig`."""
 
+import argparse
 import dataclasses
-import functools
-import inspect
 import json
+import logging
 import re
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Annotated, Any, Literal, get_args, get_origin
-
-import typer
+from typing import Any, Literal, get_args, get_origin
 
 from jaxserve.cli.process import set_up_jax
 from jaxserve.config import EngineConfig
 from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 _SETTINGS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
 _SHORT = {"--quantization": ("-q",), "--tensor-parallel-size": ("-tp",)}
@@ -26,47 +26,45 @@ _UNITS = {"": 1} | {
 }
 
 
-def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """The command's first parameter gets the `EngineConfig`, and JAX is set up for it."""
-
-    @functools.wraps(command)
-    def run(model: str | None, model_flag: str | None = None, **arguments: Any) -> None:
-        if not (model := model or model_flag):
-            raise StartupError("give a MODEL: a Hub name, or the folder of a checkpoint")
-        settings = {field.name: _parse(arguments.pop(field.name), field) for field in _SETTINGS}
-        config = EngineConfig(model=model, **settings)
-        set_up_jax(config)
-        command(config, **arguments)
-
-    argument = typer.Argument(metavar="MODEL", help="Hub name, or folder of a checkpoint.")
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [
-        _parameter("model", Annotated[str | None, argument], None),
-        _parameter("model_flag", Annotated[str | None, typer.Option("--model", hidden=True)], None),
-        *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
-        *map(_flag, _SETTINGS),
-    ]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+# vLLM's word for what a setting of jaxserve's spells otherwise.
+_RESPELT = {("max_model_len", "auto"): "-1", ("dtype", "float"): "float32"}
+_CUDA_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
 
 
-def _flag(field: dataclasses.Field) -> inspect.Parameter:
-    help = field.metadata["help"]
-    if field.type is bool:
-        return _parameter(field.name, Annotated[bool, typer.Option(help=help)], field.default)
-    # Values arrive as text, and `EngineConfig` says what is wrong with one.
-    name = "--" + field.name.replace("_", "-")
-    option = typer.Option(name, *_SHORT.get(name, ()), help=help, metavar=_metavar(field.type))
-    default = None if field.default is None else str(field.default)
-    return _parameter(field.name, Annotated[str | None, option], default)
+def add_engine_flags(parser: argparse.ArgumentParser, is_model_required: bool) -> None:
+    """Values stay text, and `EngineConfig` says what is wrong with one."""
+    about = "Hub name, or folder of a checkpoint."
+    if is_model_required:
+        parser.add_argument("model", metavar="MODEL", help=about)
+    else:
+        parser.add_argument("model", metavar="MODEL", help=about, nargs="?")
+        parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
+    group = parser.add_argument_group("engine settings")
+    for field in _SETTINGS:
+        name, help = "--" + field.name.replace("_", "-"), field.metadata["help"]
+        if field.default is not None:
+            help += f" Default: {field.default}."
+        if field.type is bool:
+            group.add_argument(name, action=argparse.BooleanOptionalAction, help=help)
+        else:
+            group.add_argument(name, *_SHORT.get(name, ()), help=help, metavar=_metavar(field.type))
 
 
-def _parameter(
-    name: str, annotation: Any, default: Any = inspect.Parameter.empty
-) -> inspect.Parameter:
-    kind = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(name, kind, annotation=annotation, default=default)
+def read_engine_flags(given: dict[str, Any]) -> EngineConfig:
+    """Also sets JAX up for those settings."""
+    model = given["model"] or given.get("model_flag")
+    if not model:
+        raise StartupError("give a MODEL: a Hub name, or the folder of a checkpoint")
+    settings = {}
+    for field in _SETTINGS:
+        value = given[field.name]
+        if field.name == "attention_backend" and str(value).upper() in _CUDA_BACKENDS:
+            logger.info("--attention-backend %s has no effect: jaxserve has its own kernels", value)
+        elif value is not None:
+            settings[field.name] = _parse(_RESPELT.get((field.name, value), value), field)
+    config = EngineConfig(model=model, **settings)
+    set_up_jax(config)
+    return config
 
 
 def _metavar(kind: Any) -> str:
@@ -84,7 +82,7 @@ def _plain_type(kind: Any) -> Any:
 def _parse(value: Any, field: dataclasses.Field) -> Any:
     """Text that isn't of the setting's type stays text."""
     kind = _plain_type(field.type)
-    if value is None or kind not in _PARSERS:
+    if kind not in _PARSERS:
         return value
     try:
         return _PARSERS[kind](value)

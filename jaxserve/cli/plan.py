@@ -5,9 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from jaxserve.cli.dataset_flags import count
-from jaxserve.cli.engine_flags import with_engine_flags
-from jaxserve.cli.flag_groups import switch, text
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import load_tokenizer
 from jaxserve.errors import StartupError
@@ -18,17 +15,17 @@ from jaxserve.tuning.plan import Planner
 from jaxserve.tuning.plan_text import print_plan
 from jaxserve.tuning.settings import as_flags
 from jaxserve.tuning.spoilers import Spoiler, find_spoilers
+from jaxserve.utils.flags import Flag, count
 
 
-@with_engine_flags
 def plan(
     config: EngineConfig,
-    trace: Annotated[Path | None, text("JSON Lines or CSV.", "FILE")] = None,
-    device: Annotated[str, text("A card, such as h100, a100 or l4.", "NAME")] = "local",
+    trace: Annotated[Path | None, Flag("JSON Lines or CSV.", "FILE")] = None,
+    device: Annotated[str, Flag("A card, such as h100, a100 or l4.", "NAME")] = "local",
     input_len: Annotated[int | None, count("In place of a trace. Default: 1024.")] = None,
     output_len: Annotated[int | None, count("In place of a trace. Default: 256.")] = None,
     concurrency: Annotated[int | None, count("Requests that must fit at once.")] = None,
-    as_json: Annotated[bool, switch("--json", "Print JSON.")] = False,
+    as_json: Annotated[bool, Flag("Print JSON.", name="--json")] = False,
 ) -> None:
     """Say whether a model fits a device, and for how many users, from its config alone."""
     if trace and (input_len or output_len):

@@ -4,18 +4,13 @@ import re
 from dataclasses import dataclass
 from typing import Annotated
 
-import typer
-
-from jaxserve.cli.dataset_flags import count
-from jaxserve.cli.flag_groups import text
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
 from jaxserve.runner.hosts import Hosts
+from jaxserve.utils.flags import Flag, count
 
-_REPLICAS = typer.Option(
-    "--data-parallel-size", "-dp", help="Engines behind the endpoint.", metavar="N", min=1
-)
-_PORT = typer.Option(help="Where the hosts meet.", metavar="N", min=1, max=65535)
+_REPLICAS = Flag("Engines behind the endpoint.", short="-dp", least=1)
+_PORT = Flag("Where the hosts meet.", least=1, most=65535)
 _HOST = re.compile(r"[\w.-]+|([0-9a-fA-F]*:){2,}[0-9a-fA-F.]*(%[\w.-]+)?")  # The second is IPv6.
 
 
@@ -23,10 +18,10 @@ _HOST = re.compile(r"[\w.-]+|([0-9a-fA-F]*:){2,}[0-9a-fA-F.]*(%[\w.-]+)?")  # Th
 class ScaleFlags:
     nnodes: Annotated[int, count("Hosts that one engine's devices are on.")] = 1
     node_rank: Annotated[int, count("This host's number. 0 serves.", least=0)] = 0
-    master_addr: Annotated[str, text("Rank 0's address.", "HOST")] = "127.0.0.1"
+    master_addr: Annotated[str, Flag("Rank 0's address.", "HOST")] = "127.0.0.1"
     master_port: Annotated[int, _PORT] = 29501
     data_parallel_size: Annotated[int, _REPLICAS] = 1
-    ray_address: Annotated[str | None, text("Default: a local Ray.", "HOST:PORT")] = None
+    ray_address: Annotated[str | None, Flag("Default: a local Ray.", "HOST:PORT")] = None
 
     @property
     def uses_ray(self) -> bool:

@@ -6,29 +6,22 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Annotated, Any
 
-import typer
-
 from jaxserve.chat.messages import Message
 from jaxserve.chat.template import render_chat
-from jaxserve.cli.engine_flags import with_engine_flags
 from jaxserve.config import EngineConfig
 from jaxserve.engine.base_llm import BaseLLM
 from jaxserve.engine.inputs import Prompt
 from jaxserve.errors import RequestError
 from jaxserve.requests.sampling_params import SamplingParams
+from jaxserve.utils.flags import Flag, argument
 
-Temperature = Annotated[
-    float | None, typer.Option(help="0 is greedy. Default: the generation config's, or 1.")
-]
-MaxTokens = Annotated[
-    int | None, typer.Option(help="Default: until the model stops or its context is full.")
-]
+Temperature = Annotated[float | None, Flag("0 is greedy. Default: the generation config's, or 1.")]
+MaxTokens = Annotated[int | None, Flag("Default: until the model stops or its context is full.")]
 
 
-@with_engine_flags
 def generate(
     config: EngineConfig,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
+    prompt: Annotated[str, argument("The text to continue.", "PROMPT")],
     temperature: Temperature = None,
     max_tokens: MaxTokens = None,
 ) -> None:
@@ -37,10 +30,9 @@ def generate(
         printer.continue_text(prompt)
 
 
-@with_engine_flags
 def chat(
     config: EngineConfig,
-    system_prompt: Annotated[str | None, typer.Option(help="Opens the conversation.")] = None,
+    system_prompt: Annotated[str | None, Flag("Opens the conversation.")] = None,
     temperature: Temperature = None,
     max_tokens: MaxTokens = None,
 ) -> None:

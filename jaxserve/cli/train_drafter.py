@@ -6,21 +6,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from jaxserve.cli.dataset_flags import count
-from jaxserve.cli.engine_flags import with_engine_flags
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
+from jaxserve.utils.flags import Flag, count
 
 
-@with_engine_flags
 def train_drafter(
     config: EngineConfig,
-    prompts: Annotated[Path, typer.Option(help="Text with a prompt on each line, or JSON Lines.")],
-    output: Annotated[Path, typer.Option(help="A new folder for the drafter.")],
-    minutes: Annotated[float, typer.Option(help="For writing replies and training.")] = 25,
-    epochs: Annotated[float, typer.Option(help="Training ends sooner after this many.")] = 8,
+    prompts: Annotated[Path, Flag("Text with a prompt on each line, or JSON Lines.")],
+    output: Annotated[Path, Flag("A new folder for the drafter.")],
+    minutes: Annotated[float, Flag("For writing replies and training.")] = 25,
+    epochs: Annotated[float, Flag("Training ends sooner after this many.")] = 8,
     max_tokens: Annotated[int, count("The longest reply.", least=4)] = 160,
     draft_vocab_size: Annotated[int, count("The commonest tokens are drafted.")] = 4096,
 ) -> None:

@@ -5,20 +5,18 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-from jaxserve.cli.engine_flags import with_engine_flags
-from jaxserve.cli.flag_groups import text
 from jaxserve.config import EngineConfig
 from jaxserve.errors import StartupError
 from jaxserve.tuning.slo import Slo
+from jaxserve.utils.flags import Flag
 
 
-@with_engine_flags
 def tune(
     config: EngineConfig,
-    trace: Annotated[Path, text("JSON Lines or CSV.", "FILE")],
-    slo: Annotated[list[str], text("Such as ttft:p95:500 tpot:p99:50.", "NAME:pN:MS...")],
-    minutes: Annotated[float, text("The time budget.", "X")] = 10,
-    output: Annotated[Path, text("A new folder, or a run's to resume.", "DIR")] = Path("tuned"),
+    trace: Annotated[Path, Flag("JSON Lines or CSV.", "FILE")],
+    slo: Annotated[list[str], Flag("Such as ttft:p95:500 tpot:p99:50.", "NAME:pN:MS")],
+    minutes: Annotated[float, Flag("The time budget.", "X")] = 10,
+    output: Annotated[Path, Flag("A new folder, or a run's to resume.", "DIR")] = Path("tuned"),
 ) -> None:
     """Find settings that meet latency targets on a trace, by running real servers."""
     slos = [

@@ -1,9 +1,11 @@
 """Flags of `vllm serve` that jaxserve has no setting for."""
 
+import argparse
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from jaxserve.cli.flag_groups import flag_name
 from jaxserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -61,9 +63,6 @@ NOT_IMPLEMENTED = {
     "--download-dir": "set HF_HUB_CACHE",
     "--root-path": "have the proxy strip the prefix",
 }
-# vLLM's word for what a setting of jaxserve's spells otherwise.
-RESPELT = {("--max-model-len", "auto"): "-1", ("--dtype", "float"): "float32"}
-_CUDA_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
 REMOVED = {
     "--swap-space": "use --kv-offloading-size, or size the pool with --kv-cache-memory-bytes",
     "--preemption-mode": "a preempted request is recomputed, or restored with --kv-offloading-size",
@@ -73,42 +72,40 @@ REMOVED = {
     "--speculative-model": "use --speculative-config",
     "--num-speculative-tokens": "use --speculative-config",
 }
-_READS_VALUE = {*IDLE_OPTIONS, *ONLY_VALUES, *(flag for flag, _ in RESPELT), "--attention-backend"}
 
 
-def without_vllm_flags(arguments: Sequence[str]) -> list[str]:
-    kept, remaining = [], list(arguments)
-    while remaining:
-        argument = remaining.pop(0)
-        flag = flag_name(argument)
-        if flag in REMOVED:
-            raise StartupError(f"{flag} is gone, as in vLLM V1: {REMOVED[flag]}")
-        if flag in NOT_IMPLEMENTED:
-            raise StartupError(f"{flag} is not implemented: {NOT_IMPLEMENTED[flag]}")
-        _, has_value, value = argument.partition("=")
-        if flag in _READS_VALUE and not has_value and remaining:
-            value = remaining.pop(0)
-            argument += f"={value}"
-            while flag.endswith("-sizes") and remaining and remaining[0].isdecimal():
-                remaining.pop(0)
-        if flag in ONLY_VALUES:
-            if value not in ONLY_VALUES[flag]:
-                allowed = " or ".join(ONLY_VALUES[flag])
-                raise StartupError(f"{flag} {value} is not supported, only {allowed}")
-        elif flag == "--attention-backend" and value.upper() in _CUDA_BACKENDS:
-            logger.info("%s %s has no effect: jaxserve has kernels of its own", flag, value)
-        elif (flag, value) in RESPELT:
-            kept.append(f"{flag}={RESPELT[flag, value]}")
-        elif reason := _why_idle(flag):
-            logger.info("%s has no effect: %s", flag, reason)
-        else:
-            kept.append(argument)
-    return kept
+def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    """They are left out of the help. Each is noted, checked or refused as it is read."""
+
+    def add(flag: str, nargs: int | str, act: Callable[[str, list[str]], None]) -> None:
+        class Act(argparse.Action):
+            def __call__(self, parser: Any, namespace: Any, values: Any, name: Any = None) -> None:
+                act(flag, values)
+
+        parser.add_argument(flag, nargs=nargs, action=Act, help=argparse.SUPPRESS)
+
+    for flag, reason in IDLE_SWITCHES.items():
+        add(flag, 0, partial(_note, reason))
+        add(f"--no-{flag[2:]}", 0, partial(_note, reason))
+    for flag, reason in IDLE_OPTIONS.items():
+        add(flag, "+" if flag.endswith("-sizes") else 1, partial(_note, reason))
+    for flag, allowed in ONLY_VALUES.items():
+        add(flag, 1, partial(_check, allowed))
+    for flag, advice in NOT_IMPLEMENTED.items():
+        add(flag, "*", partial(_refuse, f"is not implemented: {advice}"))
+        add(f"--no-{flag[2:]}", 0, partial(_note, "it is always off"))
+    for flag, advice in REMOVED.items():
+        add(flag, "*", partial(_refuse, f"is gone, as in vLLM V1: {advice}"))
 
 
-def _why_idle(flag: str) -> str | None:
-    if flag in ("-O0", "-O1", "-O2", "-O3"):
-        return _XLA
-    if (positive := flag.replace("--no-", "--")) in NOT_IMPLEMENTED:
-        return "it is always off"
-    return IDLE_OPTIONS.get(flag) or IDLE_SWITCHES.get(positive)
+def _note(reason: str, flag: str, values: list[str]) -> None:
+    logger.info("%s has no effect: %s", flag, reason)
+
+
+def _check(allowed: tuple[str, ...], flag: str, values: list[str]) -> None:
+    if values[0] not in allowed:
+        raise StartupError(f"{flag} {values[0]} is not supported, only {' or '.join(allowed)}")
+
+
+def _refuse(why: str, flag: str, values: list[str]) -> None:
+    raise StartupError(f"{flag} {why}")

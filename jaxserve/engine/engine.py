@@ -9,7 +9,6 @@ from jaxserve.engine.messages import EngineRequest, Update
 from jaxserve.engine.sleep_mode import SleepMode
 from jaxserve.engine.stats import Stats
 from jaxserve.engine.stats_recorder import StatsRecorder
-from jaxserve.engine.step_timer import StepTimer
 from jaxserve.requests.outputs import Scores
 from jaxserve.runner import LaunchedStep, Runner
 from jaxserve.runner.offload import Offloader
@@ -37,12 +36,11 @@ class Engine:
         speculator: Speculator | None = None,
         offloader: Offloader | None = None,
     ) -> None:
-        pacer = self._timer = None
+        self._pacer = None
         if config.target_itl_ms:
             sizes = () if runner.model.backend.skips_padding else runner.token_buckets.sizes
-            pacer = Pacer(config.target_itl_ms / 1000, limits, sizes)
-            self._timer = StepTimer(pacer, runner.executor)
-        self.scheduler = Scheduler(config, limits, pacer)
+            self._pacer = Pacer(config.target_itl_ms / 1000, limits, sizes)
+        self.scheduler = Scheduler(config, limits, self._pacer)
         self.runner = runner
         self.speculator = speculator
         self.sleep_mode = SleepMode(runner, self.scheduler)
@@ -142,10 +140,10 @@ class Engine:
     def _launch(self, plan: StepPlan) -> LaunchedStep:
         for admission in plan.admissions:
             self._recorder.admitted(self._completions[admission.sequence])
-        step = (self.speculator or self.runner).launch(plan)
-        if self._timer:
-            self._timer.launched(plan, step)
-        return step
+        if self._pacer:
+            self._pacer.launching(plan.chunks)
+        self.runner.timer.launching()
+        return (self.speculator or self.runner).launch(plan)
 
     def _collect(self, step: LaunchedStep | None) -> list[Update]:
         if step is None:
@@ -153,11 +151,12 @@ class Engine:
         with host_phase("wait"):
             result = step.wait()
         with host_phase("commit"):
-            if self._timer:
-                self._timer.finished(step)
+            seconds = self.runner.timer.finished()
+            if self._pacer:
+                self._pacer.finished(seconds)
             self._recorder.stepped(step.num_tokens, result.draft_outcomes)
             if self.speculator:
-                self.speculator.finished(step, result)
+                self.speculator.finished(step, result, seconds)
             return self._commit(result, step.weight_version)
 
     def _commit(self, result: StepResult, version: int) -> list[Update]:

@@ -167,7 +167,8 @@ class InputProcessor:
         banned = banned_tokens(tokenizer, params.bad_words or (), self.vocab_size)
         if form is None:
             return Constraint(self.vocab_size, banned)
-        return Constraint(self.vocab_size, banned, *self.grammar_compiler.compile(form, preamble))
+        source, matcher = self.grammar_compiler.compile(form, preamble)
+        return Constraint(self.grammar_compiler.vocabulary().vocab_size, banned, source, matcher)
 
     def read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
         parts: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt

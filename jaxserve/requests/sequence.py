@@ -1,7 +1,6 @@
 """One sequence, as the scheduler, the cache and the runner see it. A request has `n` of them."""
 
 from collections import abc
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -35,7 +34,7 @@ class Grammar(Protocol):
     @property
     def num_taken(self) -> int: ...
 
-    def masks(self, new_tokens: abc.Sequence[int], drafts: abc.Sequence[int]) -> Iterator[Any]: ...
+    def advance(self, new_tokens: abc.Sequence[int], drafts: abc.Sequence[int]) -> list[Any]: ...
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

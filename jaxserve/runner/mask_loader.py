@@ -15,6 +15,7 @@ from jaxserve.runner.results import LaunchedStep
 from jaxserve.runner.state import FIRST_DRAFT, NO_ROW, DeviceState
 from jaxserve.sampling.masks import mask_bytes
 from jaxserve.scheduler import ScheduledChunk
+from jaxserve.text.constraint import NextToken, compute_masks
 
 _MASKS_PER_LAUNCH = 32
 
@@ -38,22 +39,23 @@ class MaskLoader:
     def load(
         self, sampled: Sequence[ScheduledChunk], previous: LaunchedStep | None, drafts: Array | None
     ) -> None:
-        masks = _masks(sampled, previous, np.asarray(drafts))
-        while group := list(islice(masks, _MASKS_PER_LAUNCH)):
+        places = _places(sampled, previous, np.asarray(drafts))
+        while group := list(islice(places, _MASKS_PER_LAUNCH)):
             self._load(_MASKS_PER_LAUNCH, self._pack(group))
 
-    def _pack(self, group: list[tuple[int, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    def _pack(self, group: list[tuple[int, NextToken]]) -> tuple[np.ndarray, np.ndarray]:
         logit_rows = np.full(_MASKS_PER_LAUNCH, NO_ROW, np.int32)
         masks = np.zeros((_MASKS_PER_LAUNCH, self._width), np.uint8)
-        for index, row_and_mask in enumerate(group):
-            logit_rows[index], masks[index] = row_and_mask
+        if group:
+            logit_rows[: len(group)] = [row for row, _ in group]
+            masks[: len(group)] = compute_masks([place for _, place in group])[:, : self._width]
         return logit_rows, masks
 
 
-def _masks(
+def _places(
     sampled: Sequence[ScheduledChunk], previous: LaunchedStep | None, device_drafts: np.ndarray
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Each constrained row of the step's logits, and its mask."""
+) -> Iterator[tuple[int, NextToken]]:
+    """Each constrained row of the step's logits, and what limits its token."""
     in_flight, logit_row = None, 0
     for chunk in sampled:
         sequence, num_logits = chunk.sequence, 1 + len(chunk.drafts)
@@ -67,7 +69,7 @@ def _masks(
             drafts = chunk.drafts
             if _has_device_drafts(chunk):
                 drafts = device_drafts[sequence.row, : len(drafts)].tolist()
-            yield from enumerate(grammar.masks(output, drafts), logit_row)
+            yield from enumerate(grammar.advance(output, drafts), logit_row)
         logit_row += num_logits
 
 

@@ -34,7 +34,6 @@ class StepResult(NamedTuple):
 
 
 class LaunchedStep(NamedTuple):
-    start_time: float
     num_tokens: int
     sampled: list[ScheduledChunk]
     samples: Array | None

@@ -1,6 +1,5 @@
 """Says which programs there are, and which of them a plan launches."""
 
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import cast
@@ -22,6 +21,7 @@ from jaxserve.runner.model import Model
 from jaxserve.runner.results import LaunchedStep
 from jaxserve.runner.sample import sample, score
 from jaxserve.runner.state import Activations, Part, Rows
+from jaxserve.runner.step_timer import StepTimer
 from jaxserve.runner.weights import Weights
 from jaxserve.sampling.adjustments import TokenTables
 from jaxserve.sampling.masks import mask_bytes
@@ -76,12 +76,11 @@ class Runner:
         self._adapters = Adapters(executor, model)
         self._hidden_states = HiddenStates(executor, model, self._score_size)
         self.weights = Weights(executor, model)
-        self.weight_version = 0
+        self.weight_version, self.timer = 0, StepTimer(executor)
         self._previous: LaunchedStep | None = None
         executor.declare("state", self._blank_state)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        start_time = time.monotonic()
         for slot, adapter in plan.adapter_loads.items():
             self._adapters.load(slot, cast(Adapter, adapter))
         self._admitter.admit(plan.admissions)
@@ -99,7 +98,7 @@ class Runner:
         scorings = [part for scoring in plan.scorings for part in self._score(scoring)]
         states = self._hidden_states.read(plan)
         self._previous = LaunchedStep(
-            start_time, num_tokens, sampled, samples, scorings, states, self.weight_version
+            num_tokens, sampled, samples, scorings, states, self.weight_version
         )
         return self._previous
 

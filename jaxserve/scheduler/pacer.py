@@ -1,11 +1,12 @@
 """Sizes each step's prefill to hold running streams to a gap, and shares it among the prompts."""
 
 import math
-from collections import abc
+from collections import abc, deque
 from typing import NamedTuple
 
 from jaxserve.config import Limits
 from jaxserve.requests.sequence import Sequence
+from jaxserve.scheduler.plan import ScheduledChunk
 from jaxserve.scheduler.step_cost import StepCost, Work
 
 _AIM = 0.95  # Of the target, since steps vary.
@@ -31,6 +32,17 @@ class Pacer:
         """`padded_sizes` are the token buckets, on a device where padding takes time."""
         self._target, self._limits, self._sizes = target_seconds, limits, padded_sizes
         self.cost = StepCost()
+        self._in_flight: deque[Work] = deque()
+
+    def launching(self, chunks: list[ScheduledChunk]) -> None:
+        num_tokens = self.padded(sum([chunk.length for chunk in chunks]))
+        self._in_flight.append(Work.of(chunks, num_tokens))
+
+    def finished(self, seconds: float | None) -> None:
+        """Learns from the oldest step in flight, unless its time is unknown."""
+        work = self._in_flight.popleft()
+        if seconds is not None:
+            self.cost.record(work, seconds)
 
     def padded(self, num_tokens: int) -> int:
         return next((size for size in self._sizes if size >= num_tokens), num_tokens)

@@ -13,6 +13,7 @@ from jaxserve.server.trace_recorder import TraceRecorder
 
 logger = logging.getLogger(__name__)
 
+_STEP_TIMEOUT = 300
 _TICK_SECONDS, _TICKS_PER_LINE = 0.1, 50
 
 
@@ -20,7 +21,7 @@ class Monitor:
     """Runs on a thread until it is closed."""
 
     def __init__(self, loop: EngineLoop, options: ServerOptions, block_size: int) -> None:
-        self._watchdog = Watchdog(loop, options.step_timeout)
+        self._watchdog = Watchdog(loop, options.step_timeout or _STEP_TIMEOUT)
         self._stats_log = StatsLog(loop) if options.logs_stats else None
         self._recorder = None
         if options.trace_file:

@@ -1,12 +1,15 @@
-"""The server's own settings. Each is a flag of `jaxserve serve`."""
+"""The server's own settings, and how `jaxserve serve` spells them."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from jaxserve.chat.formats import REASONING_FORMATS, TOOL_FORMATS
+from jaxserve.chat.template import read_chat_template
 from jaxserve.errors import RequestError, StartupError
+from jaxserve.utils.flags import NOT_A_FLAG, Flag, count
 
 FAILING_SECONDS = 3
 """How long a server whose step loop has stopped says so on /health, before it exits."""
@@ -17,33 +20,106 @@ KEEP_ALIVE_SECONDS = 75
 _UNFILLED = re.compile(r".*\$\{.*\}.*|\$[A-Z_][A-Z0-9_]*|\$\(\w+\)|%\w+%|\{\{.*\}\}")
 
 
+def _lora_modules(given: list[str]) -> tuple[tuple[str, str], ...]:
+    modules: dict[str, str] = {}
+    for item in given:
+        name, _, path = item.partition("=")
+        if item.lstrip().startswith("{"):
+            name, path = map(_json("--lora-modules", item, dict).get, ("name", "path"))  # type: ignore[assignment]
+        if not all(part and isinstance(part, str) for part in (name, path)):
+            raise StartupError(f"--lora-modules takes NAME=PATH, or JSON with both, not {item!r}")
+        if name in modules:
+            raise StartupError(f"--lora-modules names {name!r} twice")
+        modules[name] = path
+    return tuple(modules.items())
+
+
+def _origins(given: list[str]) -> tuple[str, ...]:
+    """vLLM takes them as one JSON list."""
+    if len(given) == 1 and given[0].startswith("["):
+        given = _json("--allowed-origins", given[0], list)
+    return tuple(str(origin).rstrip("/") for origin in given)
+
+
+def _json(flag: str, source: str, kind: type) -> Any:
+    try:
+        if isinstance(value := json.loads(source), kind):
+            return value
+    except ValueError as error:
+        raise StartupError(f"{flag} is not valid JSON: {error}") from error
+    raise StartupError(f"{flag} must be a JSON {'object' if kind is dict else 'list'}")
+
+
+def _keys(given: list[str]) -> tuple[str, ...]:
+    return tuple(map(str.strip, given))
+
+
+def _distinct(given: list[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(given))
+
+
+def _template(source: str) -> str | None:
+    return read_chat_template(source) if source else None
+
+
+def _variables(source: str) -> dict[str, Any]:
+    return _json("--default-chat-template-kwargs", source, dict)
+
+
+def _seconds(help: str, name: str | None = None, least: float = 0) -> Flag:
+    return Flag(help, "SECONDS", name, least=least, most=10**6)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    ssl_certfile: Path | None = None
-    ssl_keyfile: Path | None = None
-    api_keys: tuple[str, ...] = field(default=(), repr=False)
-    allowed_origins: tuple[str, ...] = ()
-    model_names: tuple[str, ...] = ()
-    lora_modules: tuple[tuple[str, str], ...] = ()
-    """Each one's name and path."""
-    has_adapter_routes: bool = False
-    chat_template: str | None = None
-    template_variables: dict[str, Any] = field(default_factory=dict)
-    tool_call_parser: str | None = None
-    reasoning_parser: str | None = None
-    api_server_count: int = 1
-    max_queued_samples: int = 16_384
-    max_queued_tokens: int = 2**26
-    max_reply_logprobs: int = 2**20
-    step_timeout: float = 300
-    drain_timeout: float = 10
-    logs_stats: bool = True
-    trace_file: Path | None = None
-    profile_dir: Path | None = None
-    has_dev_routes: bool = False
-    replica: int = 0
+    host: Annotated[str, Flag("0.0.0.0 lets other machines in.")] = "127.0.0.1"
+    port: Annotated[int, Flag("0 takes any free port.")] = 8000
+    api_server_count: Annotated[int, count("Processes that speak HTTP, beside the engine's.")] = 1
+    ssl_certfile: Annotated[Path | None, Flag("Serves HTTPS with this certificate.", "FILE")] = None
+    ssl_keyfile: Annotated[Path | None, Flag("The certificate's key.", "FILE")] = None
+    api_keys: Annotated[
+        tuple[str, ...], Flag("Default: $VLLM_API_KEY.", "KEY", "--api-key", parse=_keys)
+    ] = field(default=(), repr=False)
+    allowed_origins: Annotated[
+        tuple[str, ...], Flag("For web pages.", "ORIGIN", parse=_origins)
+    ] = ()
+    model_names: Annotated[
+        tuple[str, ...], Flag("Default: MODEL.", "NAME", "--served-model-name", parse=_distinct)
+    ] = ()
+    lora_modules: Annotated[
+        tuple[tuple[str, str], ...], Flag("Adapters to serve.", "NAME=PATH", parse=_lora_modules)
+    ] = ()
+    chat_template: Annotated[
+        str | None, Flag("A Jinja file, or the template itself.", parse=_template)
+    ] = None
+    template_variables: Annotated[
+        dict[str, Any],
+        Flag(
+            "The template's variables.", "JSON", "--default-chat-template-kwargs", parse=_variables
+        ),
+    ] = field(default_factory=dict)
+    tool_call_parser: Annotated[str | None, Flag(metavar="|".join(TOOL_FORMATS))] = None
+    reasoning_parser: Annotated[str | None, Flag(metavar="|".join(REASONING_FORMATS))] = None
+    max_queued_samples: Annotated[
+        int, count("Samples that may wait.", "--max-num-queued-reqs", least=0)
+    ] = 16_384
+    max_queued_tokens: Annotated[
+        int, count("Their prompt tokens.", "--max-num-queued-tokens", least=0)
+    ] = 2**26
+    max_reply_logprobs: Annotated[int, count("The most in one request's reply.")] = 2**20
+    step_timeout: Annotated[
+        float | None,
+        _seconds("A longer step is a hang. Default: 300, or 20 on several hosts.", least=1),
+    ] = None
+    drain_timeout: Annotated[float, _seconds("For open requests.", "--shutdown-timeout")] = 10
+    logs_stats: Annotated[bool, Flag("No periodic line.", name="--disable-log-stats")] = True
+    trace_file: Annotated[
+        Path | None, Flag("Lengths, times and hashes; no text.", "FILE", "--record-trace")
+    ] = None
+    profile_dir: Annotated[Path | None, Flag("Enables /start_profile, to here.", "DIR")] = None
+    has_adapter_routes: Annotated[bool, NOT_A_FLAG] = False
+    has_dev_routes: Annotated[bool, NOT_A_FLAG] = False
+    replica: Annotated[int, NOT_A_FLAG] = 0
     """The `engine` label of its metrics."""
 
     def __post_init__(self) -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import NoReturn
 
 import jax
@@ -21,12 +22,15 @@ from jaxserve.server.serve import check_options, open_core, run_server
 
 logger = logging.getLogger(__name__)
 
+_STEP_TIMEOUT = 20  # It also bounds how long a dead host goes unnoticed.
+
 
 def serve_on_hosts(config: EngineConfig, options: ServerOptions, hosts: Hosts) -> None:
     describe_model(config)  # What one host can refuse alone, it does before the others wait.
     # Hosts wait for each other in C++, where no handler would run. The server puts in its own.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
+    options = replace(options, step_timeout=options.step_timeout or _STEP_TIMEOUT)
     (_follow if hosts.rank else _lead)(config, options, hosts)
 
 
@@ -70,7 +74,7 @@ def _follow(config: EngineConfig, options: ServerOptions, hosts: Hosts) -> None:
 
 def _join(hosts: Hosts, options: ServerOptions) -> None:
     """A dead host may leave a step hanging. Open requests hear of it before JAX ends us all."""
-    hosts.join(patience=options.step_timeout + FAILING_SECONDS + 2)
+    hosts.join(patience=(options.step_timeout or _STEP_TIMEOUT) + FAILING_SECONDS + 2)
 
 
 def _abandon(cause: str) -> NoReturn:

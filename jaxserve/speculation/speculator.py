@@ -1,6 +1,5 @@
 """Stands between the step loop and a drafter: says who gets how many drafts, and learns."""
 
-import time
 from collections.abc import Iterable
 
 from jaxserve.config.speculative import SpeculativeConfig
@@ -14,11 +13,9 @@ from jaxserve.speculation.drafter import Drafter
 class Speculator:
     def __init__(self, config: SpeculativeConfig, drafter: Drafter, runner: Runner) -> None:
         self.drafter = drafter
-        self._config, self._runner, self._executor = config, runner, runner.executor
+        self._config, self._runner = config, runner
         self._length = AdaptiveLength(drafter, config.num_speculative_tokens)
         self._prefill_tokens = 0
-        self._last_finish = 0.0
-        self._steps_to_ignore = 0
 
     def wanted(self, running: Iterable[Sequence]) -> dict[Sequence, int]:
         """Host tokens may be a step behind here. For a lookup, that is a fair guide."""
@@ -42,24 +39,18 @@ class Speculator:
     def draft_tokens(self, wanted: dict[Sequence, int]) -> DraftTokens:
         wanted = {sequence: count for sequence, count in wanted.items() if sequence.is_decoding}
         if any(self.drafter.backlog(sequence) > 2 for sequence in wanted):
-            self._steps_to_ignore = 2  # Catching up would pass for the step's own cost.
+            self._runner.timer.disturb()  # Catching up would pass for the step's own cost.
         return self.drafter.offer(wanted)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         self._prefill_tokens = sum([chunk.length for chunk in plan.chunks if not chunk.is_sampled])
-        start_time, num_compiled = time.monotonic(), self._executor.num_compiled
         self.drafter.propose(plan)
         step = self._runner.launch(plan)
         self.drafter.observe(plan)
-        if self._executor.num_compiled != num_compiled:
-            self._steps_to_ignore = 3
-        return step._replace(start_time=start_time)
+        return step
 
-    def finished(self, step: LaunchedStep, result: StepResult) -> None:
-        now = time.monotonic()
-        seconds, self._last_finish = now - max(self._last_finish, step.start_time), now
-        self._length.record(outcomes := result.draft_outcomes)
-        if self._steps_to_ignore:
-            self._steps_to_ignore -= 1
-        else:
+    def finished(self, step: LaunchedStep, result: StepResult, seconds: float | None) -> None:
+        outcomes = result.draft_outcomes
+        self._length.record(outcomes)
+        if seconds is not None:
             self._length.time(step.num_tokens, [drafted for drafted, _ in outcomes], seconds)

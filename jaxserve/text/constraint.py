@@ -1,9 +1,9 @@
 """Which tokens may come next in one completion, under its grammar and its bad words."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class Constraint:
     """A grammar and bad words, which a request's completions share."""
 
     vocab_size: int
+    """With a grammar, that of its vocabulary, which may exceed the model's."""
     banned: Banned
     source: str | None = None
     """The grammar, as llguidance takes it."""
@@ -54,8 +55,16 @@ class Constraint:
         return vars(self) | {"matcher": None}
 
 
+class NextToken(NamedTuple):
+    """What limits the token at one place."""
+
+    matcher: "LLMatcher | None"
+    banned: list[int]
+    vocab_size: int
+
+
 class GrammarState:
-    """A mask has a bit for each token, the lowest bit of a byte first."""
+    """How far one completion has come in its `Constraint`."""
 
     def __init__(self, constraint: Constraint) -> None:
         self._constraint = constraint
@@ -73,9 +82,10 @@ class GrammarState:
             return GRAMMAR_FAILED + self._matcher.get_error().partition("\n")[0][:200]
         return None
 
-    def masks(self, new_tokens: Sequence[int], drafts: Sequence[int]) -> Iterator[np.ndarray]:
-        """Takes the new tokens. Yields the next token's mask, and then one after each draft."""
-        if self._matcher and self._matcher is self._constraint.matcher:
+    def advance(self, new_tokens: Sequence[int], drafts: Sequence[int]) -> list[NextToken]:
+        """Takes the new tokens. Returns the place of the next one, and one after each draft."""
+        constraint = self._constraint
+        if self._matcher and self._matcher is constraint.matcher:
             self._matcher = self._matcher.deep_copy()
         self._output += new_tokens
         matcher = self._matcher
@@ -83,19 +93,35 @@ class GrammarState:
             if matcher and not matcher.is_stopped():  # Once it is, only the end of text follows.
                 matcher.consume_token(token)
         recent = self._output[-max(self._opening_lengths, default=0) - 1 :]
-        yield self._mask(matcher, recent)
-        matcher = matcher.deep_copy() if matcher and drafts else matcher
-        for depth, draft in enumerate(drafts, 1):
+        places = [self._place(matcher, recent)]
+        for draft in drafts:
+            matcher, recent = matcher.deep_copy() if matcher else None, [*recent, draft]
             if matcher and not (matcher.is_stopped() or matcher.try_consume_tokens([draft])):
                 matcher = None  # No draw can equal this draft, so the later rows go unused.
-            yield self._mask(matcher, [*recent, *drafts[:depth]])
+            places.append(self._place(matcher, recent))
+        return places
 
-    def _mask(self, matcher: "LLMatcher | None", recent: list[int]) -> np.ndarray:
-        size = -(-self._constraint.vocab_size // 8)
-        bits = matcher.compute_bitmask()[:size] if matcher else b"\xff" * size
-        allowed = np.frombuffer(bits, np.uint8)
-        narrowed = allowed.copy()
-        for length in self._opening_lengths:
-            for token in self._constraint.banned.get(tuple(recent[-length:] if length else ()), ()):
+    def _place(self, matcher: "LLMatcher | None", recent: list[int]) -> NextToken:
+        openings = (tuple(recent[-length:] if length else ()) for length in self._opening_lengths)
+        banned = [token for each in openings for token in self._constraint.banned.get(each, ())]
+        return NextToken(matcher, banned, self._constraint.vocab_size)
+
+
+def compute_masks(places: Sequence[NextToken]) -> np.ndarray:
+    """uint8 `[places, bytes]`: a bit for each token, the lowest bit of a byte first."""
+    width = max(place.vocab_size for place in places)
+    words = np.full((len(places), -(-width // 32)), -1, np.int32)
+    matchers = [(place.matcher, row) for row, place in enumerate(places) if place.matcher]
+    if matchers:
+        from jaxserve.text.grammar import fill_masks  # Bad words work without llguidance.
+
+        fill_masks(matchers, words)
+    masks = words.view(np.uint8)
+    for mask, place in zip(masks, places, strict=True):
+        if place.banned:
+            narrowed = mask.copy()
+            for token in place.banned:
                 narrowed[token // 8] &= 0xFF ^ (1 << token % 8)
-        return narrowed if narrowed.any() else allowed
+            if narrowed.any():  # Otherwise the grammar wins.
+                mask[:] = narrowed
+    return masks

@@ -4,17 +4,22 @@ import json
 import re
 import threading
 from collections.abc import Collection
+from functools import cache
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from jaxserve.errors import RequestError
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
 from jaxserve.text.grammar_trial import may_force_much, try_grammar
 from jaxserve.text.json_grammar import form_rule
 from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.utils.container import usable_cores
 
 # An optional property takes four items of a row. A verbose error quotes the reply so far.
 _LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
+_MOST_THREADS = 16
 _TAG = re.compile(r"<[^<>\s]{1,80}>")
 # A comment, a string, a regex, or a tag outside those.
 _LARK_PART = re.compile(
@@ -83,6 +88,16 @@ class GrammarCompiler:
     def _spells_a_tag(self, lark: str) -> bool:
         tags = self._tokenizer.ids_of(_TAG.findall(lark.replace("\\", "")))
         return bool(tags - self._tokenizer.special_ids)
+
+
+def fill_masks(matchers: list[tuple[LLMatcher, int]], masks: np.ndarray) -> None:
+    """Writes each matcher's next mask into its row, on several cores."""
+    fill_next_token_bitmask_par(_executor(), matchers, masks)
+
+
+@cache
+def _executor() -> LLExecutor:
+    return LLExecutor(min(usable_cores(), _MOST_THREADS))
 
 
 def _with_added_tokens_as_text(source: str) -> tuple[str, int]:

@@ -51,7 +51,6 @@ def test_server_drains_on_a_signal_and_restarts_from_its_cache(tiny_folder, serv
 
 
 def test_generate_prints_only_the_text_and_needs_no_server_library(tiny_folder, served):
-    # Recent releases of typer use Pydantic themselves, but only once a command runs.
     script = (
         "import sys; sys.modules.update(fastapi=None, starlette=None, uvicorn=None);"
         "sys.modules.update(llguidance=None);"

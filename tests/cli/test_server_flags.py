@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from jaxserve.cli.dotted_flags import join_dotted_flags
+from jaxserve.cli.spelling import standard_spelling
 
 YAML = """\
 # A comment
@@ -93,7 +93,7 @@ def test_a_json_flag_can_be_given_an_entry_at_a_time(served, tmp_path):
     whole = '--speculative-config {"method":"ngram","num_speculative_tokens":3}'
     whole += ' --hf-overrides {"rope_parameters":{"rope_theta":1e4}}'
     assert served(dotted) == served(whole)
-    assert join_dotted_flags(["--a.b=1", "--", "--c.d"]) == ['--a={"b": 1}', "--", "--c.d"]
+    assert standard_spelling(["--a.b=1", "--", "--c.d"], (), ()) == ['--a={"b": 1}', "--", "--c.d"]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +115,35 @@ def test_origins_and_keys_are_taken_as_vllm_takes_them(served, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "key")
     _, options = served('--allowed-origins ["https://a.example/","*"]')
     assert (options.allowed_origins, options.api_keys) == (("https://a.example", "*"), ("key",))
+
+
+def test_a_value_may_open_with_a_hyphen_and_keeps_its_underscores(served):
+    _, options = served("--api_key -a_b --served-model-name x_y z --served-model-name=--w")
+    assert (options.api_keys, options.model_names) == (("-a_b",), ("x_y", "z", "--w"))
+
+
+@pytest.mark.parametrize(
+    ("command", "listed"),
+    [
+        ("", "train-drafter"),
+        ("bench", "latency"),
+        ("serve", "--api-server-count N"),
+        ("bench serve", "--goodput NAME:MS"),
+        *((name, "--max-model-len N") for name in ("generate", "chat", "plan", "tune")),
+        *((name, "--dtype") for name in ("train-drafter", "bench throughput", "bench latency")),
+        ("convert", "MODEL OUTPUT"),
+        ("bench plot", "--output"),
+    ],
+)
+def test_every_command_has_help(jaxserve, command, listed):
+    status, output, _ = jaxserve(*command.split(), "--help")
+    assert status == 0 and listed in output and "--enforce-eager" not in output
+
+
+@pytest.mark.parametrize("flag", ["--api-keys secret", "--api-keys=secret"])
+def test_a_misspelt_flag_is_named_without_its_value(jaxserve, flag):
+    status, _, errors = jaxserve("serve", "./no/model", *flag.split())
+    assert status == 2 and "--api-keys" in errors and "secret" not in errors
 
 
 def test_a_misspelt_switch_is_refused_even_when_off(jaxserve, tmp_path):

@@ -8,7 +8,7 @@ from jaxserve import StructuredOutputsParams
 from jaxserve.chat.conversation import Tool
 from jaxserve.chat.formats import TOOL_FORMATS
 from jaxserve.chat.tool_use import optional_calls
-from jaxserve.text.constraint import Constraint, GrammarState
+from jaxserve.text.constraint import Constraint, GrammarState, compute_masks
 from jaxserve.text.grammar import GrammarCompiler
 from jaxserve.text.tokenizer import Tokenizer
 from tests.tiny_model import EOS, TAGS
@@ -25,7 +25,7 @@ def allows(tokenizer, token_ids, vocab_size=512, **form):
     state = GrammarState(Constraint(vocab_size, {}, *compiled))
     taken = []
     for token in token_ids:
-        mask = next(state.masks(taken, []))
+        mask = compute_masks(state.advance(taken, []))[0]
         if state.failure or not np.unpackbits(mask, bitorder="little")[token]:
             return False
         taken = [token]

@@ -175,9 +175,9 @@ class TestALocalRay:
     ("args", "cause"),
     [
         ({}, "give a MODEL"),
-        ({"model": "m", "nope": 1}, "No such option: --nope"),
+        ({"model": "m", "nope": 1}, "unrecognized arguments: --nope"),
         ({"model": "m", "max-num-queued-reqs": "x"}, "--max-num-queued-reqs"),
-        ({"model": "m", "help": True}, "No such option: --help"),
+        ({"model": "m", "help": True}, "unrecognized arguments: --help"),
         ({"model": "m", "port": 1}, "http_options"),
         ({"model": "m", "api-key": 83}, "put quotes"),
         ({"model": "m", "api-key": None}, "can't be empty"),

@@ -1,13 +1,14 @@
 """Logprobs in the three shapes that the API gives them."""
 
-import codecs
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from jaxserve.engine.outputs import as_logprobs
 from jaxserve.requests.outputs import Logprob, Scores, TokenLogprobs
+from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.server.encoding import Json
+from jaxserve.text.stream import TextStream
 from jaxserve.text.tokenizer import Tokenizer
 
 _LOWEST = -9999.0  # JSON has no infinity.
@@ -18,21 +19,23 @@ class TextOffsets:
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer, self._length = tokenizer, 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._text: TextStream | None = None
 
     def of_prompt(self, token_ids: Sequence[int], echoed: str) -> list[int]:
         """The tokenizer may have put tokens before the text, such as BOS. Those start at 0."""
         offsets = self.advance(token_ids, skips_special=False)
         added, self._length = max(self._length - len(echoed), 0), len(echoed)
-        self._decoder.reset()
+        self._text = None
         return [max(offset - added, 0) for offset in offsets]
 
     def advance(self, token_ids: Sequence[int], skips_special: bool) -> list[int]:
-        offsets, tokenizer = [], self._tokenizer
+        if self._tokenizer and self._text is None:
+            params = SamplingParams(skip_special_tokens=skips_special)
+            self._text = TextStream(self._tokenizer, params)
+        offsets = []
         for token_id in token_ids:
             offsets.append(self._length)
-            if tokenizer and not (skips_special and token_id in tokenizer.special_ids):
-                self._length += len(self._decoder.decode(tokenizer.token_bytes[token_id]))
+            self._length += len(self._text.push(token_id)) if self._text else 0
         return offsets
 
 
