@@ -14,11 +14,22 @@ class Channel:
 
     def __init__(self, end: socket.socket) -> None:
         self._socket, self._reader = end, end.makefile("rb")
-        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=self._write, name="jaxserve-send", daemon=True).start()
+        self._backlog: queue.Queue[memoryview] = queue.Queue()
+        self._sending = threading.Lock()
+        threading.Thread(target=self._send_backlog, name="jaxserve-send", daemon=True).start()
 
     def send(self, message: Any) -> None:
-        self._outbox.put(message)
+        """What the socket has no room for goes later, in order.
+
+        The rest goes at once: a thread would first have to win the GIL from a busy step loop.
+        """
+        unsent = memoryview(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        with self._sending:
+            if not self._backlog.unfinished_tasks:
+                with suppress(OSError):  # It is full, or closed, as the thread will find.
+                    unsent = unsent[self._socket.send(unsent, socket.MSG_DONTWAIT) :]
+            if unsent:
+                self._backlog.put(unsent)
 
     def receive(self) -> Any:
         """Waits for the next message. Raises `EOFError` once either end has closed or died."""
@@ -45,11 +56,9 @@ class Channel:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _write(self) -> None:
-        try:
-            with suppress(OSError), self._socket.makefile("wb") as writer:
-                while True:
-                    pickle.dump(self._outbox.get(), writer, pickle.HIGHEST_PROTOCOL)
-                    writer.flush()
-        finally:
-            self.close()  # Both ends then know, and neither waits for a message that was lost.
+    def _send_backlog(self) -> None:
+        with suppress(OSError):
+            while True:
+                self._socket.sendall(self._backlog.get())
+                self._backlog.task_done()
+        self.close()  # Both ends then know, and neither waits for a message that was lost.

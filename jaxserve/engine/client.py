@@ -24,10 +24,11 @@ Connect = Callable[[Callable[[FromCore], None]], Callable[[ToCore], None]]
 
 
 class _Listener(NamedTuple):
-    """Both are called on another thread."""
+    """Its functions are called on another thread."""
 
+    group: object
+    """Those of one group get a step's updates in one call, to the `take` of any of them."""
     take: Callable[[list[Update]], None]
-    """Listeners whose `take`s are equal get a step's updates in one call."""
     fail: Callable[[Exception], None]
 
 
@@ -54,7 +55,7 @@ class EngineClient:
         inbox: queue.SimpleQueue[list[Update] | Exception] = queue.SimpleQueue()
         num_unfinished = sum(request.params.n for request in requests)
         try:
-            self._submit(requests, _Listener(inbox.put, inbox.put))
+            self._submit(requests, _Listener(inbox, inbox.put, inbox.put))
             while num_unfinished:
                 updates = inbox.get()
                 if isinstance(updates, Exception):
@@ -78,7 +79,9 @@ class EngineClient:
         self._readers |= dict.fromkeys(unfinished, reader)
         event_loop = asyncio.get_running_loop()
         listener = _Listener(
-            _LoopCallback(event_loop, self._distribute), _LoopCallback(event_loop, reader.fail)
+            event_loop,
+            _LoopCallback(event_loop, self._distribute),
+            _LoopCallback(event_loop, reader.fail),
         )
         try:
             self._submit(requests, listener)
@@ -151,12 +154,7 @@ class EngineClient:
     def _receive(self, message: FromCore) -> None:
         match message:
             case messages.Outputs(updates):
-                by_taker = defaultdict(list)
-                for update in updates:
-                    if listener := self._listeners.get(update.key):
-                        by_taker[listener.take].append(update)
-                for take, its_updates in by_taker.items():
-                    take(its_updates)
+                self._hand_out(updates)
             case messages.Reply(key, value):
                 if answer := self._calls.get(key):
                     _settle(answer.set_result, value)
@@ -167,6 +165,15 @@ class EngineClient:
                     listener.fail(error)
             case messages.Stopped(error):
                 self._stop(error)
+
+    def _hand_out(self, updates: list[Update]) -> None:
+        by_group, takers = defaultdict(list), {}
+        for update in updates:
+            if listener := self._listeners.get(update.key):
+                by_group[listener.group].append(update)
+                takers[listener.group] = listener.take
+        for group, its_updates in by_group.items():
+            takers[group](its_updates)
 
     def _stop(self, error: EngineStoppedError) -> None:
         with self._stopping:
@@ -205,7 +212,7 @@ class _Reader:
         self.wake()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class _LoopCallback:
     """A function that any thread may call, and that runs on an event loop."""
 

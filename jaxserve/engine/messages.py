@@ -7,7 +7,9 @@ import itertools
 import os
 import time
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -122,6 +124,14 @@ class Outputs:
     """One step's updates, for all of a client's requests."""
 
     updates: list[Update]
+
+    def __reduce__(self) -> tuple[Callable, tuple]:
+        """By columns: pickling a named tuple calls Python, and there is one for each token."""
+        return _outputs_from_columns, tuple(zip(*self.updates, strict=True))
+
+
+def _outputs_from_columns(*columns: tuple) -> Outputs:
+    return Outputs(list(map(partial(tuple.__new__, Update), zip(*columns, strict=True))))
 
 
 @dataclass(frozen=True)

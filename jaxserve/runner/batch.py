@@ -85,14 +85,15 @@ class BatchLayout:
         rows, starts, logit_indices = [], [0], []
         for chunk in chunks:
             sequence, start, drafts = chunk.sequence, chunk.start, chunk.drafts
-            known = sequence.token_ids[start : start + chunk.length - len(drafts)]
-            token_ids += known or (LAST_TOKEN,)
+            if start < len(sequence.token_ids):
+                token_ids += sequence.token_ids[start : start + chunk.length - len(drafts)]
+            else:
+                token_ids.append(LAST_TOKEN)
             if chunk.is_sampled:
                 logit_indices.append(len(token_ids) - 1)
             if drafts:
-                batch.depths[len(logit_indices) : len(logit_indices) + len(drafts)] = range(
-                    1, 1 + len(drafts)
-                )
+                first = len(logit_indices)
+                batch.depths[first : first + len(drafts)] = range(1, 1 + len(drafts))
                 logit_indices += range(len(token_ids), len(token_ids) + len(drafts))
                 token_ids += drafts
             rows.append(sequence.row)

@@ -82,9 +82,9 @@ def test_kv_is_copied_unless_donated():
     programs = runner.executor.programs
     forward = programs["forward"].function
 
-    def returning_kv(*arguments):
-        kv, rows, trace, _ = forward(*arguments)
-        return rows, trace, kv
+    def returning_kv(size, payload, state):
+        after, _ = forward(size, payload, state)
+        return after._replace(kv=state.kv), after.kv
 
     programs["forward"] = dataclasses.replace(
         programs["forward"],
