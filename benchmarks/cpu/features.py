@@ -52,9 +52,7 @@ def compare_experts(folder: Path, rounds: int) -> None:
             sides = [
                 lambda llm=llm: milliseconds(llm, fresh_prompts(1, 2048)) for llm in (many, few)
             ]
-            warm_then_compare(
-                f"Prefill of 2,048 in {dtype}: 64 experts, and 8", sides, rounds, "1.5"
-            )
+            warm_then_compare(f"Prefill of 2,048 in {dtype}: 64 experts, and 8", sides, rounds)
 
 
 def compare_offload(rounds: int) -> None:
@@ -72,7 +70,7 @@ def compare_offload(rounds: int) -> None:
             return milliseconds(llm, prefix)
 
         work = "First token after 2,000: restored, and recomputed"
-        warm_then_compare(work, [restored, recomputed], rounds, "0.1")
+        warm_then_compare(work, [restored, recomputed], rounds)
 
 
 def compare_lora(folder: Path, rounds: int) -> None:
@@ -85,13 +83,13 @@ def compare_lora(folder: Path, rounds: int) -> None:
 
     with LLM(SMALL_MODEL, enable_lora=True, max_loras=8) as adapted, LLM(SMALL_MODEL) as base:
         sides = [lambda: rate(adapted, lora_request=adapters), lambda: rate(base)]
-        warm_then_compare("32 users, 8 adapters of rank 16", sides, rounds, "0.75")
+        warm_then_compare("32 users, 8 adapters of rank 16", sides, rounds)
 
 
-def warm_then_compare(work: str, sides: list[Any], rounds: int, target: str) -> None:
+def warm_then_compare(work: str, sides: list[Any], rounds: int) -> None:
     for side in sides:
         side()
-    compare(work, sides[0], sides[1], rounds, target)
+    compare(work, sides[0], sides[1], rounds)
 
 
 def main(rounds: int = 5) -> None:

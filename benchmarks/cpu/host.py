@@ -29,8 +29,8 @@ def main(model: str = SMALL_MODEL, rounds: int = 5) -> None:
     half, whole = engine_for(128), engine_for(256)
     base = partial(milliseconds, whole, 0)
     print_header("First, ms a step", "Second")
-    compare("256 running, and 128", base, partial(milliseconds, half, 0), rounds, "2 ms; 2")
-    compare("10,000 waiting, and none", partial(milliseconds, whole, 10_000), base, rounds, "1")
+    compare("256 running, and 128", base, partial(milliseconds, half, 0), rounds)
+    compare("10,000 waiting, and none", partial(milliseconds, whole, 10_000), base, rounds)
 
 
 def milliseconds(started: Started, waiting: int) -> float:

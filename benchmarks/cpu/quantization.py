@@ -58,7 +58,7 @@ def compare_long_decodes(rounds: int) -> None:
     print_header("Quantised KV, tokens/s", "bfloat16")
     plain = rate_with("auto")
     for kind in KV_TYPES:
-        compare(f"{kind}: {USERS} users at {CONTEXT} tokens", rate_with(kind), plain, rounds, "")
+        compare(f"{kind}: {USERS} users at {CONTEXT} tokens", rate_with(kind), plain, rounds)
 
 
 def compare_int8_weights(llama_server: Path | None, gguf: Path | None, rounds: int) -> None:
@@ -74,16 +74,16 @@ def compare_int8_weights(llama_server: Path | None, gguf: Path | None, rounds: i
     def prefill(server: servers.Server) -> float:
         return 512 / server.first_token_seconds(*prompts.random(1, 512, 1, 0, 0))
 
-    peers = {"bfloat16": (start, "1.6")}
+    peers: dict[str, Any] = {"bfloat16": start}
     if llama_server and gguf:
-        peers["llama.cpp Q8_0"] = partial(servers.llama_cpp, model, llama_server, gguf, 1, 544), "1"
+        peers["llama.cpp Q8_0"] = partial(servers.llama_cpp, model, llama_server, gguf, 1, 544)
     print_header("int8, tokens/s", "The other")
     with start("--quantization", "int8") as ours:
-        for name, (peer, target) in peers.items():
+        for name, peer in peers.items():
             with peer() as theirs:
-                for work, measure, goal in (("Decode", decode, target), ("Prefill", prefill, "")):
+                for work, measure in (("Decode", decode), ("Prefill", prefill)):
                     sides = partial(measure, ours), partial(measure, theirs)
-                    compare(f"{work}, against {name}", *sides, rounds, goal)
+                    compare(f"{work}, against {name}", *sides, rounds)
 
 
 def main(

@@ -40,7 +40,7 @@ def compare_updates(rounds: int) -> None:
         copying()
         for name, params in (("bfloat16", own), ("float32", masters_of(llm))):
             updating = partial(milliseconds, partial(llm.update_weights, params))
-            compare(f"From {name}", updating, copying, rounds, "3")
+            compare(f"From {name}", updating, copying, rounds)
 
 
 def print_gaps() -> None:

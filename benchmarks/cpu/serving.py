@@ -13,7 +13,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import start_engine
 
 CONTEXT, TOKENS = 256, 96
-SAMPLING = {"greedy": ({}, "0.90"), "top-p": ({"temperature": 1, "top_p": 0.9}, "0.85")}
+SAMPLING = {"greedy": {}, "top-p": {"temperature": 1, "top_p": 0.9}}
 
 
 def main(model: str = servers.SMALL_MODEL, rounds: int = 5) -> None:
@@ -25,7 +25,7 @@ def main(model: str = servers.SMALL_MODEL, rounds: int = 5) -> None:
         with servers.jaxserve(model, "--no-enable-chunked-prefill") as unchunked:
             gaps = (partial(longest_gap, side, prompts) for side in (server, unchunked))
             work = "Chunking: longest gap as a 4,000-token prompt arrives"
-            compare(work, next(gaps), next(gaps), rounds, "0.25")
+            compare(work, next(gaps), next(gaps), rounds)
 
 
 def against_bare_step(server: servers.Server, prompts: Synthesizer, rounds: int) -> None:
@@ -41,9 +41,9 @@ def against_bare_step(server: servers.Server, prompts: Synthesizer, rounds: int)
     print_header("Over HTTP, tokens/s", "Bare step")
     for users in (1, 8, 32):
         step = BareStep(started, users, CONTEXT, TOKENS - users // 2)
-        for name, (fields, target) in SAMPLING.items():
+        for name, fields in SAMPLING.items():
             sides = partial(served, users, fields), partial(bare, step)
-            compare(f"{users} at once, {name}", *sides, rounds, target)
+            compare(f"{users} at once, {name}", *sides, rounds)
 
 
 def prefix_hit(server: servers.Server, prompts: Synthesizer, rounds: int) -> None:
@@ -54,7 +54,6 @@ def prefix_hit(server: servers.Server, prompts: Synthesizer, rounds: int) -> Non
         lambda: 1e3 * server.first_token_seconds(later.pop()),
         lambda: 1e3 * server.first_token_seconds(*prompts.random(1, 2016, 1, 0, 0)),
         rounds,
-        "0.10",
     )
 
 

@@ -58,10 +58,10 @@ def main(
     if large:
         with engine(LARGE_MODEL, None) as off:
             with engine(LARGE_MODEL, DRAFT_MODEL) as on:
-                row("1.7B, 135M drafting: chat, 1 user", on, off, chat, 96, rounds, "1.7")
-                row("1.7B, 135M drafting: chat, 32 users", on, off, crowd, 48, rounds, "0.95")
+                row("1.7B, 135M drafting: chat, 1 user", on, off, chat, 96, rounds)
+                row("1.7B, 135M drafting: chat, 32 users", on, off, crowd, 48, rounds)
             with engine(LARGE_MODEL, NGRAM) as on:
-                row("1.7B, ngram: editing code, 1 user", on, off, edit, 128, rounds, "2")
+                row("1.7B, ngram: editing code, 1 user", on, off, edit, 128, rounds)
     with engine(SMALL_MODEL, None) as off, tempfile.TemporaryDirectory() as folder:
         drafters = {
             "ngram": NGRAM,
@@ -71,8 +71,8 @@ def main(
             drafters["eagle3"] = {"method": "eagle3", "model": eagle3, "num_speculative_tokens": 4}
         for name, drafter in drafters.items():
             with engine(SMALL_MODEL, drafter) as on:
-                row(f"135M, {name}: chat, 1 user", on, off, chat, 192, 2 * rounds + 1, "0.95")
-                row(f"135M, {name}: chat, 32 users", on, off, crowd, 64, 2 * rounds + 1, "0.95")
+                row(f"135M, {name}: chat, 1 user", on, off, chat, 192, 2 * rounds + 1)
+                row(f"135M, {name}: chat, 32 users", on, off, crowd, 64, 2 * rounds + 1)
 
 
 def engine(model: str, speculation: dict[str, Any] | None) -> LLM:
@@ -86,7 +86,7 @@ def engine(model: str, speculation: dict[str, Any] | None) -> LLM:
     return llm
 
 
-def row(name: str, on: LLM, off: LLM, work: Work, tokens: int, rounds: int, target: str) -> None:
+def row(name: str, on: LLM, off: LLM, work: Work, tokens: int, rounds: int) -> None:
     """Whole requests are timed, prefill included. Both sides must write the same tokens."""
     params = SamplingParams(temperature=0, max_tokens=tokens)
     written: dict[int, list[list[int]]] = {}
@@ -109,7 +109,7 @@ def row(name: str, on: LLM, off: LLM, work: Work, tokens: int, rounds: int, targ
 
         return rate
 
-    compare(name, side(on), side(off), rounds, target)
+    compare(name, side(on), side(off), rounds)
 
 
 def random_drafter(folder: Path) -> str:

@@ -60,7 +60,7 @@ def main(
                 asyncio.run(stream(s.url, route, users)).tokens_per_chunk for s in (ours, theirs)
             ]
             work = f"{users} streams of {route}, {merged[0]:.1f} and {merged[1]:.1f} tokens a chunk"
-            compare(work, partial(rate, ours, route), partial(rate, theirs, route), rounds, "2")
+            compare(work, partial(rate, ours, route), partial(rate, theirs, route), rounds)
 
 
 async def stream(url: str, route: str, users: int) -> Streamed:

@@ -4,9 +4,7 @@ import statistics
 from collections.abc import Callable
 
 
-def compare(
-    work: str, ours: Callable[[], float], theirs: Callable[[], float], rounds: int, target: str
-) -> None:
+def compare(work: str, ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> None:
     """Prints each side's median, and the median and range of the rounds' ratios."""
     pairs = []
     for index in range(rounds):
@@ -16,8 +14,8 @@ def compare(
     first, second = map(statistics.median, zip(*pairs, strict=True))
     ratios = [a / b for a, b in pairs]
     ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(f"| {work} | {first:.4g} | {second:.4g} | {ratio} | {target} |", flush=True)
+    print(f"| {work} | {first:.4g} | {second:.4g} | {ratio} |", flush=True)
 
 
 def print_header(ours: str, theirs: str) -> None:
-    print(f"\n| Work | {ours} | {theirs} | Ratio | Target |\n|---|---|---|---|---|", flush=True)
+    print(f"\n| Work | {ours} | {theirs} | Ratio |\n|---|---|---|---|", flush=True)

@@ -8,8 +8,7 @@ import typer
 from benchmarks.cpu import servers
 from benchmarks.cpu.turns import compare, print_header
 
-DECODE_TARGETS = {1: "1.25", 8: "1.8", 32: "2.2"}
-PREFILL_TARGETS = {512: "2.3", 2048: "2.3"}
+USERS, PREFILL_TOKENS = (1, 8, 32), (512, 2048)
 
 
 def main(
@@ -21,7 +20,7 @@ def main(
     rounds: int = 5,
 ) -> None:
     """Each user decodes TOKENS from a prompt of CONTEXT. llama.cpp is sized to each row."""
-    prompts, is_small = servers.prompt_maker(model), model == servers.SMALL_MODEL
+    prompts = servers.prompt_maker(model)
     peer = partial(servers.llama_cpp, model, llama_server, gguf)
 
     def decode(server: servers.Server, users: int) -> float:
@@ -31,20 +30,17 @@ def main(
         return length / server.first_token_seconds(*prompts.random(1, length, 1, 0, 0))
 
     rows = [
-        *(
-            (f"Decode, {n} at once", decode, n, n, context + tokens, t)
-            for n, t in DECODE_TARGETS.items()
-        ),
-        *((f"Prefill, {n} tokens", prefill, n, 1, n, t) for n, t in PREFILL_TARGETS.items()),
+        *((f"Decode, {n} at once", decode, n, n, context + tokens) for n in USERS),
+        *((f"Prefill, {n} tokens", prefill, n, 1, n) for n in PREFILL_TOKENS),
     ]
     print_header("jaxserve, tokens/s", "llama.cpp")
     with servers.jaxserve(model) as ours:
-        for work, measure, size, slots, longest, target in rows:
+        for work, measure, size, slots, longest in rows:
             with peer(slots, longest + 32) as theirs:
                 for server in (ours, theirs):
                     server.send(prompts.random(1, 8, 2, 0, 0))
                 sides = partial(measure, ours, size), partial(measure, theirs, size)
-                compare(work, *sides, rounds, target if is_small else "1")
+                compare(work, *sides, rounds)
 
 
 if __name__ == "__main__":

@@ -44,10 +44,10 @@ def main(torch_python: Path, model: str = servers.SMALL_MODEL, rounds: int = 3) 
 
         theirs(1, 2)
         print_header("jaxserve, output tokens/s", "transformers")
-        compare(f"{USERS} users, {TOKENS_IN} in and {TOKENS_OUT} out", ours, theirs, rounds, "6")
+        compare(f"{USERS} users, {TOKENS_IN} in and {TOKENS_OUT} out", ours, theirs, rounds)
         llm.warm_up()
         work = f"{SAMPLES} samples of {SAMPLE_TOKENS} for each of {PROMPTS} prompts of {TOKENS_IN}"
-        compare(work, our_rollouts, lambda: theirs(PROMPTS, SAMPLE_TOKENS, SAMPLES), rounds, "6")
+        compare(work, our_rollouts, lambda: theirs(PROMPTS, SAMPLE_TOKENS, SAMPLES), rounds)
 
 
 if __name__ == "__main__":
