@@ -11,7 +11,7 @@ from jaxserve.chat.parser import ReplyParser, Section
 from jaxserve.chat.reader import Waiting
 from jaxserve.errors import RequestError
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
-from jaxserve.text.json_grammar import form_rule
+from jaxserve.text.json_grammar import structure_rule
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.checks import brief
 
@@ -57,12 +57,12 @@ def optional_calls(
     tokenizer: Tokenizer,
     answer: StructuredOutputsParams | None,
 ) -> ToolUse:
-    """Calls as the model likes, or else an answer, which keeps to a JSON form if one is given."""
+    """Calls as the model likes, or else an answer, which keeps to a JSON schema if one is given."""
     schemas = {tool.name: tool.parameters if tool.is_strict else _ANY_OBJECT for tool in tools}
     read = partial(tool_format.read, schemas)
     use = ToolUse(read, opening=tool_format.opening, markers=tool_format.markers)
     if answer:
-        rules = ["start: answer | calls", f"answer: {form_rule(answer)}"]
+        rules = ["start: answer | calls", f"answer: {structure_rule(answer)}"]
         return use._replace(grammar="\n".join(rules + tool_format.calls_rules(schemas, tokenizer)))
     if any(tool.is_strict for tool in tools):
         grammar = tool_format.calls_or_text_grammar(schemas, tokenizer)

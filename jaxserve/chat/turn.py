@@ -21,8 +21,8 @@ class Turn:
         tokenizer: the model's.
         settings: the operator's template and reply formats.
         tool_choice: whether the model may call tools, or must.
-        form: what the answer must keep to, if the model calls none.
-        form_covers_calls: whether the form is of the whole reply instead, calls and all.
+        structure: what the answer must keep to, if the model calls none.
+        structure_covers_calls: whether the structure is of the whole reply instead, calls and all.
 
     Attributes:
         prompt: the text to continue. Encode it without adding special tokens.
@@ -37,16 +37,16 @@ class Turn:
         tokenizer: Tokenizer,
         settings: ChatSettings,
         tool_choice: ToolChoice,
-        form: StructuredOutputsParams | None = None,
-        form_covers_calls: bool = False,
+        structure: StructuredOutputsParams | None = None,
+        structure_covers_calls: bool = False,
     ) -> None:
         self._tokenizer, self._settings, self._choice = tokenizer, settings, tool_choice
         self._sections: list[Section] = []
-        self.structured_outputs, self.preamble = form, None
+        self.structured_outputs, self.preamble = structure, None
         tools, markers = None, list[str]()
         if wants_calls(conversation.tools, tool_choice):
             with _blaming_tools():
-                tools = self._tool_use(list(conversation.tools), form, form_covers_calls)
+                tools = self._tool_use(list(conversation.tools), structure, structure_covers_calls)
                 if tools.grammar:
                     self.structured_outputs = StructuredOutputsParams(grammar=tools.grammar)
         self.prompt = conversation.render(tokenizer, settings)
@@ -69,18 +69,21 @@ class Turn:
         return ReplyParser(self._sections, self._choice.is_parallel)
 
     def _tool_use(
-        self, tools: list[Tool], form: StructuredOutputsParams | None, form_covers_calls: bool
+        self,
+        tools: list[Tool],
+        structure: StructuredOutputsParams | None,
+        structure_covers_calls: bool,
     ) -> ToolUse:
         if self._choice.mode == "required":
             return required_calls(tools, self._choice)
         if self._settings.tool_format is None:
             advice = 'start the server with --tool-call-parser, or use "required" or a named tool'
             raise RequestError("tool_choice", f'is "auto", the default with tools: {advice}')
-        if form and form_covers_calls:
+        if structure and structure_covers_calls:
             if any(tool.is_strict for tool in tools):
                 raise RequestError("tools", "can't be strict beside structured_outputs")
-            form = None
-        return optional_calls(tools, self._settings.tool_format, self._tokenizer, form)
+            structure = None
+        return optional_calls(tools, self._settings.tool_format, self._tokenizer, structure)
 
     def _thinking(self, tools: ToolUse | None) -> Thinking:
         reasoning = self._settings.reasoning_format

@@ -92,8 +92,9 @@ def _choose(group: Group, prog: str, first: list[str]) -> str:
     commands = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=Parser)
     for name, command in group.items():
         commands.add_parser(name, help=command.__doc__)
-    parser.parse_args(first or ["--help"])
-    parser.error("give a command")
+    if first:
+        parser.parse_args(first)
+    parser.exit(2, parser.format_help())
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

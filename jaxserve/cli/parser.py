@@ -48,20 +48,18 @@ class Command(Parser):
     @property
     def value_flags(self) -> set[str]:
         """The flags that take a value."""
-        return {
-            name for action in self._actions if action.nargs != 0 for name in action.option_strings
-        }
+        return {name for name, action in self.flags.items() if action.nargs != 0}
 
     @property
-    def flags(self) -> set[str]:
-        return {name for action in self._actions for name in action.option_strings}
+    def flags(self) -> dict[str, argparse.Action]:
+        return {name: action for action in self._actions for name in action.option_strings}
 
     def run(self, arguments: list[str]) -> Any:
-        spelt = standard_spelling(arguments, self.flags, self.value_flags)
+        spelt = standard_spelling(arguments, self.flags)
         given, unknown = self.parse_known_args(spelt)
-        if unknown:  # Only its name: the value of a misspelt flag may be a key.
-            first = next((each for each in unknown if each.startswith("-")), unknown[0])
-            self.error(f"unrecognized arguments: {first.partition('=')[0]}")
+        if unknown:  # Only a flag's name is shown, since any value may be a key.
+            names = (each.partition("=")[0] for each in unknown if each.startswith("-"))
+            self.error(f"unrecognized arguments: {next(names, 'a value that no flag takes')}")
         return _call(self._function, vars(given))
 
     def _add_parameters(self, function: Callable[..., Any]) -> None:

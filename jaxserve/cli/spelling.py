@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from argparse import Action
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxserve.errors import StartupError
@@ -15,18 +16,21 @@ def flag_name(argument: str) -> str:
     return argument.partition("=")[0].partition(".")[0].replace("_", "-")
 
 
-def standard_spelling(
-    arguments: Sequence[str], flags: Collection[str], value_flags: Collection[str]
-) -> list[str]:
-    """Underscores become hyphens, and a value that opens with a hyphen is joined to its flag."""
+def standard_spelling(arguments: Sequence[str], flags: Mapping[str, Action]) -> list[str]:
+    """Hyphens for underscores, values that open with a hyphen, and `--flag=a b` for a list."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
+    value_flags = {name for name, action in flags.items() if action.nargs != 0}
+    list_flags = {name for name, action in flags.items() if action.nargs == "+"}
     spelt: list[str] = []
     for argument in arguments[:end]:
         name = flag_name(argument)
+        previous, has_value, _ = (spelt[-1] if spelt else "").partition("=")
         if name in flags:
             spelt.append(name + argument[len(name) :])
-        elif argument.startswith("-") and spelt and spelt[-1] in value_flags:
+        elif argument.startswith("-") and previous in value_flags and not has_value:
             spelt[-1] += f"={argument}"
+        elif not argument.startswith("-") and previous in list_flags and has_value:
+            spelt.append(f"{previous}={argument}")
         else:
             spelt.append(argument)
     return [*_join_dotted_flags(spelt), *arguments[end:]]

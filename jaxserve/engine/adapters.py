@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxserve.config import EngineConfig
+from jaxserve.engine.messages import HeldAdapter
 from jaxserve.errors import RequestError, StartupError
 from jaxserve.models.files import locate
 from jaxserve.models.spec import ModelSpec
@@ -40,6 +41,7 @@ class AdapterLibrary:
     ) -> None:
         self._is_enabled = config.enable_lora
         self.named: dict[str, NamedAdapter] = {}
+        self.held: dict[int, Adapter] = {}
 
         def read_base(name: str) -> np.ndarray:
             assert reader
@@ -58,6 +60,8 @@ class AdapterLibrary:
             return None
         if request.lora_path is not None:
             return self.read(request.lora_path)
+        if isinstance(request, HeldAdapter) and (held := self.held.get(request.hold)):
+            return held
         if named := self.named.get(str(request.lora_name)):
             return named.adapter
         raise RequestError(
@@ -75,11 +79,20 @@ class AdapterLibrary:
     def unload(self, name: str) -> bool:
         return self.named.pop(name, None) is not None
 
+    def hold(self, name: str, key: int) -> bool:
+        if named := self.named.get(name):
+            self.held[key] = named.adapter
+        return named is not None
+
+    def release(self, key: int) -> None:
+        self.held.pop(key, None)
+
     def sources(self) -> dict[str, str]:
         return {name: named.source for name, named in self.named.copy().items()}
 
     def clear(self) -> None:
         self.named.clear()
+        self.held.clear()
         self._read.cache_clear()
 
     def read(self, path: str | os.PathLike[str]) -> Adapter:

@@ -118,6 +118,10 @@ class EngineClient:
         finally:
             self._end(call, answer)
 
+    def tell(self, call: Call) -> None:
+        """Makes a call whose answer nobody waits for."""
+        self._send(call)
+
     def close(self, error: EngineStoppedError) -> None:
         """Open and later requests and calls fail with the error. The core lives on."""
         self._is_closed = True

@@ -88,6 +88,10 @@ class EngineCore:
                 return self._chores.submit(adapters.load, call.name, call.path, call.replaces)
             case messages.UnloadAdapter():
                 return _at_once(adapters.unload, call.name)
+            case messages.HoldAdapter():
+                return _at_once(adapters.hold, call.name, call.key)
+            case messages.ReleaseAdapter():
+                return _at_once(adapters.release, call.hold)
             case messages.UpdateAdapter():
                 return _at_once(self._update_adapter, call)
             case messages.ReadWeights():

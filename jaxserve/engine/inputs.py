@@ -162,12 +162,12 @@ class InputProcessor:
         return self.tokenizer
 
     def _constraint(self, params: SamplingParams, preamble: str | None) -> Constraint:
-        form = params.structured_outputs
-        tokenizer = self.require_tokenizer("structured_outputs" if form else "bad_words")
+        structure = params.structured_outputs
+        tokenizer = self.require_tokenizer("structured_outputs" if structure else "bad_words")
         banned = banned_tokens(tokenizer, params.bad_words or (), self.vocab_size)
-        if form is None:
+        if structure is None:
             return Constraint(self.vocab_size, banned)
-        source, matcher = self.grammar_compiler.compile(form, preamble)
+        source, matcher = self.grammar_compiler.compile(structure, preamble)
         return Constraint(self.grammar_compiler.vocabulary().vocab_size, banned, source, matcher)
 
     def read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
@@ -192,7 +192,7 @@ class InputProcessor:
             raise RequestError("prompt", "must have at least one token")
         if len(token_ids) > self.max_model_len:
             raise self._too_long("prompt", f"the prompt has {len(token_ids)} tokens")
-        if cache_salt and len(cache_salt) > _SALT_CHARACTERS:  # Each sample hashes it anew.
+        if cache_salt and len(cache_salt) > _SALT_CHARACTERS:  # Each sequence hashes it anew.
             cache_salt = hashlib.sha512(ascii(cache_salt).encode()).hexdigest()
         self.check_ids("prompt", token_ids)
         return text, list(map(int, token_ids)), cache_salt

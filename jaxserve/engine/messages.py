@@ -209,6 +209,24 @@ class UnloadAdapter(Call[bool]):
 
 
 @dataclass(frozen=True)
+class HoldAdapter(Call[bool]):
+    """Keeps what a name stands for now, even if it is unloaded. Gives False if it has none."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class HeldAdapter(LoRARequest):
+    hold: int = field(kw_only=True)
+    """The key of its `HoldAdapter`."""
+
+
+@dataclass(frozen=True)
+class ReleaseAdapter(Call[None]):
+    hold: int
+
+
+@dataclass(frozen=True)
 class UpdateAdapter(Call[None]):
     name: str
     params: Any

@@ -14,7 +14,7 @@ from jaxserve.scheduler.plan import Admission, ScheduledChunk, Scoring, StepPlan
 from jaxserve.scheduler.quotas import MOST_CONSIDERED, choose_quotas
 from jaxserve.scheduler.waiting_queue import WaitingQueue
 
-_SAMPLES_PER_TURN = 8
+_SEQUENCES_PER_TURN = 8
 
 
 class Scheduler:
@@ -45,9 +45,9 @@ class Scheduler:
         return bool(self.running or num_unheld or self.cache.host.restores)
 
     def add(self, sequence: Sequence, is_retry: bool = False, place: int = 0) -> None:
-        """`place` is its index among the samples that a caller submitted together."""
+        """`place` is its index among the sequences that a caller submitted together."""
         priority = sequence.priority if self._config.scheduling_policy == "priority" else 0
-        turn = self._turn + 1 + place // _SAMPLES_PER_TURN
+        turn = self._turn + 1 + place // _SEQUENCES_PER_TURN
         sequence.rank = Rank(priority, turn, next(self._arrivals))
         if self._held is None or is_retry:
             self.waiting.push(sequence)

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,7 +14,7 @@ from jaxserve.engine.client import EngineClient
 from jaxserve.engine.inputs import InputProcessor
 from jaxserve.engine.messages import FromCore, ToCore
 from jaxserve.errors import EngineStoppedError
-from jaxserve.server.api_servers import READY, Setup
+from jaxserve.server.api_servers import READY, STOP_NOW, Setup
 from jaxserve.server.capacity import Ledger
 from jaxserve.server.http_server import HttpServer
 from jaxserve.server.served_model import ServedModel
@@ -38,20 +39,24 @@ def main(channel: Channel) -> None:
     client = EngineClient(inputs, connect)
     with os.fdopen(setup.ledger_fd, "r+b") as ledger:
         server = HttpServer(ServedModel(setup.options, client, Ledger(ledger)))
-        # uvicorn raises a signal again once it has shut down, for whatever handler came before.
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, STOP_NOW):
             signal.signal(number, server.handle_exit)
         gc.collect()
         gc.freeze()
         channel.send(READY)
         channel.receive()
 
+        is_cut_off = threading.Event()
+
         def leave() -> None:
+            is_cut_off.set()
             client.close(EngineStoppedError("the engine's process has ended"))
             server.should_exit = True
 
         channel.listen(receivers[0], at_end=leave)
         server.run([socket.socket(fileno=setup.socket_fd)])
+    if is_cut_off.is_set():  # If the core lives, it must not take this for a wish to stop.
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ it is ready, is told to serve, and from then on is one of the core's clients.
 
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 READY, SERVE = "ready", "serve"
+STOP_NOW = signal.SIGUSR1
+"""Ends the wait for open requests. A second SIGINT can't: a supervisor may send all one."""
 _PARTING_SECONDS = 2
 
 

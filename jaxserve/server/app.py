@@ -1,10 +1,14 @@
 """The HTTP application: its guards, and its routes."""
 
+import asyncio
+from contextlib import suppress
+
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.middleware.cors import CORSMiddleware
 
-from jaxserve.engine.messages import GetMetrics
+from jaxserve.engine.messages import GetMetrics, GetStatus
+from jaxserve.errors import EngineStoppedError
 from jaxserve.requests.sampling_params import MAX_TOKEN_LIST
 from jaxserve.server.api.admin import adapter_routes, development_routes, profiler_routes
 from jaxserve.server.api.chat_completions import chat_routes
@@ -18,6 +22,8 @@ from jaxserve.server.middleware.body_limits import MAX_BODY_BYTES, MAX_PARTS, Bo
 from jaxserve.server.options import ServerOptions
 from jaxserve.server.served_model import ServedModel
 from jaxserve.version import VERSION
+
+_HEALTH_SECONDS = 5
 
 
 def guard(app: FastAPI, options: ServerOptions, max_values: int = MAX_BODY_BYTES) -> FastAPI:
@@ -50,7 +56,11 @@ def create_app(model: ServedModel) -> FastAPI:
     @app.get("/ping")
     @app.post("/ping")
     async def check_health() -> Response:
-        return Response(status_code=503 if model.client.stopped.done() else 200)
+        with suppress(TimeoutError, EngineStoppedError):  # A frozen core can't say that it is.
+            await asyncio.wait_for(model.client.call_async(GetStatus()), _HEALTH_SECONDS)
+            if not model.client.stopped.done():
+                return Response()
+        return Response(status_code=503)
 
     @app.get("/metrics")
     async def read_metrics() -> Response:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Request, Response
@@ -14,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from jaxserve.engine.messages import EngineRequest
 from jaxserve.engine.outputs import ScoresBuilder
 from jaxserve.errors import EngineStoppedError, RequestError
+from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import RequestOutput
 from jaxserve.server.encoding import Json, json_response
 from jaxserve.server.errors import GenerationError
@@ -59,36 +61,47 @@ class Endpoint(ABC):
 
 
 async def respond(
-    model: ServedModel, http: Request, make_endpoint: Callable[[], Endpoint], may_compile: bool
+    model: ServedModel,
+    http: Request,
+    name: str | None,
+    make_endpoint: Callable[[LoRARequest | None], Endpoint],
+    may_compile: bool,
 ) -> Response:
     """Makes an endpoint, runs its requests if there is room, and writes its reply.
 
     Args:
         model: what serves it.
         http: its body has been read.
-        make_endpoint: called on a thread if it may be slow.
+        name: of the model or the adapter that the body asks for.
+        make_endpoint: takes that adapter. It is called on a thread if it may be slow.
         may_compile: whether that may compile a grammar.
     """
-    body_bytes = len(await http.body())
-    is_large = body_bytes > _LARGE_BODY_BYTES
-    # Until its tokens are known, a large body counts for about as many as a text of its size.
-    with model.capacity.hold(1, body_bytes // 4 if is_large else 0):
-        if is_large or may_compile:
-            threads = _GRAMMAR_THREADS if may_compile else None
-            making = asyncio.get_running_loop().run_in_executor(threads, make_endpoint)
-            endpoint = await unless_client_leaves(making, http.receive)
-        else:
-            endpoint = make_endpoint()
-    if endpoint is None:
-        return Response(status_code=_CLIENT_CLOSED_REQUEST)
-    if model.client.stopped.done():
-        raise model.client.stopped.result().with_traceback(None)
     with ExitStack() as held:
+        lora = await model.hold_adapter(name, held)
+        endpoint = await _make(model, http, partial(make_endpoint, lora), may_compile)
+        if endpoint is None:
+            return Response(status_code=_CLIENT_CLOSED_REQUEST)
+        if model.client.stopped.done():
+            raise model.client.stopped.result().with_traceback(None)
         held.enter_context(model.capacity.hold(*_size(endpoint.requests)))
         if endpoint.is_streamed:
             return EventStream(model, endpoint, held.pop_all())
         response = await unless_client_leaves(_whole_reply(model, endpoint), http.receive)
     return response or Response(status_code=_CLIENT_CLOSED_REQUEST)
+
+
+async def _make(
+    model: ServedModel, http: Request, make_endpoint: Callable[[], Endpoint], may_compile: bool
+) -> Endpoint | None:
+    body_bytes = len(await http.body())
+    is_large = body_bytes > _LARGE_BODY_BYTES
+    # Until its tokens are known, a large body counts for about as many as a text of its size.
+    with model.capacity.hold(1, body_bytes // 4 if is_large else 0):
+        if not (is_large or may_compile):
+            return make_endpoint()
+        threads = _GRAMMAR_THREADS if may_compile else None
+        making = asyncio.get_running_loop().run_in_executor(threads, make_endpoint)
+        return await unless_client_leaves(making, http.receive)
 
 
 class EventStream(Response):

@@ -6,6 +6,7 @@ import socket
 import uvicorn
 
 from jaxserve.errors import EngineStoppedError
+from jaxserve.server.api_servers import STOP_NOW
 from jaxserve.server.app import create_app
 from jaxserve.server.connections import Sockets
 from jaxserve.server.options import FAILING_SECONDS, KEEP_ALIVE_SECONDS
@@ -34,6 +35,11 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self._client, self._drain_seconds = model.client, options.drain_timeout
         self._ticks_failed = 0
+
+    def handle_exit(self, sig: int, frame: object) -> None:
+        self.should_exit = True
+        if sig == STOP_NOW:
+            self.force_exit = True
 
     async def on_tick(self, counter: int) -> bool:
         self._ticks_failed += self._client.stopped.done()

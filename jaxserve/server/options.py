@@ -100,7 +100,7 @@ class ServerOptions:
     ] = field(default_factory=dict)
     tool_call_parser: Annotated[str | None, Flag(metavar="|".join(TOOL_FORMATS))] = None
     reasoning_parser: Annotated[str | None, Flag(metavar="|".join(REASONING_FORMATS))] = None
-    max_queued_samples: Annotated[
+    max_queued_sequences: Annotated[
         int, count("Samples that may wait.", "--max-num-queued-reqs", least=0)
     ] = 16_384
     max_queued_tokens: Annotated[

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 import signal
 import ssl
@@ -11,14 +12,16 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.startup import Started, start_engine
 from jaxserve.errors import EngineStoppedError, StartupError
-from jaxserve.server.api_servers import ApiServers
+from jaxserve.server.api_servers import STOP_NOW, ApiServers
 from jaxserve.server.monitor import Monitor
-from jaxserve.server.options import ServerOptions
+from jaxserve.server.options import FAILING_SECONDS, ServerOptions
 from jaxserve.server.port import Port
 from jaxserve.server.trace_recorder import check_trace_file
 from jaxserve.utils.profiling import make_profile_folder
 
 logger = logging.getLogger(__name__)
+
+_EXITING_SECONDS = 10  # What an API server gets beyond the time that its requests have.
 
 
 def serve(config: EngineConfig, options: ServerOptions) -> None:
@@ -59,25 +62,39 @@ def open_core(options: ServerOptions, started: Started) -> EngineCore:
 
 def run_server(core: EngineCore, servers: ApiServers, options: ServerOptions) -> None:
     """Serves until every API server has ended. Raises what stopped the step loop, if it stopped."""
-    loop, info, is_stopping = core.loop, core.started.inputs.info, False
+    loop, info = core.loop, core.started.inputs.info
+    is_stopping, deadline = False, math.inf
+
+    def allow(seconds: float) -> None:
+        nonlocal deadline
+        deadline = min(deadline, time.monotonic() + seconds + _EXITING_SECONDS)
 
     def stop(number: int, frame: object) -> None:
         nonlocal is_stopping
         if not is_stopping:
-            seconds = options.drain_timeout
+            is_stopping, seconds = True, options.drain_timeout
             logger.info("Stopping. Open requests have %g s, or until another Ctrl-C", seconds)
-        is_stopping = True
-        servers.signal(number)
+            servers.signal(signal.SIGTERM)
+            allow(seconds)
+        elif number == signal.SIGINT:
+            servers.signal(STOP_NOW)
+            allow(0)
 
+    monitor = Monitor(loop, options, info.limits.block_size)
     url = servers.open(core)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
     logger.info("Serving %s on %s", options.names(info.config.model)[0], url)
-    monitor = Monitor(loop, options, info.limits.block_size)
     while len(statuses := servers.exit_statuses()) < options.api_server_count:
-        if statuses and not is_stopping:
+        if time.monotonic() > deadline:
+            logger.warning("Killing an API server that has not ended")
+            servers.signal(signal.SIGKILL)
+            deadline = math.inf
+        elif loop.stopped.done():
+            allow(FAILING_SECONDS)
+        elif statuses and not is_stopping:
             # One that was sent SIGTERM ends well, as when a supervisor signals every process.
-            if statuses[0] == 0 and not loop.stopped.done():
+            if statuses[0] == 0:
                 stop(signal.SIGTERM, None)
             else:
                 loop.abandon(_lost_api_server(statuses[0]))

@@ -1,12 +1,13 @@
 """The running engine, as the routes see it."""
 
 import time
+from contextlib import ExitStack
 from typing import Any
 
 from jaxserve.chat.conversation import ChatSettings
 from jaxserve.chat.formats import REASONING_FORMATS, TOOL_FORMATS
 from jaxserve.engine.client import EngineClient
-from jaxserve.engine.messages import ListAdapters
+from jaxserve.engine.messages import HeldAdapter, HoldAdapter, ListAdapters, ReleaseAdapter
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.server.capacity import Capacity, Ledger
 from jaxserve.server.encoding import Json
@@ -26,7 +27,7 @@ class ServedModel:
         self._names = options.names(self.root)
         self.name = self._names[0]
         self.capacity = Capacity(
-            self.limits.max_num_seqs + options.max_queued_samples,
+            self.limits.max_num_seqs + options.max_queued_sequences,
             self.limits.num_blocks * self.limits.block_size + options.max_queued_tokens,
             ledger or Ledger.new(),
         )
@@ -46,13 +47,22 @@ class ServedModel:
             cards.append({"id": name, **card, "root": source, "parent": self.name})
         return cards
 
-    async def find_adapter(self, name: str | None) -> LoRARequest | None:
-        """What a body's `model` names: an adapter, or None for the base model."""
+    async def check_name(self, name: str | None) -> None:
+        with ExitStack() as held:
+            await self.hold_adapter(name, held)
+
+    async def hold_adapter(self, name: str | None, held: ExitStack) -> LoRARequest | None:
+        """What a body's `model` names: an adapter, or None for the base model.
+
+        Until `held` is closed it stays that adapter, whatever is loaded or unloaded meanwhile.
+        """
         if not name or name in self._names:
             return None
+        hold = HoldAdapter(name)
+        held.callback(self.client.tell, ReleaseAdapter(hold.key))
+        if await self.client.call_async(hold):
+            return HeldAdapter(name, hold=hold.key)
         adapters = await self.client.call_async(ListAdapters())
-        if name in adapters:
-            return LoRARequest(name)
         others = ", or an adapter in /v1/models" if adapters else ""
         raise UnknownModelError("model", f"{brief(name)} does not exist: use {self.name!r}{others}")
 

@@ -13,7 +13,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from jaxserve.errors import RequestError
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
 from jaxserve.text.grammar_trial import may_force_much, try_grammar
-from jaxserve.text.json_grammar import form_rule
+from jaxserve.text.json_grammar import structure_rule
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.container import usable_cores
 
@@ -34,19 +34,19 @@ class GrammarCompiler:
         self._vocabulary: LLTokenizer | None = None
 
     def compile(
-        self, form: StructuredOutputsParams, preamble: str | None = None
+        self, structure: StructuredOutputsParams, preamble: str | None = None
     ) -> tuple[str, LLMatcher]:
-        """Checks a form, and compiles it.
+        """Checks a structure, and compiles it.
 
         Args:
-            form: what the answer must be.
-            preamble: a Lark grammar for the whole reply, in which `@answer` stands for the form.
+            structure: what the answer must be.
+            preamble: a Lark grammar for the whole reply, in which `@answer` stands for that.
 
         Returns:
             The source, from which `matcher` compiles it again, and its matcher.
         """
         try:
-            lark = _LARK_PART.sub(self._tag_by_id, _lark(form))
+            lark = _LARK_PART.sub(self._tag_by_id, _lark(structure))
             grammars = [{"name": "answer", "lark_grammar": lark}]
             if preamble:
                 grammars.insert(0, {"lark_grammar": preamble})
@@ -117,12 +117,12 @@ def _with_added_tokens_as_text(source: str) -> tuple[str, int]:
     return source, size
 
 
-def _lark(form: StructuredOutputsParams) -> str:
-    if form.choice is not None:
-        strings = (json.dumps(text, ensure_ascii=False) for text in form.choice)
+def _lark(structure: StructuredOutputsParams) -> str:
+    if structure.choice is not None:
+        strings = (json.dumps(text, ensure_ascii=False) for text in structure.choice)
         return "start: CHOICE\nCHOICE: " + " | ".join(strings).replace("\x7f", r"\u007f")
-    if form.regex is not None:
-        return json.loads(grammar_from("regex", form.regex))["grammars"][0]["lark_grammar"]
-    if form.grammar is not None:
-        return grammar_from("grammar", form.grammar)
-    return f"start: {form_rule(form)}"
+    if structure.regex is not None:
+        return json.loads(grammar_from("regex", structure.regex))["grammars"][0]["lark_grammar"]
+    if structure.grammar is not None:
+        return grammar_from("grammar", structure.grammar)
+    return f"start: {structure_rule(structure)}"

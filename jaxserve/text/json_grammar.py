@@ -22,9 +22,9 @@ def json_rule(schema: Schema, whitespace: str | None = None, is_compact: bool = 
     return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
 
 
-def form_rule(form: StructuredOutputsParams) -> str:
+def structure_rule(structure: StructuredOutputsParams) -> str:
     """For one that gives `json` or `json_object`."""
-    schema: Any = {"type": "object"} if form.json is None else form.json
+    schema: Any = {"type": "object"} if structure.json is None else structure.json
     if isinstance(schema, str) and not isinstance(schema := json.loads(schema), dict):
         raise ValueError("a schema must be a JSON object")
-    return json_rule(schema, form.whitespace_pattern, form.disable_any_whitespace)
+    return json_rule(schema, structure.whitespace_pattern, structure.disable_any_whitespace)

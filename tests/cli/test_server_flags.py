@@ -93,7 +93,7 @@ def test_a_json_flag_can_be_given_an_entry_at_a_time(served, tmp_path):
     whole = '--speculative-config {"method":"ngram","num_speculative_tokens":3}'
     whole += ' --hf-overrides {"rope_parameters":{"rope_theta":1e4}}'
     assert served(dotted) == served(whole)
-    assert standard_spelling(["--a.b=1", "--", "--c.d"], (), ()) == ['--a={"b": 1}', "--", "--c.d"]
+    assert standard_spelling(["--a.b=1", "--", "--c.d"], {}) == ['--a={"b": 1}', "--", "--c.d"]
 
 
 @pytest.mark.parametrize(
@@ -144,6 +144,22 @@ def test_every_command_has_help(jaxserve, command, listed):
 def test_a_misspelt_flag_is_named_without_its_value(jaxserve, flag):
     status, _, errors = jaxserve("serve", "./no/model", *flag.split())
     assert status == 2 and "--api-keys" in errors and "secret" not in errors
+
+
+def test_a_stray_value_is_not_shown(jaxserve):
+    status, _, errors = jaxserve("serve", "./no/model", "--port=1", "secret")
+    assert status == 2 and "no flag takes" in errors and "secret" not in errors
+
+
+def test_a_list_goes_on_after_an_equals_sign(served):
+    _, options = served("--api-key=a b --served-model-name=c d --api-key=-e f")
+    assert (options.api_keys, options.model_names) == (("a", "b", "-e", "f"), ("c", "d"))
+
+
+@pytest.mark.parametrize("group", [(), ("bench",)])
+def test_no_command_is_an_error_that_lists_them(jaxserve, group):
+    status, _, errors = jaxserve(*group)
+    assert status == 2 and "serve" in errors
 
 
 def test_a_misspelt_switch_is_refused_even_when_off(jaxserve, tmp_path):

@@ -19,13 +19,21 @@ SCRIPT = """
 import time
 from jaxserve.cli import main
 from jaxserve.engine.engine import Engine
+from jaxserve.engine.core import EngineCore
 from jaxserve.runner import Runner
+from jaxserve.server import serve
 
 def step(self, step=Engine.step):
     is_held = any(sequence.token_ids[0] == 5 for sequence in self._completions)
     return time.sleep(0.01) or [] if is_held else step(self)
 
-Engine.step, Runner.warm_up = step, lambda self: None
+def answer(self, call, answer=EngineCore.answer):
+    if getattr(call, "name", None) == "break the channel":
+        raise MemoryError
+    return answer(self, call)
+
+Engine.step, EngineCore.answer, Runner.warm_up = step, answer, lambda self: None
+serve._EXITING_SECONDS = 1
 main()
 """
 FLAGS = "--api-server-count 2 --max-num-seqs 2 --max-num-batched-tokens 8 --max-num-queued-reqs 0"
@@ -124,3 +132,39 @@ def test_if_one_process_dies_requests_are_told_and_all_exit(tiny_folder, tmp_pat
         assert process.wait(60) == (-signal.SIGKILL if victim == "core" else 1)
         with pytest.raises(httpx.TransportError):
             api.http.get("/health")
+
+
+@pytest.mark.slow
+def test_a_broken_channel_is_a_failure(tiny_folder, tmp_path):
+    with two_servers(tiny_folder, tmp_path) as (process, _, (first, _)):
+        body = {"prompt": [7], "model": "break the channel"}
+        assert first(lambda api: api.post("completions", body)).status_code == 503
+        assert process.wait(60) == 1
+
+
+@pytest.mark.slow
+def test_a_frozen_core_is_not_healthy(pair):
+    process, _, (first, _) = pair
+    core, api = psutil.Process(process.pid), first(lambda api: api)
+    core.suspend()
+    try:
+        assert api.http.get("/health", timeout=60).status_code == 503
+    finally:
+        core.resume()
+    assert api.http.get("/health").status_code == 200
+
+
+@pytest.mark.slow
+def test_only_a_second_ctrl_c_ends_the_wait_and_a_stuck_server_is_killed(tiny_folder, tmp_path):
+    flags = "--shutdown-timeout", "1000"
+    with two_servers(tiny_folder, tmp_path, *flags) as (process, (serving, stuck), (first, _)):
+        stream = first(lambda api: api.complete([5], stream=True))
+        stuck.suspend()
+        for each in (process, serving):  # As a supervisor does.
+            each.send_signal(signal.SIGINT)
+            with pytest.raises(psutil.TimeoutExpired):
+                serving.wait(1)
+        process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="closed"):
+            list(stream)
+        assert process.wait(60) == 0

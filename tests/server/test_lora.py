@@ -1,7 +1,8 @@
 import pytest
 
+from jaxserve.engine.core import EngineCore
 from tests.reference import ADAPTER_CASES
-from tests.server.servers import server_thread
+from tests.server.servers import server_thread, wait_until
 from tests.tiny_adapters import write_adapter
 
 SIZES = {"max_num_batched_tokens": 8, "max_num_seqs": 2, "enable_lora": True}
@@ -46,6 +47,20 @@ def test_loading_replacing_and_unloading(api, tmp_path):
     assert answers_as(api, "new", "rank_stabilised")
     assert (post("unload"), post("unload")) == (200, 404)
     assert api.post("completions", {"model": "new", "prompt": "a"}).status_code == 404
+
+
+def test_a_request_keeps_the_adapter_that_it_arrived_for(api, tmp_path, monkeypatch):
+    path, library = str(write_adapter(tmp_path, "patterned")), []
+    api.post("load_lora_adapter", {"lora_name": "brief", "lora_path": path}).raise_for_status()
+
+    def unload_and_add(core, *arguments, add=EngineCore.add):
+        assert core.adapters.unload("brief")
+        library.append(core.adapters)
+        return add(core, *arguments)
+
+    monkeypatch.setattr(EngineCore, "add", unload_and_add)
+    assert answers_as(api, "brief", "patterned")
+    wait_until(lambda: not library[0].held)
 
 
 def test_the_routes_are_off_unless_enabled(tiny):

@@ -67,7 +67,7 @@ def test_a_request_that_outlasts_shutdown_gets_an_error(tiny_folder):
 
 
 def test_a_full_queue_says_to_retry_until_there_is_room(tiny_folder):
-    with stuck(tiny_folder, max_queued_samples=1) as (_, api, _, first):
+    with stuck(tiny_folder, max_queued_sequences=1) as (_, api, _, first):
         body = {"prompt": [7], "stream": True}
         assert api.post("completions", body | {"n": 3}).status_code == 503
         second = api.complete([7], stream=True, n=2)

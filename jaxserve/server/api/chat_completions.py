@@ -22,10 +22,10 @@ from jaxserve.server.api.schemas import (
     ConversationFields,
     GenerationRequest,
     ToolSchema,
-    form_names,
     length_names,
     must_be,
-    requested_form,
+    requested_structure,
+    structure_names,
 )
 from jaxserve.server.encoding import Json
 from jaxserve.server.errors import renaming
@@ -116,18 +116,20 @@ class ChatCompletions(OpenAIEndpoint):
         elif body.top_logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
         names = {"prompt": "messages", "logprobs": "top_logprobs"}
-        names |= form_names(body) | length_names(body)
+        names |= structure_names(body) | length_names(body)
         with renaming(names):
-            form = requested_form(body)
+            structure = requested_structure(body)
             turn = Turn(
                 body.conversation(),
                 tokenizer,
                 model.chat_settings,
                 body.choice_of_tools(),
-                form,
-                form_covers_calls=bool(body.structured_outputs),
+                structure,
+                structure_covers_calls=bool(body.structured_outputs),
             )
-            if turn.structured_outputs is not form and not (form and body.tool_choice == "auto"):
+            if turn.structured_outputs is not structure and not (
+                structure and body.tool_choice == "auto"
+            ):
                 names["structured_outputs"] = "tools"
             arguments["structured_outputs"] = turn.structured_outputs
             sampling = Sampling.of(model, body, arguments, None, turn.preamble)

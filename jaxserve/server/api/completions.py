@@ -15,10 +15,10 @@ from jaxserve.server.api.sampling import Sampling
 from jaxserve.server.api.schemas import (
     GenerationRequest,
     List,
-    form_names,
     length_names,
     must_be,
-    requested_form,
+    requested_structure,
+    structure_names,
 )
 from jaxserve.server.encoding import Json
 from jaxserve.server.errors import renaming
@@ -26,7 +26,7 @@ from jaxserve.server.middleware.body_limits import ParsingAside
 from jaxserve.server.served_model import ServedModel
 
 _DEFAULT_MAX_TOKENS = 16
-# The step loop takes in a request's samples at once, and each has its own copy of its prompt.
+# The step loop takes in a request's sequences at once, and each has its own copy of its prompt.
 MAX_SEQUENCES, MAX_PROMPT_TOKENS = 4096, 2**24
 
 
@@ -82,8 +82,8 @@ class Completions(OpenAIEndpoint):
             field = "n" if n > 1 else "prompt"
             raise RequestError(field, f"asks for over {MAX_SEQUENCES} samples, over all prompts")
         requests, num_tokens = [], 0
-        with renaming(form_names(body) | length_names(body)):
-            arguments["structured_outputs"] = requested_form(body)
+        with renaming(structure_names(body) | length_names(body)):
+            arguments["structured_outputs"] = requested_structure(body)
             sampling = Sampling.of(model, body, arguments, _DEFAULT_MAX_TOKENS)
             for index, prompt in enumerate(self._prompts):
                 token_ids = sampling.encode(prompt, body.add_special_tokens)
@@ -99,7 +99,7 @@ class Completions(OpenAIEndpoint):
         self._logprobs = LogprobWriter(
             model.inputs.tokenizer, body.logprobs or 0, body.return_tokens_as_token_ids
         )
-        # These come once for a prompt, and its samples may begin at different steps.
+        # These come once for a prompt, and its choices may begin at different steps.
         self._prompt_logprobs: dict[int, list[TokenLogprobs | None]] = {}
         self._text_offsets: dict[int, TextOffsets] = {}  # For each choice that has begun.
 
@@ -160,7 +160,7 @@ class Completions(OpenAIEndpoint):
 
     def _echo(self, prompt_index: int) -> str:
         prompt, tokenizer = self._prompts[prompt_index], self.model.inputs.tokenizer
-        if not isinstance(prompt, str):  # Decoded once, for all its samples.
+        if not isinstance(prompt, str):  # Decoded once, for all its choices.
             prompt = self._prompts[prompt_index] = (
                 tokenizer.decode(list(prompt)) if tokenizer else ""
             )

@@ -49,9 +49,8 @@ class OpenAIEndpoint(Endpoint):
         request_id = http.headers.get("X-Request-Id") or body.request_id or uuid.uuid4().hex
         if len(request_id) > MAX_ID_LENGTH:
             raise RequestError("X-Request-Id", f"has over {MAX_ID_LENGTH} characters")
-        lora = await model.find_adapter(body.model)
-        make = partial(cls, model, body, request_id, lora)
-        return await respond(model, http, make, body.may_need_a_grammar)
+        make = partial(cls, model, body, request_id)
+        return await respond(model, http, body.model, make, body.may_need_a_grammar)
 
     @abstractmethod
     def reply_fields(self, outputs: Sequence[RequestOutput]) -> Json:

@@ -214,7 +214,7 @@ class GenerationRequest(ModelRequest, SamplingFields):
 _KEYS = {field.name for field in fields(StructuredOutputsParams)}
 
 
-def requested_form(request: GenerationRequest) -> StructuredOutputsParams | None:
+def requested_structure(request: GenerationRequest) -> StructuredOutputsParams | None:
     given = {k: v for k, v in (request.structured_outputs or {}).items() if v is not None}
     if unknown := [key for key, value in given.items() if value and key not in _KEYS]:
         raise RequestError("structured_outputs", f"doesn't support {brief(unknown[0])}")
@@ -238,6 +238,6 @@ def length_names(request: GenerationRequest) -> dict[str, str]:
     return {} if request.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
 
 
-def form_names(request: GenerationRequest) -> dict[str, str]:
+def structure_names(request: GenerationRequest) -> dict[str, str]:
     """The request's name for a field that the engine may complain of."""
     return {} if request.structured_outputs else {"structured_outputs": "response_format"}

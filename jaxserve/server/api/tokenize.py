@@ -31,7 +31,7 @@ def tokenizer_routes(model: ServedModel) -> APIRouter:
 
     @router.post("/tokenize")
     def tokenize(request: TokenizeRequest) -> Response:
-        from_thread.run(model.find_adapter, request.model)
+        from_thread.run(model.check_name, request.model)
         tokenizer = model.inputs.require_tokenizer("prompt")
         if (request.prompt is None) == (not request.messages):
             raise RequestError("prompt", "or messages is required, and not both")
@@ -52,7 +52,7 @@ def tokenizer_routes(model: ServedModel) -> APIRouter:
 
     @router.post("/detokenize")
     def detokenize(request: DetokenizeRequest) -> Response:
-        from_thread.run(model.find_adapter, request.model)
+        from_thread.run(model.check_name, request.model)
         tokenizer = model.inputs.require_tokenizer("tokens")
         _check_count("tokens", request.tokens)
         model.inputs.check_ids("tokens", request.tokens)
