@@ -16,7 +16,9 @@ STAGES = (
     *("unpack", "embed", "norm", "qkv", "rope", "write_kv", "attention", "attention_output"),
     *("mlp", "logits", "cutoff", "draw"),
 )
-_INSTRUCTION = re.compile(r'%?([\w.-]+) = .*op_name="([^"]*)"')
+_INSTRUCTION = re.compile(r'%?([\w.-]+) = (.*)op_name="([^"]*)"')
+_COMPUTATION = re.compile(r"^(?:ENTRY )?%?([\w.-]+) \(.*\{\n((?: .*\n)*)", re.MULTILINE)
+_FUSION = re.compile(r" fusion\(.*calls=%?([\w.-]+)")
 
 
 def stage_shares(step: BareStep) -> dict[str, float]:
@@ -24,8 +26,7 @@ def stage_shares(step: BareStep) -> dict[str, float]:
     stage_of: dict[tuple[str | None, str], str] = {}
     for command in {command[:2]: command for command in step.commands}.values():
         text = step.executor.compiled(command).as_text() or ""
-        for op, path in _INSTRUCTION.findall(text):
-            stage = next((scope for scope in path.split("/") if scope in STAGES), "other")
+        for op, stage in _stages_of_ops(text):
             stage_of[f"jit_{command.program}_{command.size}", op] = stage
 
     nanoseconds: Counter[str] = Counter()
@@ -40,6 +41,20 @@ def stage_shares(step: BareStep) -> dict[str, float]:
                 stage = stage_of.get((stats.get("hlo_module"), stats["hlo_op"]), "other")
                 nanoseconds[stage] += event.duration_ns
     return {stage: nanoseconds[stage] / nanoseconds.total() for stage in [*STAGES, "other"]}
+
+
+def _stages_of_ops(hlo: str) -> Iterator[tuple[str, str]]:
+    """A fusion is named for its last op, often a mere addition. It counts as what most of it is."""
+    within: dict[str, Counter[str]] = {}
+    for computation, body in _COMPUTATION.findall(hlo):  # Each comes before those that call it.
+        within[computation] = Counter()
+        for op, call, path in _INSTRUCTION.findall(body):
+            stage = next((scope for scope in path.split("/") if scope in STAGES), "other")
+            if (fusion := _FUSION.search(call)) and within[fusion[1]]:
+                [(stage, _)] = within[fusion[1]].most_common(1)
+            if stage != "other":
+                within[computation][stage] += 1
+            yield op, stage
 
 
 def _op_events(trace: Path) -> Iterator[Any]:
