@@ -1,9 +1,12 @@
 """Carries messages between two processes of one server, over a socket that only they hold."""
 
+import copyreg
+import io
 import pickle
 import queue
 import socket
 import threading
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -23,7 +26,8 @@ class Channel:
 
         The rest goes at once: a thread would first have to win the GIL from a busy step loop.
         """
-        unsent = memoryview(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        _Pickler(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(message)
+        unsent = pickled.getbuffer()
         with self._sending:
             if not self._backlog.unfinished_tasks:
                 with suppress(OSError):  # It is full, or closed, as the thread will find.
@@ -62,3 +66,18 @@ class Channel:
                 self._socket.sendall(self._backlog.get())
                 self._backlog.task_done()
         self.close()  # Both ends then know, and neither waits for a message that was lost.
+
+
+def _take_array(typecode: str, data: bytearray) -> array:
+    values = array(typecode, data)
+    data.clear()
+    return values
+
+
+class _Pickler(pickle.Pickler):
+    """Pickle keeps every array's bytes until a message ends, which would double a batch's size."""
+
+    dispatch_table = {  # noqa: RUF012
+        **copyreg.dispatch_table,
+        array: lambda values: (_take_array, (values.typecode, pickle.PickleBuffer(values))),
+    }

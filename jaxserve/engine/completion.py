@@ -54,7 +54,7 @@ class Completion:
     def isolate(self) -> None:
         """Goes on as a new sequence with no shared block and no draft, which may bring a NaN."""
         old = self.sequence
-        self._start(list(old.token_ids), old.seed, cache_salt=uuid.uuid4().hex)
+        self._start(old.token_ids[:], old.seed, cache_salt=uuid.uuid4().hex)
         self.sequence.takes_drafts = False
         if self.num_reported:
             self.sequence.num_cached_tokens = old.num_cached_tokens

@@ -17,7 +17,7 @@ class Rank(NamedTuple):
 
     priority: int
     turn: int
-    """A sequence of many samples takes a few in each turn, so that it holds up no newcomer."""
+    """A request of many sequences gets a few in each turn, so that it holds up no newcomer."""
     arrival: int
 
 
@@ -54,7 +54,7 @@ class Sequence:
     priority: int = 0
     cache_salt: str | None = None
     siblings: abc.Sequence["Sequence"] = ()
-    """The samples of one prompt, this one among them."""
+    """The sequences of one prompt, this one among them."""
     num_unscored: int = 0
     """How many tokens at the prompt's end still need their logprobs."""
     grammar: Grammar | None = None
@@ -109,7 +109,7 @@ class Sequence:
         return len(self.token_ids) + self.num_pending - start
 
     def running_sibling(self) -> "Sequence | None":
-        """A sample of the same prompt whose KV this sequence can start from."""
+        """One of the same prompt whose KV this sequence can start from."""
         if len(self.token_ids) > self.prompt_len:
             return None
         return next((sibling for sibling in self.siblings if sibling.row is not None), None)
@@ -119,7 +119,7 @@ class Sequence:
         if len(self.token_ids) == self.max_len:  # It asked for prompt logprobs alone.
             return "length"
         if len(self.token_ids) == self.prompt_len:  # Until now, its siblings shared the array.
-            self.token_ids = list(self.token_ids)
+            self.token_ids = self.token_ids[:]
         self.token_ids.append(token_id)
         if token_id in self.stop_token_ids:
             return "stop"

@@ -3,6 +3,7 @@
 import pickle
 import random
 import socket
+from array import array
 
 import pytest
 
@@ -22,6 +23,13 @@ def test_a_reader_that_lags_holds_up_no_sender_and_gets_all_in_order():
         sender.send(message)
     received += [receiver.receive() for _ in range(100)]
     assert received == sent
+
+
+def test_arrays_cross_whole():
+    sender, receiver = map(Channel, socket.socketpair())
+    shared = array("i", range(100_000))
+    sender.send(sent := [shared, array("i"), array("i"), shared])
+    assert receiver.receive() == sent
 
 
 def test_a_message_cut_short_is_the_end():
