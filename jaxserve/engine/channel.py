@@ -9,7 +9,7 @@ import threading
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 
 class Channel:
@@ -26,19 +26,25 @@ class Channel:
 
         The rest goes at once: a thread would first have to win the GIL from a busy step loop.
         """
-        _Pickler(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(message)
-        unsent = pickled.getbuffer()
+        pieces = _pickled(message)
         with self._sending:
-            if not self._backlog.unfinished_tasks:
-                with suppress(OSError):  # It is full, or closed, as the thread will find.
-                    unsent = unsent[self._socket.send(unsent, socket.MSG_DONTWAIT) :]
-            if unsent:
-                self._backlog.put(unsent)
+            for unsent in pieces:
+                if not self._backlog.unfinished_tasks:
+                    with suppress(OSError):  # It is full, or closed, as the thread will find.
+                        unsent = unsent[self._socket.send(unsent, socket.MSG_DONTWAIT) :]
+                if unsent:
+                    self._backlog.put(unsent)
 
     def receive(self) -> Any:
         """Waits for the next message. Raises `EOFError` once either end has closed or died."""
         try:
-            return pickle.load(self._reader)
+            message = pickle.load(self._reader)
+            if not isinstance(message, _ArraysFollow):
+                return message
+            arrays = [array(typecode, [0]) * length for typecode, length in message]
+            for values in arrays:
+                self._reader.readinto(values)  # If that falls short, so does what comes next.
+            return pickle.load(self._reader, buffers=arrays)
         except (OSError, pickle.UnpicklingError) as error:  # It died in the middle of one.
             raise EOFError from error
 
@@ -68,16 +74,33 @@ class Channel:
         self.close()  # Both ends then know, and neither waits for a message that was lost.
 
 
-def _take_array(typecode: str, data: bytearray) -> array:
-    values = array(typecode, data)
-    data.clear()
+class _ArraysFollow(list[tuple[str, int]]):
+    """The type code and length of each. Their bytes come next, and then their message."""
+
+
+def _pickled(message: Any) -> list[memoryview]:
+    """Arrays go beside the pickle. Within it, each end would hold a batch's prompts twice."""
+    arrays: list[array] = []
+
+    def stays_within(buffer: pickle.PickleBuffer) -> bool:
+        if is_array := isinstance(owner := memoryview(buffer).obj, array):
+            arrays.append(cast(array, owner))
+        return not is_array
+
+    pickler = pickle.Pickler(pickled := io.BytesIO(), 5, buffer_callback=stays_within)
+    pickler.dispatch_table = _REDUCERS
+    pickler.dump(message)
+    if not arrays:
+        return [pickled.getbuffer()]
+    header = pickle.dumps(_ArraysFollow((values.typecode, len(values)) for values in arrays))
+    return [memoryview(piece).cast("B") for piece in (header, *arrays, pickled.getbuffer())]
+
+
+def _same(values: array) -> array:
     return values
 
 
-class _Pickler(pickle.Pickler):
-    """Pickle keeps every array's bytes until a message ends, which would double a batch's size."""
-
-    dispatch_table = {  # noqa: RUF012
-        **copyreg.dispatch_table,
-        array: lambda values: (_take_array, (values.typecode, pickle.PickleBuffer(values))),
-    }
+_REDUCERS: dict[type, Any] = {
+    **copyreg.dispatch_table,
+    array: lambda values: (_same, (pickle.PickleBuffer(values),)),
+}

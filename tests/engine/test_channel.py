@@ -5,6 +5,7 @@ import random
 import socket
 from array import array
 
+import numpy as np
 import pytest
 
 from jaxserve.engine.channel import Channel
@@ -28,8 +29,10 @@ def test_a_reader_that_lags_holds_up_no_sender_and_gets_all_in_order():
 def test_arrays_cross_whole():
     sender, receiver = map(Channel, socket.socketpair())
     shared = array("i", range(100_000))
-    sender.send(sent := [shared, array("i"), array("i"), shared])
-    assert receiver.receive() == sent
+    sender.send(sent := [shared, array("i"), np.arange(3), array("d", [0.5]), shared])
+    first, empty, numbers, floats, last = receiver.receive()
+    assert [first, empty, floats] == [sent[0], sent[1], sent[3]] and last is first
+    assert numbers.tolist() == [0, 1, 2]
 
 
 def test_a_message_cut_short_is_the_end():
