@@ -9,7 +9,7 @@ import threading
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
 
 class Channel:
@@ -83,9 +83,10 @@ def _pickled(message: Any) -> list[memoryview]:
     arrays: list[array] = []
 
     def stays_within(buffer: pickle.PickleBuffer) -> bool:
-        if is_array := isinstance(owner := memoryview(buffer).obj, array):
-            arrays.append(cast(array, owner))
-        return not is_array
+        owner = memoryview(buffer).obj
+        if isinstance(owner, array):
+            arrays.append(owner)
+        return not isinstance(owner, array)
 
     pickler = pickle.Pickler(pickled := io.BytesIO(), 5, buffer_callback=stays_within)
     pickler.dispatch_table = _REDUCERS
@@ -93,7 +94,8 @@ def _pickled(message: Any) -> list[memoryview]:
     if not arrays:
         return [pickled.getbuffer()]
     header = pickle.dumps(_ArraysFollow((values.typecode, len(values)) for values in arrays))
-    return [memoryview(piece).cast("B") for piece in (header, *arrays, pickled.getbuffer())]
+    contents = [memoryview(values).cast("B") for values in arrays]
+    return [memoryview(header), *contents, pickled.getbuffer()]
 
 
 def _same(values: array) -> array:
