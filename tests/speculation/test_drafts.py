@@ -86,7 +86,7 @@ def test_drafts_equal_the_dense_ones(target, tmp_path, kind, dtype):
     assert {accepted for _, accepted in llm.outcomes} == {0, 1, 2, 3}
 
     for sequence, position, drafts in drafted:
-        scores = drafter.reference(sequence.token_ids[: position + 1], drafts)
+        scores = drafter.reference(list(sequence.token_ids[: position + 1]), drafts)
         scores += (
             sequence.params.temperature
             * noise(sequence.seed, range(position + 1, position + 4))[: len(drafts)]
