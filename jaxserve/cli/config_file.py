@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from jaxserve.cli.parser import Command
-from jaxserve.cli.spelling import flag_name
+from jaxserve.cli.spelling import flag_name, flags_with_values
 from jaxserve.errors import InputFileError
 from jaxserve.utils.json_records import read_text
 
@@ -35,7 +35,7 @@ def flags_in(
     given: Collection[str] = (),
 ) -> list[str]:
     """`path` names the YAML in errors."""
-    added, flags, takes_value = [], command.flags, command.value_flags
+    added, flags, takes_value = [], command.flags, flags_with_values(command.flags)
     for flag, node in _entries(source, path):
         if flag in given:
             continue

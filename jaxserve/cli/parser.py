@@ -46,11 +46,6 @@ class Command(Parser):
         self.usage = " ".join(["%(prog)s", *(str(a.metavar) for a in positionals), "[flags]"])
 
     @property
-    def value_flags(self) -> set[str]:
-        """The flags that take a value."""
-        return {name for name, action in self.flags.items() if action.nargs != 0}
-
-    @property
     def flags(self) -> dict[str, argparse.Action]:
         return {name: action for action in self._actions for name in action.option_strings}
 

@@ -16,10 +16,14 @@ def flag_name(argument: str) -> str:
     return argument.partition("=")[0].partition(".")[0].replace("_", "-")
 
 
+def flags_with_values(flags: Mapping[str, Action]) -> set[str]:
+    return {name for name, action in flags.items() if action.nargs != 0}
+
+
 def standard_spelling(arguments: Sequence[str], flags: Mapping[str, Action]) -> list[str]:
     """Hyphens for underscores, values that open with a hyphen, and `--flag=a b` for a list."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    value_flags = {name for name, action in flags.items() if action.nargs != 0}
+    value_flags = flags_with_values(flags)
     list_flags = {name for name, action in flags.items() if action.nargs == "+"}
     spelt: list[str] = []
     for argument in arguments[:end]:
