@@ -62,6 +62,30 @@ def test_a_signal_ends_the_kernel_build_and_its_compilers(tiny_folder, tmp_path,
     assert process.returncode == 128 + number and len(everyone) > 2
 
 
+ON_ANOTHER_THREAD = """
+import os, signal, sys, threading, time
+from jaxserve.cli.process import exit_on_signals
+from jaxserve.ops.cpu.build import build_library
+
+def take_a_signal():
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(0.01)
+    signal.raise_signal(15)
+
+exit_on_signals()
+threading.Thread(target=take_a_signal).start()
+build_library(portable=False)
+"""
+
+
+def test_a_signal_that_another_thread_takes_ends_the_build_too(tmp_path):
+    (compiler := tmp_path / "compiler.sh").write_text(f"touch {tmp_path}/begun; exec sleep 90")
+    environment = {"CXX": f"sh {compiler}", "JAXSERVE_CACHE_DIR": str(tmp_path)}
+    with python(ON_ANOTHER_THREAD, tmp_path / "begun", **environment) as process:
+        wait_for_the_end_of([psutil.Process(process.pid)])
+    assert process.returncode == 128 + signal.SIGTERM
+
+
 TRIAL = """
 import sys, time
 from pathlib import Path

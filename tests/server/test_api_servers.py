@@ -51,6 +51,12 @@ def two_servers(folder, tmp_path, *flags):
     wait_for_the_end_of(children)
 
 
+def freeze(process):
+    """Its threads run on until one of them has taken the signal."""
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+
+
 class Pinned:
     """Each of its requests goes to one API server, since the others are stopped as it connects."""
 
@@ -60,7 +66,7 @@ class Pinned:
     def __call__(self, use):
         with ExitStack() as stopped:
             for other in self._others:
-                other.suspend()
+                freeze(other)
                 stopped.callback(other.resume)
             return use(Api(self._url))
 
@@ -146,7 +152,7 @@ def test_a_broken_channel_is_a_failure(tiny_folder, tmp_path):
 def test_a_frozen_core_is_not_healthy(pair):
     process, _, (first, _) = pair
     core, api = psutil.Process(process.pid), first(lambda api: api)
-    core.suspend()
+    freeze(core)
     try:
         assert api.http.get("/health", timeout=60).status_code == 503
     finally:
@@ -159,7 +165,7 @@ def test_only_a_second_ctrl_c_ends_the_wait_and_a_stuck_server_is_killed(tiny_fo
     flags = "--shutdown-timeout", "1000"
     with two_servers(tiny_folder, tmp_path, *flags) as (process, (serving, stuck), (first, _)):
         stream = first(lambda api: api.complete([5], stream=True))
-        stuck.suspend()
+        freeze(stuck)
         for each in (process, serving):  # As a supervisor does.
             each.send_signal(signal.SIGINT)
             with pytest.raises(psutil.TimeoutExpired):

@@ -12,7 +12,7 @@ import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, cast
@@ -106,7 +106,11 @@ def _run_all(commands: list[list[str | Path]], advance: Callable[[int], None]) -
     stop = threading.Event()
     with ThreadPoolExecutor(1) as thread:
         try:
-            thread.submit(_run_until, stop, commands, advance).result()
+            running = thread.submit(_run_until, stop, commands, advance)
+            # A signal that another thread takes wouldn't wake this one, which must handle it.
+            while not wait([running], timeout=0.1).done:
+                pass
+            running.result()
         finally:
             stop.set()
 
