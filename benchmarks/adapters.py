@@ -11,10 +11,10 @@ from jaxserve.weights.peft import CONFIG_FILE, WEIGHTS_FILE
 
 
 def write_random_adapter(folder: Path, spec: ModelSpec, rank: int, seed: int) -> Path:
-    """On every linear layer, and small enough to leave the model's activations as large."""
+    """On every dense product, and small enough to leave the model's activations as large."""
     rng, tensors = np.random.default_rng(seed), {}
-    for matrix in spec.parameters.values():
-        if matrix.takes_lora:
+    for matrix in spec.adapted_matrices:
+        if not matrix.has_experts:
             module, (outputs, inputs) = spec.tensor_name(matrix.tensor), matrix.shape
             for side, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
                 values = rng.standard_normal(shape, np.float32) * 0.2 * shape[1] ** -0.5

@@ -8,6 +8,7 @@ from pallas_kernels.attention import (
 )
 from pallas_kernels.fused import triton_add_norm, triton_rope_and_write
 from pallas_kernels.matmul import triton_expert_matmul, triton_matmul
+from pallas_kernels.problem import HEAD_DIMS, MOSAIC_MAX_HEAD_DIM
 from pallas_kernels.sampling import triton_cutoff, triton_summary, triton_verify
 from pallas_kernels.tuning import (
     MosaicTuning,
@@ -20,6 +21,8 @@ from pallas_kernels.tuning import (
 )
 
 __all__ = [
+    "HEAD_DIMS",
+    "MOSAIC_MAX_HEAD_DIM",
     "MosaicTuning",
     "Tiling",
     "TritonTuning",

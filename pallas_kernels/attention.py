@@ -6,7 +6,7 @@ import jax
 from jax import Array
 
 from pallas_kernels.card import target_card
-from pallas_kernels.problem import Operands, Problem
+from pallas_kernels.problem import MOSAIC_MAX_HEAD_DIM, Operands, Problem
 from pallas_kernels.tuning import (
     MosaicTuning,
     TritonTuning,
@@ -42,6 +42,8 @@ def mosaic_attention(
     scale: float,
     window: int | None = None,
     causal: bool = True,
+    soft_cap: float | None = None,
+    sinks: Array | None = None,
     tuning: MosaicTuning | None = None,
     interpret: bool = False,
 ) -> Array:
@@ -61,6 +63,8 @@ def mosaic_attention(
         scale: the positive factor of the scores.
         window: if given, position p sees no key before p - window + 1.
         causal: whether position p sees no key after p.
+        soft_cap: if given, a scaled score s becomes `soft_cap * tanh(s / soft_cap)`.
+        sinks: if given, `[q_heads]`: each head's score for one more key, whose value is zero.
         tuning: tile sizes, by default `default_mosaic_tuning`'s.
         interpret: run on the CPU, slowly, with race detection.
 
@@ -71,8 +75,10 @@ def mosaic_attention(
         raise ValueError(f"the Mosaic kernel needs jax 0.11.2 or later, not {jax.__version__}")
     from pallas_kernels.mosaic.launch import attend
 
-    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales)
-    problem = Problem.of(operands, scale, window, causal)
+    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales, sinks)
+    problem = Problem.of(operands, scale, window, causal, soft_cap)
+    if problem.head_dim > MOSAIC_MAX_HEAD_DIM:
+        raise ValueError(f"head size {problem.head_dim} needs triton_attention")
     tuning = tuning or default_mosaic_tuning(problem.head_dim, quantised=problem.quantised)
     blocks = tuning.blocks or target_card(interpret).multiprocessors
     return attend(operands, problem, tuning, blocks, interpret)
@@ -90,15 +96,17 @@ def triton_attention(
     scale: float,
     window: int | None = None,
     causal: bool = True,
+    soft_cap: float | None = None,
+    sinks: Array | None = None,
     tuning: TritonTuning | None = None,
     interpret: bool = False,
 ) -> Array:
-    """The contract of `mosaic_attention`, on any NVIDIA GPU from Ampere on."""
+    """The contract of `mosaic_attention`, on any NVIDIA GPU from Ampere on. D may be 512."""
     require_triton()
     from pallas_kernels.triton_kernel import attend
 
-    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales)
-    problem = Problem.of(operands, scale, window, causal)
+    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales, sinks)
+    problem = Problem.of(operands, scale, window, causal, soft_cap)
     card = target_card(interpret)
     tuning = tuning or default_triton_tuning(problem.head_dim, card.shared_memory)
     return attend(operands, problem, tuning, tuning.blocks or card.multiprocessors, interpret)

@@ -41,8 +41,8 @@ def triton_rope_and_write(
     q: Array,
     k: Array,
     v: Array,
-    cos: Array,
-    sin: Array,
+    cos: Array | None,
+    sin: Array | None,
     k_pages: Array,
     v_pages: Array,
     slots: Array,
@@ -52,10 +52,10 @@ def triton_rope_and_write(
     """Apply RoPE to queries and keys, and store the keys and values in their pages.
 
     Args:
-        q: `[T, q_heads, D]`, where D is a power of 2. Dimension i is paired with i + D/2.
+        q: `[T, q_heads, D]`, where D is a power of 2.
         k: `[T, kv_heads, D]`, of the type of `q`.
         v: like `k`.
-        cos: float32 `[T, D/2]`.
+        cos: float32 `[T, P]`, or None for no RoPE. Each dimension i < P turns with i + P.
         sin: like `cos`.
         k_pages: bfloat16 `[P, page, kv_heads, D]`. It is updated in place if it is donated.
         v_pages: like `k_pages`.
@@ -72,11 +72,12 @@ def triton_rope_and_write(
     pages, page_size, kv_heads, _ = k_pages.shape
     if head_dim & (head_dim - 1):
         raise ValueError(f"head size must be a power of 2, not {head_dim}")
+    if cos is not None and sin is not None:
+        for name, angles in (("cos", cos), ("sin", sin)):
+            check_operand(name, angles, "float32", (tokens, min(cos.shape[-1], head_dim // 2)))
     for name, array, dtype, shape in (
         ("k", k, q.dtype, (tokens, kv_heads, head_dim)),
         ("v", v, q.dtype, (tokens, kv_heads, head_dim)),
-        ("cos", cos, "float32", (tokens, head_dim // 2)),
-        ("sin", sin, "float32", (tokens, head_dim // 2)),
         ("k_pages", k_pages, "bfloat16", (pages, page_size, kv_heads, head_dim)),
         ("v_pages", v_pages, "bfloat16", k_pages.shape),
         ("slots", slots, "int32", (tokens,)),

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-HEAD_DIMS = (64, 128, 256)
+HEAD_DIMS = (64, 128, 256, 512)
+MOSAIC_MAX_HEAD_DIM = 256  # A warpgroup's registers hold no more of 64 rows' sums.
 PAGE_SIZES = (16, 32, 64)
 MAX_GROUP = 64
 PAGE_DTYPES = ("bfloat16", "float8_e4m3fn", "int8")
@@ -22,6 +23,7 @@ class Operands(NamedTuple):
     kv_lens: Array
     query_starts: Array
     kv_scales: tuple[Array, Array] | None = None
+    sinks: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -35,23 +37,35 @@ class Problem:
     window: int | None
     causal: bool
     page_dtype: DTypeLike = jnp.bfloat16
+    soft_cap: float | None = None
 
     @classmethod
-    def of(cls, operands: Operands, scale: float, window: int | None, causal: bool) -> Self:
+    def of(
+        cls,
+        operands: Operands,
+        scale: float,
+        window: int | None,
+        causal: bool,
+        soft_cap: float | None = None,
+    ) -> Self:
         """Describe a call, or refuse it with a ValueError."""
         _check_types(operands)
         _check_shapes(operands)
         _check_scales(operands)
         if not scale > 0:
             raise ValueError(f"scale must be positive, not {scale}")
+        if soft_cap is not None and not soft_cap > 0:
+            raise ValueError(f"soft_cap must be positive, not {soft_cap}")
         if window is not None and window < 1:
             raise ValueError(f"window must be at least 1, not {window}")
         tokens, q_heads, head_dim = operands.q.shape
         _, page_size, kv_heads, _ = operands.k_pages.shape
+        if (sinks := operands.sinks) is not None:
+            check_operand("sinks", sinks, sinks.dtype, (q_heads,))
         if window is not None and window >= operands.page_table.shape[1] * page_size:
             window = None  # It hides nothing, and could overflow the mask's int32 arithmetic.
         sizes = tokens, kv_heads, q_heads // kv_heads, head_dim, page_size
-        return cls(*sizes, float(scale), window, causal, operands.k_pages.dtype)
+        return cls(*sizes, float(scale), window, causal, operands.k_pages.dtype, soft_cap)
 
     @property
     def q_heads(self) -> int:
@@ -65,6 +79,17 @@ class Problem:
     def log2_scale(self) -> float:
         """The scale for a softmax in base 2, which is the exponential that the hardware has."""
         return self.scale * math.log2(math.e)
+
+    def capped(self, scores: Array) -> Array:
+        """They stay unscaled."""
+        if self.soft_cap is None:
+            return scores
+        return jnp.tanh(scores * (self.scale / self.soft_cap)) * (self.soft_cap / self.scale)
+
+    def sinks_by_row(self, sinks: Array, rows: int) -> Array:
+        """`[kv_heads, rows]`, in base 2, for tiles of that height."""
+        by_group = sinks.astype(jnp.float32).reshape(self.kv_heads, -1) * math.log2(math.e)
+        return jnp.tile(by_group, (1, -(-rows // self.group)))[:, :rows]
 
     def tokens_in(self, rows: int) -> int:
         """How many tokens fit in a tile whose rows are (token, query head of one group) pairs."""
@@ -128,6 +153,8 @@ def _check_shapes(operands: Operands) -> None:
 def _check_scales(operands: Operands) -> None:
     pages, page_size, kv_heads, _ = operands.k_pages.shape
     dtype = operands.k_pages.dtype
+    if operands.kv_scales and operands.kv_scales[0].ndim == 3:  # Any further heads are unused.
+        kv_heads = max(kv_heads, operands.kv_scales[0].shape[1])
     needed = 2 * [("float32", (pages, kv_heads, page_size))] if dtype == jnp.int8 else []
     given = [(scales.dtype.name, scales.shape) for scales in operands.kv_scales or ()]
     if given != needed:

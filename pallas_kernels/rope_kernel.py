@@ -13,8 +13,8 @@ from jax.experimental.pallas import triton as pltriton
 @partial(jax.jit, static_argnums=6)
 def rope_and_write(
     heads: Array,
-    cos: Array,
-    sin: Array,
+    cos: Array | None,
+    sin: Array | None,
     k_pages: Array,
     v_pages: Array,
     slots: Array,
@@ -30,40 +30,50 @@ def rope_and_write(
         _kernel,
         out_shape=(queries, pool, pool),
         grid=(len(heads),),
-        input_output_aliases={4: 1, 5: 2},
+        input_output_aliases={1: 1, 2: 2},
         compiler_params=pltriton.CompilerParams(num_warps=4),
         interpret=interpret,
         name="triton_rope_and_write",
-    )(heads, cos, sin, slots, k, v)
+    )(heads, k, v, slots, cos, sin)
     return q, k.reshape(k_pages.shape), v.reshape(v_pages.shape)
 
 
 def _kernel(
-    heads: Any, cosines: Any, sines: Any, slots: Any, _k: Any, _v: Any, q: Any, k: Any, v: Any
+    heads: Any, _k: Any, _v: Any, slots: Any, cosines: Any, sines: Any, q: Any, k: Any, v: Any
 ) -> None:
-    token, half = pl.program_id(0), cosines.shape[1]
-    q_heads, kv_heads = q.shape[1], k.shape[1]
-    dims = jnp.arange(half)[None, :], half + jnp.arange(half)[None, :]
-    cos, sin = cosines[token, jnp.arange(half)][None, :], sines[token, jnp.arange(half)][None, :]
+    token, (q_heads, head_dim), kv_heads = pl.program_id(0), q.shape[1:], k.shape[1]
+    pairs = 0 if cosines is None else cosines.shape[1]
 
-    def move(first_head: int, target: Any, row: Array, rotates: bool) -> None:
+    def move(first_head: int, target: Any, row: Array, pairs: int) -> None:
+        """Rotates so many pairs of each head, and copies the rest of it."""
         count = target.shape[1]
         head = jnp.arange(pl.next_power_of_2(count))[:, None]
-        exists = jnp.broadcast_to(head < count, (len(head), half))
-        x, y = (
-            pltriton.load(heads.at[token, first_head + head, dim], mask=exists, other=0.0)
-            for dim in dims
-        )
-        if rotates:
-            x, y = x.astype(jnp.float32), y.astype(jnp.float32)
-            x, y = x * cos - y * sin, y * cos + x * sin
-        for dim, values in zip(dims, (x, y), strict=True):
+
+        def columns(start: int, size: int) -> tuple[Array, Array]:
+            dim = jnp.arange(pl.next_power_of_2(size))[None, :]
+            return start + dim, (head < count) & (dim < size)
+
+        def load(dim: Array, exists: Array) -> Array:
+            return pltriton.load(heads.at[token, first_head + head, dim], mask=exists, other=0.0)
+
+        def store(dim: Array, exists: Array, values: Array) -> None:
             pltriton.store(target.at[row, head, dim], values.astype(target.dtype), mask=exists)
 
-    move(0, q, token, rotates=True)
+        if pairs:
+            first, second = columns(0, pairs), columns(pairs, pairs)
+            angle = jnp.minimum(jnp.arange(pl.next_power_of_2(pairs)), pairs - 1)
+            cos, sin = cosines[token, angle][None, :], sines[token, angle][None, :]
+            x, y = load(*first).astype(jnp.float32), load(*second).astype(jnp.float32)
+            store(*first, x * cos - y * sin)
+            store(*second, y * cos + x * sin)
+        if 2 * pairs < head_dim:
+            rest = columns(2 * pairs, head_dim - 2 * pairs)
+            store(*rest, load(*rest))
+
+    move(0, q, token, pairs)
     slot = slots[token]
 
     @pl.when((slot >= 0) & (slot < k.shape[0]))
     def _() -> None:
-        move(q_heads, k, slot, rotates=True)
-        move(q_heads + kv_heads, v, slot, rotates=False)
+        move(q_heads, k, slot, pairs)
+        move(q_heads + kv_heads, v, slot, pairs=0)

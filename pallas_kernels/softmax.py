@@ -13,6 +13,12 @@ class Softmax(NamedTuple):
     peak: Array  # each row's greatest scaled score so far
     total: Array  # each row's sum of 2 ** (scaled score - peak)
 
+    def with_sinks(self, sinks: Array, is_counted: Array) -> "Softmax":
+        """From the empty state. Of a row's pieces, the one with its own key counts its sink."""
+        return Softmax(
+            jnp.where(is_counted, sinks, self.peak), jnp.where(is_counted, 1, self.total)
+        )
+
     def absorb(self, scores: Array, log2_scale: float) -> tuple["Softmax", Array, Array]:
         """The new state, the weights of `scores`, and the factor by which older weights shrink."""
         peak = jnp.maximum(self.peak, scores.max(axis=1) * log2_scale)

@@ -35,7 +35,7 @@ _MERGE_BLOCKS = 4  # For each multiprocessor.
 def attend(
     operands: Operands, problem: Problem, tuning: TritonTuning, blocks: int, interpret: bool
 ) -> Array:
-    q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales = operands
+    q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales, sinks = operands
     rows = max(tuning.rows, pl.next_power_of_2(problem.group))
     shares = max(blocks * tuning.pieces_per_block // problem.kv_heads, 1)
     tiles, splits = cut_keys(
@@ -50,6 +50,8 @@ def attend(
     queries, k, v = (array.reshape(-1, problem.head_dim) for array in (q, k_pages, v_pages))
     if problem.quantised:
         k, v = as_pairs(k), as_pairs(v)
+    if sinks is not None:
+        sinks = problem.sinks_by_row(sinks, rows)
     piece_rows = 2 * shares, problem.kv_heads, rows
     partial_types = Partials(
         out=jax.ShapeDtypeStruct((*piece_rows, problem.head_dim), jnp.float32),
@@ -62,7 +64,7 @@ def attend(
         compiler_params=pltriton.CompilerParams(num_warps=tuning.warps, num_stages=tuning.stages),
         interpret=interpret,
         name="triton_attention",
-    )(work.table, page_table, queries, k, v, kv_scales or ())
+    )(work.table, page_table, queries, k, v, kv_scales or (), sinks)
     merge_blocks = blocks if interpret else _MERGE_BLOCKS * blocks
     out = merge_pieces(problem, list_splits(splits), partials, out, merge_blocks, interpret)
     return out.reshape(q.shape)
@@ -78,6 +80,7 @@ def _kernel(
     k: Any,
     v: Any,
     kv_scales: tuple[Any, ...],
+    sinks: Any,
     out: Any,
     partials: Partials,
 ) -> None:
@@ -103,7 +106,7 @@ def _kernel(
             scores *= kv_scales[0][page, head, offset][None, :]
         visible = problem.visible(tile.position + row // problem.group, key[None, :], tile.kv_end)
         softmax, weights, decay = softmax.absorb(
-            jnp.where(visible, scores, -jnp.inf), problem.log2_scale
+            jnp.where(visible, problem.capped(scores), -jnp.inf), problem.log2_scale
         )
         if kv_scales:
             weights *= kv_scales[1][page, head, offset][None, :]
@@ -119,6 +122,9 @@ def _kernel(
         queries = pltriton.load(q.at[vector, dim], mask=live, other=0.0)
         steps = (tile.kv_end - tile.kv_start + step_keys - 1) // step_keys
         nothing = Softmax(jnp.full(rows, NO_SCORE, jnp.float32), jnp.zeros(rows, jnp.float32))
+        if sinks is not None:
+            position = tile.position + jnp.arange(rows) // problem.group
+            nothing = nothing.with_sinks(sinks[head, jnp.arange(rows)], tile.has_key(position))
         start = jnp.zeros(queries.shape, jnp.float32), nothing
         weighted, softmax = lax.fori_loop(0, steps, partial(step, queries), start)
         result = softmax.normalize(weighted)

@@ -33,7 +33,7 @@ def merge_pieces(
         out_shape=jax.ShapeDtypeStruct(out.shape, out.dtype),
         grid=(blocks,),
         input_output_aliases={0: 0},
-        compiler_params=pltriton.CompilerParams(num_warps=4),
+        compiler_params=pltriton.CompilerParams(num_warps=4 if problem.head_dim <= 256 else 8),
         interpret=interpret,
         name="triton_attention_merge",
     )(out, splits, partials)

@@ -89,7 +89,9 @@ class TritonTuning:
 
 def default_triton_tuning(head_dim: int, shared_memory: int) -> TritonTuning:
     """The most keys in a step that leave a block within the card's `shared_memory`."""
-    tunings = [TritonTuning(keys=keys) for keys in (64, 32, 16)]
+    # The sums of 64 rows of 512 would take more registers than four warps have.
+    usual = TritonTuning() if head_dim <= 256 else TritonTuning(rows=32, warps=8)
+    tunings = [replace(usual, keys=keys) for keys in (64, 32, 16)]
     return next(tuning for tuning in tunings if tuning.shared_memory(head_dim) <= shared_memory)
 
 

@@ -29,6 +29,9 @@ class Tile(NamedTuple):
     kv_end: Array
     piece: Array  # which partial result this tile gives, or WHOLE
 
+    def has_key(self, position: Array) -> Array:
+        return (position >= self.kv_start) & (position < self.kv_end)
+
     @classmethod
     def read(cls, table: Any, index: Array) -> Self:
         """In a kernel, load one row of a `WorkList.table`."""

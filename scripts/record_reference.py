@@ -2,11 +2,14 @@
 
 Run it from the repository's root, in an environment with torch, transformers and peft:
 
-    python -m scripts.record_reference
+    python -m scripts.record_reference [NARROWED FAMILY ...]
+
+Given some names, it records only those families.
 """
 
 import json
 import random
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,9 @@ from typing import Any
 import peft
 import torch
 import transformers
+from safetensors.numpy import load_file
 
+from tests import narrowed_families as narrowed
 from tests.tiny_adapters import ADAPTERS, write_adapter
 from tests.tiny_families import FAMILIES
 from tests.tiny_model import CONFIG, SPECIAL_TOKENS, write_tiny_model
@@ -52,22 +57,25 @@ TINY_PROMPT_LENGTHS = (1, 5, 16, 37, 90)
 TINY_MARGIN = 0.3
 """Least lead of each greedy token: far more than bfloat16's rounding can make up."""
 
+NARROWED_MARGIN = 0.02
+"""These are decoded in float32 alone."""
+
 Case = dict[str, Any]
 
 
 @torch.no_grad()
 def record(model: Any, prompt: list[int], num_tokens: int) -> Case:
     """Decodes greedily, past any EOS. Each step reads the whole text anew: there is no KV cache."""
-    token_ids = list(prompt)
+    token_ids, steps = list(prompt), []
     for _ in range(num_tokens):
-        logits = model(torch.tensor([token_ids]), use_cache=False).logits[0]
+        logits = model(input_ids=torch.tensor([token_ids]), use_cache=False).logits[0]
+        steps.append(logits.double().log_softmax(-1))
         token_ids.append(int(logits[-1].argmax()))
-    logprobs = logits.double().log_softmax(-1)
-    scored = logprobs[range(len(logprobs)), token_ids[1:]]
-    top = logprobs[len(prompt) - 1 :].topk(NUM_TOP)
+    scored = steps[0][range(len(prompt) - 1), prompt[1:]]
+    top = torch.stack([logprobs[-1] for logprobs in steps]).topk(NUM_TOP)
     return {
         "prompt_token_ids": prompt,
-        "prompt_logprobs": scored[: len(prompt) - 1].round(decimals=6).tolist(),
+        "prompt_logprobs": scored.round(decimals=6).tolist(),
         "token_ids": token_ids[len(prompt) :],
         "top_token_ids": top.indices.tolist(),
         "top_logprobs": top.values.round(decimals=6).tolist(),
@@ -83,13 +91,15 @@ def record_smollm() -> dict[str, Case]:
     }
 
 
-def record_tiny(model: Any, lengths: tuple[int, ...], prefix: str = "") -> dict[str, Case]:
+def record_tiny(
+    model: Any, lengths: tuple[int, ...], prefix: str = "", margin: float = TINY_MARGIN
+) -> dict[str, Case]:
     cases, rng = {}, random.Random(0)
     for length in lengths:
         while (name := f"{prefix}length_{length}") not in cases:
             prompt = rng.choices(range(len(SPECIAL_TOKENS), CONFIG["vocab_size"]), k=length)
             case = record(model, prompt, 8)
-            if all(best - second > TINY_MARGIN for best, second, *_ in case["top_logprobs"]):
+            if all(best - second > margin for best, second, *_ in case["top_logprobs"]):
                 cases[name] = case
     return cases
 
@@ -104,6 +114,46 @@ def record_families(folder: Path) -> tuple[dict[str, Case], dict[str, Any]]:
     return cases, configs
 
 
+def record_narrowed(folder: Path, name: str) -> None:
+    """First the shapes that transformers and PEFT save, and then the results of seeded values."""
+
+    def shapes(path: Path) -> dict[str, Any]:
+        return {key: tensor.shape for key, tensor in load_file(path).items()}
+
+    (folder := folder / name).mkdir()
+    (folder / "config.json").write_text(json.dumps(narrowed.NARROWED[name]))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    blank = getattr(transformers, config.architectures[0])(config)
+    blank.save_pretrained(folder / "blank")
+    tensors: dict[str, Any] = {name: shapes(folder / "blank" / "model.safetensors")}
+    if name in narrowed.ADAPTED:
+        lora = _on_every_product(blank)
+        peft.get_peft_model(blank, peft.LoraConfig(**lora)).save_pretrained(folder / "blank")
+        saved = shapes(folder / "blank" / "adapter_model.safetensors")
+        tensors[f"{name}/lora"] = [{"peft_type": "LORA"} | lora, saved]
+    update("tensors", tensors)
+    narrowed.recorded.cache_clear()
+
+    model = load(narrowed.write_family(folder, name))
+    cases = record_tiny(model, (20, 90), f"{name}/", NARROWED_MARGIN)
+    update("family_configs", {name: json.loads(model.config.to_json_string())})
+    if name in narrowed.ADAPTED:
+        path = narrowed.write_family_adapter(folder / "adapter", name)
+        adapted = peft.PeftModel.from_pretrained(model, path)
+        cases |= record_tiny(adapted, (37,), f"{name}+lora/", NARROWED_MARGIN)
+    update("families", cases)
+
+
+def _on_every_product(model: Any) -> dict[str, Any]:
+    inside = {name: module for name, module in model.named_modules() if ".layers." in name}
+    linear = {name for name, module in inside.items() if isinstance(module, torch.nn.Linear)}
+    stacks = {name for name, parameter in model.named_parameters() if parameter.ndim == 3}
+    modules = {name.rpartition(".")[2] for name in linear if "router" not in name}
+    experts = {"experts." + name.rpartition(".")[2] for name in stacks if ".experts." in name}
+    lora = {"r": 4, "lora_alpha": 3, "target_modules": sorted(modules)}
+    return lora | ({"target_parameters": sorted(experts)} if experts else {})
+
+
 def record_adapters(folder: Path) -> dict[str, Case]:
     cases: dict[str, Case] = {}
     for name in ADAPTERS:
@@ -113,7 +163,8 @@ def record_adapters(folder: Path) -> dict[str, Case]:
 
 
 def load(name: str | Path) -> Any:
-    model, faults = transformers.AutoModelForCausalLM.from_pretrained(
+    [architecture] = transformers.AutoConfig.from_pretrained(name).architectures
+    model, faults = getattr(transformers, architecture).from_pretrained(
         name, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not any(faults.values()), faults
@@ -127,11 +178,23 @@ def write(name: str, cases: dict[str, Case]) -> None:
     (FOLDER / f"{name}.json").write_text(f'{{"source": "{source}", "cases": {{\n{lines}\n}}}}\n')
 
 
+def update(name: str, cases: dict[str, Any]) -> None:
+    path = FOLDER / f"{name}.json"
+    write(name, (json.loads(path.read_text())["cases"] if path.exists() else {}) | cases)
+
+
+def record_tiny_ones(folder: Path) -> None:
+    write("tiny", record_tiny(load(write_tiny_model(folder)), TINY_PROMPT_LENGTHS))
+    family_cases, family_configs = record_families(folder)
+    write("families", family_cases)
+    write("family_configs", family_configs)
+    write("adapters", record_adapters(folder))
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        write("tiny", record_tiny(load(write_tiny_model(scratch)), TINY_PROMPT_LENGTHS))
-        family_cases, family_configs = record_families(Path(scratch))
-        write("families", family_cases)
-        write("family_configs", family_configs)
-        write("adapters", record_adapters(Path(scratch)))
-    write("smollm", record_smollm())
+        if not sys.argv[1:]:
+            record_tiny_ones(Path(scratch))
+            write("smollm", record_smollm())
+        for family in sys.argv[1:] or narrowed.NARROWED:
+            record_narrowed(Path(scratch), family)

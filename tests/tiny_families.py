@@ -1,4 +1,4 @@
-"""What makes the tiny model one of each family, as transformers 4 writes it."""
+"""A tiny model of each family. Those in `FAMILIES` vary the tiny Llama, as transformers 4 would."""
 
 
 def _family(model_type: str, architecture: str, **options: object) -> dict:

@@ -57,11 +57,11 @@ def absent_runner(
     backend = replace(gpu_backend(kernels), kv_dtype=kv_dtype)
     mesh = mesh_of(devices_of(H100, spec.num_shards))
     executor = Executor(mesh, None, gpu_options(backend))
-    shapes = {parameter.name: parameter.shape for parameter in spec.device_parameters}
+    parameters = {parameter.name: parameter for parameter in spec.device_parameters}
 
     def create_weights() -> dict[Part, Decoder]:
         def read(name: str) -> jax.Array:
-            return jnp.zeros(shapes[name], backend.dtype)
+            return jnp.zeros(parameters[name].shape, parameters[name].dtype(backend.dtype))
 
         return {"weights": spec.load(backend.dense, read)}
 

@@ -13,7 +13,7 @@ from benchmarks.gpu.harness import Kernel
 from benchmarks.gpu.timing import Launch
 from benchmarks.gpu.workloads import Operands, Workload
 from jaxserve.ops.backend import gpu_backend
-from jaxserve.ops.interface import RaggedBatch
+from jaxserve.ops.interface import AttentionOptions, RaggedBatch
 from jaxserve.ops.pages import Pages
 
 
@@ -27,8 +27,8 @@ def pallas(kernel: Kernel, tuning: Any, work: Workload, operands: Operands, toy:
     function = getattr(pallas_kernels, f"{kernel}_attention")
     function = partial(function, tuning=tuning, interpret=toy)
 
-    def attend(queries: Array, kv: Pages, batch: RaggedBatch, **options: Any) -> Array:
-        return function(queries, kv.keys, kv.values, *batch, kv.scales, **options)
+    def attend(queries: Array, kv: Pages, batch: RaggedBatch, options: AttentionOptions) -> Array:
+        return function(queries, kv.keys, kv.values, *batch, kv.scales, **options._asdict())
 
     return _paged(attend, work, operands)
 
@@ -71,9 +71,9 @@ def torch_flash(work: Workload, operands: Operands, toy: bool) -> Contender:
 
 
 def _paged(attend: Callable[..., Array], work: Workload, operands: Operands) -> Contender:
-    scale = work.page.head_dim**-0.5
+    options = AttentionOptions(work.page.head_dim**-0.5, work.window)
 
     def run(layers: list[tuple[Array, Pages]], batch: RaggedBatch) -> list[Array]:
-        return [attend(*layer, batch, scale=scale, window=work.window) for layer in layers]
+        return [attend(*layer, batch, options) for layer in layers]
 
     return Contender(Launch.of(run, operands.paged, operands.batch))

@@ -12,7 +12,7 @@ from benchmarks.gpu import machine
 from benchmarks.gpu.accuracy import judge
 from benchmarks.gpu.harness import Row, Setup
 from benchmarks.gpu.timing import Launch, time_in_turns
-from jaxserve.layers.mlp import SoftmaxRouter
+from jaxserve.layers.moe import likeliest
 from jaxserve.ops.formats import FLOATS, INT8
 from jaxserve.ops.interface import DenseOps, PackedWeight
 from jaxserve.ops.pallas import PallasDense
@@ -78,7 +78,7 @@ def _many_experts_against_few(kernel: DenseOps, mixture: Mixture, toy: bool) -> 
     def mix(
         ops: DenseOps, x: Array, router: Array, gate_up: PackedWeight, down: PackedWeight
     ) -> Array:
-        zeros, routing = jnp.zeros(x.shape, jnp.float32), SoftmaxRouter(mixture.top_k, True)(router)
+        zeros, routing = jnp.zeros(x.shape, jnp.float32), likeliest(router, mixture.top_k, True)
         return ops.add_experts(zeros, x, routing, gate_up, down, jnp.int32(len(x)))
 
     launches, verdicts = {}, {}

@@ -19,7 +19,6 @@ from benchmarks.gpu.engine import PinnedLLM
 from benchmarks.gpu.harness import Row, Setup
 from benchmarks.stages import stage_shares
 from jaxserve import LoRARequest
-from jaxserve.cache.layer_groups import choose_more_groups
 from jaxserve.engine.startup import Started
 from jaxserve.models.registry import read_spec
 from tests.tiny_model import CONFIG
@@ -79,7 +78,7 @@ def dummy_engine(
     """Its pool just holds all the users."""
     length = load.tokens_in + load.tokens_out
     # Windowed layers may have page tables of their own, each of which takes blocks.
-    tables = 1 + len(choose_more_groups(read_spec(load.config).caches, length, 16))
+    tables = len(read_spec(load.config).layer_groups.choose(length, 16, keeps_all=False))
     settings |= {
         "max_num_seqs": load.users,
         "block_size": 16,

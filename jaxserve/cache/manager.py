@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jaxserve.cache.block_pool import BlockPool
 from jaxserve.cache.host_tier import HostTier
+from jaxserve.cache.kinds import FullAttention
 from jaxserve.cache.prefix_cache import Prefix, PrefixCache
 from jaxserve.requests.sequence import NO_BLOCK, Sequence
 
@@ -35,7 +36,7 @@ class CacheManager:
             return self.prefixes.longest_hit(sequence)
         num_tokens, block_size = sequence.max_reusable, self._limits.block_size
         count, tables = num_tokens // block_size, []
-        if len(self._groups) > 1:  # Recomputing the rest saves copying a block for each group.
+        if self._groups != (FullAttention(block_size),):  # Only its part-filled block is copied.
             num_tokens = count * block_size
         for kind, table in zip(self._groups, sibling.block_tables, strict=True):
             first = kind.first_column(num_tokens)

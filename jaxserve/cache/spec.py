@@ -12,6 +12,16 @@ class PagedKV:
     head_dim: int
     window: int | None = None
     """If a position sees only this many, itself included, older ones needn't be kept."""
+    source: int | None = None
+    """An earlier layer whose KV it reads, and so keeps none."""
+    soft_cap: float | None = None
+    has_sinks: bool = False
+    """These two are as in `AttentionOptions`. A kernel's start-up check needs them."""
+
+    @property
+    def width(self) -> int:
+        """Of a token's keys, and of its values."""
+        return self.kv_heads * self.head_dim
 
     def on_device(self, num_shards: int) -> "PagedKV":
         """One device's share. With fewer KV heads than devices, each has a copy of one."""

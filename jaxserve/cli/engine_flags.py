@@ -46,6 +46,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, is_model_required: bool) -
             help += f" Default: {field.default}."
         if field.type is bool:
             group.add_argument(name, action=argparse.BooleanOptionalAction, help=help)
+        elif _plain_type(field.type) is tuple:
+            group.add_argument(name, nargs="+", help=help, metavar="NAME")
         else:
             group.add_argument(name, *_SHORT.get(name, ()), help=help, metavar=_metavar(field.type))
 
@@ -55,11 +57,13 @@ def read_engine_flags(given: dict[str, Any]) -> EngineConfig:
     model = given["model"] or given.get("model_flag")
     if not model:
         raise StartupError("give a MODEL: a Hub name, or the folder of a checkpoint")
-    settings = {}
+    settings: dict[str, Any] = {}
     for field in _SETTINGS:
         value = given[field.name]
         if field.name == "attention_backend" and str(value).upper() in _CUDA_BACKENDS:
             logger.info("--attention-backend %s has no effect: jaxserve has its own kernels", value)
+        elif isinstance(value, list):
+            settings[field.name] = value
         elif value is not None:
             settings[field.name] = _parse(_RESPELT.get((field.name, value), value), field)
     config = EngineConfig(model=model, **settings)

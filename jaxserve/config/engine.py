@@ -1,5 +1,6 @@
 """The engine's settings. Command-line flags and `LLM(...)` arguments both derive from them."""
 
+import logging
 import math
 import os
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ from typing import Any, Literal, get_args, get_origin
 from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.errors import StartupError
 from jaxserve.utils.checks import brief, is_integer, is_number
+
+logger = logging.getLogger(__name__)
 
 AttentionBackend = Literal["auto", "mosaic", "triton", "cpu", "xla"]
 KvCacheDtype = Literal["auto", "fp8", "fp8_e4m3", "int8_per_token_head"]
@@ -94,6 +97,9 @@ class EngineConfig:
         1, "Most adapters in one batch. Others wait their turn.", maximum=1024
     )
     max_lora_rank: int = _setting(16, "Largest rank of an adapter.", maximum=512)
+    lora_target_modules: tuple | None = _setting(
+        None, "The modules that adapters may change, such as q_proj or experts. By default, all."
+    )
     speculative_config: SpeculativeConfig | None = _setting(
         None, "Speculative decoding, as vLLM's JSON."
     )
@@ -102,6 +108,11 @@ class EngineConfig:
         if not isinstance(self.speculative_config, SpeculativeConfig | None):
             parsed = SpeculativeConfig.parse(self.speculative_config)
             object.__setattr__(self, "speculative_config", parsed)
+        if isinstance(self.dtype, str) and self.dtype in ("half", "float16"):
+            logger.info("dtype %s is taken as auto: the kernels work in bfloat16", self.dtype)
+            object.__setattr__(self, "dtype", "auto")
+        if isinstance(self.lora_target_modules, list):
+            object.__setattr__(self, "lora_target_modules", tuple(self.lora_target_modules))
         for setting in fields(self):
             value = getattr(self, setting.name)
             if isinstance(value, os.PathLike):

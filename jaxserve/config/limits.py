@@ -21,8 +21,10 @@ class Limits:
     """For all requests together. Each needs a row of logits."""
     kv_lookahead: int = 0
     """How many later tokens the KV at a position depends on, as an EAGLE head's does."""
-    more_groups: tuple[CacheKind, ...] = ()
-    """The groups of layers after the first, each of which has a block table of its own."""
+    kinds: tuple[CacheKind, ...] = ()
+    """The `groups`, unless there is one that keeps every block."""
+    short_context: int | None = None
+    """The KV of a sequence of up to this many tokens is of no use to a longer one."""
     num_host_blocks: int = 0
     adapter_slots: int = 0
     adapter_rank: int = 0
@@ -31,13 +33,16 @@ class Limits:
     def max_logits(self) -> int:
         return min(self.max_num_seqs + self.max_step_drafts, self.max_num_batched_tokens)
 
+    def is_long(self, num_tokens: int) -> bool:
+        return self.short_context is not None and num_tokens > self.short_context
+
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
     @cached_property
     def groups(self) -> tuple[CacheKind, ...]:
-        """The first keeps every block, and a drafter's layers use its table too."""
-        return FullAttention(self.block_size), *self.more_groups
+        """Of layers, each with a block table of its own. A drafter's layers use the first's."""
+        return self.kinds or (FullAttention(self.block_size),)
 
     def blocks_at_peak(self, num_tokens: int) -> int:
         """The most that a sequence of this length holds at once."""

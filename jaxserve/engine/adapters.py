@@ -49,7 +49,7 @@ class AdapterLibrary:
 
         @lru_cache(max(_FOLDERS_KEPT, config.max_loras))
         def read(folder: Path, stamp: tuple) -> Adapter:
-            pairs = read_peft_folder(folder, read_base if reader else None)
+            pairs = read_peft_folder(folder, spec, read_base if reader else None)
             return Adapter.of(pairs, spec, config.max_lora_rank, dtype)
 
         self._read = read
@@ -134,7 +134,9 @@ class AdapterMaker:
             check_array("params", name or "its root", leaf)
         try:
             pairs = place_pairs(
-                pair_tensors(flat), self._model.spec, self._model.limits.adapter_rank
+                pair_tensors(flat, self._model.spec),
+                self._model.spec,
+                self._model.limits.adapter_rank,
             )
         except AdapterError as error:
             raise RequestError("params", str(error)) from error

@@ -20,7 +20,7 @@ from jaxserve.models.overrides import apply_overrides
 from jaxserve.models.registry import read_spec
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend, choose_backend
-from jaxserve.ops.checks.faults import Needs
+from jaxserve.ops.checks.faults import AttentionNeeds, Needs
 from jaxserve.ops.formats import WEIGHT_FORMATS
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.quantize import kv_dtype
@@ -92,7 +92,7 @@ def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], Mo
     )
     check_size(spec := read_spec(config_json), size := config.tensor_parallel_size)
     spec = replace(spec, weight_format=WEIGHT_FORMATS[config.quantization], num_shards=size)
-    return files, config_json, spec
+    return files, config_json, spec.adapting(config.lora_target_modules)
 
 
 def pinned(config: EngineConfig) -> EngineConfig:
@@ -141,12 +141,19 @@ def start_engine(
     device = mesh.local_devices[0]
 
     def backend_for(spec: ModelSpec) -> Backend:
-        own, stored = spec.device_kv, kv_dtype(config.kv_cache_dtype)
-        page, multiplies = (
-            PageShape(config.block_size, own.kv_heads, own.head_dim),
-            spec.needs_matmul_kernel,
+        layers = dict.fromkeys(
+            AttentionNeeds(
+                own.query_heads,
+                PageShape(config.block_size, own.kv_heads, own.head_dim),
+                own.window,
+                own.soft_cap,
+                own.has_sinks,
+                spec.rope.share,
+            )
+            for own in spec.device_caches
         )
-        needs = Needs(own.query_heads, page, own.window, stored, multiplies, spec.hidden_size)
+        stored = kv_dtype(config.kv_cache_dtype)
+        needs = Needs(tuple(layers), stored, spec.needs_matmul_kernel, spec.hidden_size)
         return choose_backend(device, config.dtype, config.attention_backend, needs)
 
     backend, factory = backend_for(spec), None

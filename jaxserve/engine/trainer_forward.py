@@ -1,5 +1,6 @@
 """The decoder as a trainer needs it: whole sequences, no KV cache, and differentiable."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,7 +46,8 @@ def _logprobs(spec: ModelSpec, flat: Flat, token_ids: Array) -> Array:
         return jnp.zeros(targets.shape, jnp.float32)
     decoder, live = spec.load(XlaDense(), lambda name: whole(flat[name])), jnp.int32(size)
     positions = jnp.broadcast_to(jnp.arange(inputs.shape[1]), inputs.shape)
-    context = ForwardContext(DenseAttend(positions), positions.ravel(), live)
+    is_long = jnp.full(size, token_ids.shape[1] > (spec.rope.short_context or math.inf))
+    context = ForwardContext(DenseAttend(positions), positions.ravel(), live, is_long=is_long)
     hidden = decoder(inputs.ravel(), [None] * spec.num_layers, context).hidden
     logits = decoder.ends.head(hidden, live)
     chosen = jnp.take_along_axis(logits, targets.reshape(-1, 1), axis=1, mode="clip")

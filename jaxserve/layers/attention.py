@@ -1,5 +1,6 @@
 """Grouped-query attention with RoPE."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -9,12 +10,12 @@ from jax import Array
 
 from jaxserve.cache.spec import PagedKV
 from jaxserve.layers.context import ForwardContext
-from jaxserve.layers.linear import Biases, Linear, column_parallel, row_parallel
+from jaxserve.layers.linear import Linear, Vectors, biases_of, column_parallel, row_parallel
 from jaxserve.layers.norm import RMSNorm
 from jaxserve.layers.parameter import Parameter
 from jaxserve.layers.residual import Update
 from jaxserve.layers.rope import Rope
-from jaxserve.ops.interface import LayerKV
+from jaxserve.ops.interface import AttentionOptions, LayerKV
 from jaxserve.ops.rotary import Rotary
 
 
@@ -24,10 +25,11 @@ class Attention(nnx.Module):
     Args:
         width: that of the residual stream.
         cache: its heads and window, which are also what it keeps between steps.
-        rope: rotates the queries and keys.
+        rope: rotates the queries and keys, if given.
         scale: the factor of the scores. By default, one over the root of a head's size.
         has_bias: whether the queries, keys and values have biases.
-        head_norms: applied to each head of the queries, and of the keys, before RoPE.
+        has_output_bias: whether its last product has one.
+        head_norms: applied to the queries, the keys and the values in turn, before RoPE.
         input_size: the width of what it reads, if not the stream's.
     """
 
@@ -35,38 +37,65 @@ class Attention(nnx.Module):
         self,
         width: int,
         cache: PagedKV,
-        rope: Rope,
+        rope: Rope | None,
         *,
         scale: float | None = None,
         has_bias: bool = False,
-        head_norms: tuple[RMSNorm, ...] = (),
+        has_output_bias: bool = False,
+        head_norms: Sequence[RMSNorm] = (),
         input_size: int | None = None,
     ) -> None:
         self.cache, self.rope, self.scale = cache, rope, scale or cache.head_dim**-0.5
-        inputs, heads = input_size or width, cache.kv_heads
+        matrices = self.projections(input_size or width)
+        self.query_key_value = Linear(*matrices)
+        self.biases = nnx.data(biases_of(*matrices) if has_bias else None)
+        self.head_norms = nnx.List(head_norms)
+        sinks = Parameter("sinks", "self_attn.sinks", (cache.query_heads,), split=-1)
+        self.sinks = nnx.data(Vectors(sinks) if cache.has_sinks else None)
+        attended = cache.query_heads * cache.head_dim
+        output = row_parallel("output", "self_attn.o_proj.weight", width, attended)
+        self.output = Linear(output)
+        self.output_bias = nnx.data(biases_of(output) if has_output_bias else None)
+
+    def projections(self, inputs: int) -> list[Parameter]:
+        """The matrices whose products `project` gives."""
+        cache, heads = self.cache, self.cache.kv_heads
         queries, keys = cache.query_heads * cache.head_dim, heads * cache.head_dim
-        matrices = (
+        matrices = [
             column_parallel("query", "self_attn.q_proj.weight", queries, inputs),
             column_parallel("key", "self_attn.k_proj.weight", keys, inputs, heads),
             column_parallel("value", "self_attn.v_proj.weight", keys, inputs, heads),
-        )
-        self.query_key_value = Linear(*matrices)
-        self.biases = nnx.data(Biases(*map(_bias_of, matrices)) if has_bias else None)
-        self.head_norms = nnx.List(head_norms)
-        self.output = Linear(row_parallel("output", "self_attn.o_proj.weight", width, queries))
+        ]
+        return matrices if cache.source is None else matrices[:1]
+
+    @jax.named_scope("qkv")
+    def project(self, x: Array, context: ForwardContext) -> Sequence[Array]:
+        """Queries, keys and values before their norms and RoPE, each `[T, heads * D]`."""
+        parts = self.query_key_value(x, context)
+        return self.biases.added_to(parts) if self.biases else parts
 
     def __call__(self, x: Array, kv: LayerKV, context: ForwardContext) -> tuple[Update, LayerKV]:
-        queries, keys, values = self._heads(x, context)
-        rotary, window = self._rotary(context), self.cache.window
-        attended, kv = context.attend(
-            kv, queries, keys, values, rotary=rotary, scale=self.scale, window=window
+        attended, kv = self.attend(self.project(x, context), kv, context)
+        update = self.output.update(attended, context, "attention_output")
+        return update.with_bias(self.output_bias.only[None]) if self.output_bias else update, kv
+
+    def attend(
+        self, projected: Sequence[Array], kv: LayerKV, context: ForwardContext
+    ) -> tuple[Array, LayerKV]:
+        """`[T, heads * D]`, and the KV with these tokens' in it."""
+        queries, *new = self._heads(projected, context)
+        sinks = self.sinks.only if self.sinks else None
+        options = AttentionOptions(
+            self.scale, self.cache.window, soft_cap=self.cache.soft_cap, sinks=sinks
         )
-        return self.output.update(attended.reshape(len(x), -1), context, "attention_output"), kv
+        attended, kv = context.attend(kv, queries, new, self._rotary(context), options)
+        return attended.reshape(len(attended), -1), kv
 
     def keys_and_values(self, x: Array, context: ForwardContext) -> tuple[Array, Array]:
         """As the KV pool keeps them."""
-        _, keys, values = self._heads(x, context)
-        return self._rotary(context)(keys), values
+        _, keys, values = self._heads(self.project(x, context), context)
+        rotary = self._rotary(context)
+        return rotary(keys) if rotary else keys, values
 
     def activation_bytes(self, itemsize: int, num_shards: int) -> int:
         """An upper bound for one token on one device."""
@@ -74,31 +103,26 @@ class Attention(nnx.Module):
         return 4 * itemsize * (own.query_heads + 2 * own.kv_heads) * own.head_dim
 
     @jax.named_scope("qkv")
-    def _heads(self, x: Array, context: ForwardContext) -> list[Array]:
-        """Queries, keys and values before RoPE, each `[T, heads, D]`."""
-        size, parts = self.cache.head_dim, self.query_key_value(x, context)
-        heads = list(self.biases(parts) if self.biases else parts)
+    def _heads(self, projected: Sequence[Array], context: ForwardContext) -> list[Array]:
+        """Each `[T, heads, D]`."""
+        parts = list(projected)
         for index, norm in enumerate(self.head_norms):
-            live_heads = context.live * (heads[index].shape[1] // size)
-            heads[index] = norm(heads[index].reshape(-1, size), live_heads)
-        return [part.reshape(len(x), -1, size) for part in heads]
+            parts[index] = norm.of_heads(parts[index], context.live)
+        return [part.reshape(len(part), -1, self.cache.head_dim) for part in parts]
 
-    def _rotary(self, context: ForwardContext) -> Rotary:
+    def _rotary(self, context: ForwardContext) -> Rotary | None:
         """XLA computes the angles once for all the layers that share them."""
+        if self.rope is None:
+            return None
         with jax.named_scope("rope"):
-            cos, sin = self.rope.cos_sin(context.positions, self.cache.head_dim)
+            cos, sin = self.rope.cos_sin(context.positions, self.cache.head_dim, context.is_long)
         return Rotary(self.output.ops, cos, sin, context.live)
-
-
-def _bias_of(matrix: Parameter) -> Parameter:
-    tensor = matrix.tensor.removesuffix("weight") + "bias"
-    return Parameter(f"{matrix.name}_bias", tensor, matrix.shape[:1], split=-1, heads=matrix.heads)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class DenseAttend:
-    """An `Attend` for training: causal, differentiable, and with no KV.
+    """An `Attend` for training: causal and differentiable. Its KV is the batch's own.
 
     The flat batch is rows of one length, end to end. A row may hold several sequences.
     """
@@ -107,24 +131,26 @@ class DenseAttend:
 
     def __call__(
         self,
-        kv: None,
+        kv: LayerKV,
         queries: Array,
-        keys: Array,
-        values: Array,
-        *,
-        rotary: Rotary,
-        scale: float,
-        window: int | None,
-    ) -> tuple[Array, None]:
-        queries, keys = rotary(queries), rotary(keys)
+        new: Sequence[Array],
+        rotary: Rotary | None,
+        options: AttentionOptions,
+    ) -> tuple[Array, LayerKV]:
+        rotate = rotary or (lambda heads: heads)
+        keys, values = kv = (rotate(new[0]), new[1]) if new else kv
         (rows, length), (_, kv_heads, size) = self.positions.shape, keys.shape
-        grouped = queries.reshape(rows, length, kv_heads, -1, size)
+        grouped = rotate(queries).reshape(rows, length, kv_heads, -1, size)
         keys, values = (x.reshape(rows, length, kv_heads, size) for x in (keys, values))
         distance = (jnp.arange(length)[:, None] - jnp.arange(length)[None])[None]
-        reach = jnp.minimum(self.positions + 1, window or length)[..., None]
+        reach = jnp.minimum(self.positions + 1, options.window or length)[..., None]
         visible = (distance >= 0) & (distance < reach)
-        scores = scale * _einsum("bqhgd,bkhd->bhgqk", grouped, keys)
-        weights = jax.nn.softmax(scores, where=visible[:, None, None]).astype(values.dtype)
+        scores = options.scaled(_einsum("bqhgd,bkhd->bhgqk", grouped, keys))
+        scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
+        normalizer = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+        if options.sinks is not None:
+            normalizer = jnp.logaddexp(normalizer, options.sinks.reshape(1, kv_heads, -1, 1, 1))
+        weights = jnp.exp(scores - normalizer).astype(values.dtype)
         return _einsum("bhgqk,bkhd->bqhgd", weights, values).reshape(queries.shape), kv
 
 

@@ -7,10 +7,12 @@ import jax
 from flax import nnx
 from jax import Array
 
+from jaxserve.cache.spec import PagedKV
 from jaxserve.layers.attention import Attention
 from jaxserve.layers.context import Attend, ForwardContext
 from jaxserve.layers.embedding import EmbeddingAndHead
-from jaxserve.layers.mlp import GatedMLP, MoE
+from jaxserve.layers.mlp import GatedMLP
+from jaxserve.layers.moe import MoE
 from jaxserve.layers.residual import Residual
 from jaxserve.ops.interface import LayerKV, LowRank
 
@@ -25,6 +27,16 @@ class Block(nnx.Module):
         self, x: Residual, kv: LayerKV, context: ForwardContext
     ) -> tuple[Residual, LayerKV]:
         raise NotImplementedError
+
+    @property
+    def cache(self) -> PagedKV:
+        """What it keeps between steps."""
+        return self.attention.cache
+
+    def activation_bytes(self, itemsize: int, num_shards: int) -> int:
+        """An upper bound for one token on one device."""
+        parts = (part for part in vars(self).values() if hasattr(part, "activation_bytes"))
+        return sum(part.activation_bytes(itemsize, num_shards) for part in parts)
 
 
 @jax.jit  # Traced once for all the blocks of a kind.
@@ -73,10 +85,16 @@ class Decoder(nnx.Module):
         """
         with jax.named_scope("embed"):
             x = Residual(self.ends.embed(token_ids) * self.ends.input_scale)
+            beside = self.ends.side_inputs(token_ids, x.stream, context.live)
         pools, layer_inputs = list(kv), [x.total()]
         for index, block in enumerate(self.blocks):
-            place = places[index] if places else Place(index, context.attend)
-            own = context._replace(attend=place.attend, lora=lora[index] if lora else None)
+            owner = index if block.cache.source is None else block.cache.source
+            place = places[index] if places else Place(owner, context.attend)
+            own = context._replace(
+                attend=place.attend,
+                lora=lora[index] if lora else None,
+                side_input=beside[index] if beside else None,
+            )
             x, pools[place.pool] = run_block(block, x, pools[place.pool], own)
             layer_inputs.append(x.total())
         return Decoded(layer_inputs[-1], pools, layer_inputs)

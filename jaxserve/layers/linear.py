@@ -56,16 +56,16 @@ class Linear(Weighted):
         self.packed = nnx.Param(_pack(loader.ops, arrays, self.gated, weight_format, across))
 
     def arrays(self) -> tuple[Array, ...]:
-        has_experts = len(self.parameters[0].shape) == 3
+        has_experts = self.parameters[0].has_experts
         return (jax.vmap(self.ops.unpack) if has_experts else self.ops.unpack)(self.weight)
 
     def __call__(self, x: Array, context: ForwardContext) -> tuple[Array, ...]:
         """`x @ matrix.T` for each matrix."""
-        return self.ops.linear(x, self.weight, context.live, self._lora(context))
+        return self.ops.linear(x, self.weight, context.live, self.lora(context))
 
     def gate(self, x: Array, activation: Activation, context: ForwardContext) -> Array:
         """`activation(x @ gate.T) * (x @ up.T)`."""
-        return self.ops.gated_linear(x, self.weight, context.live, self._lora(context), activation)
+        return self.ops.gated_linear(x, self.weight, context.live, self.lora(context), activation)
 
     def in_float32(self, x: Array, live: Array) -> Array:
         """The product with its one matrix, unrounded."""
@@ -75,7 +75,7 @@ class Linear(Weighted):
         """The product with its one matrix, for the residual stream."""
 
         def add_share(stream: Array) -> Array:
-            return self.ops.add_linear(stream, x, self.weight, context.live, self._lora(context))
+            return self.ops.add_linear(stream, x, self.weight, context.live, self.lora(context))
 
         return self.as_update(add_share, len(x), scope)
 
@@ -85,12 +85,12 @@ class Linear(Weighted):
         shape = num_tokens, self.weight.outputs[0]
         return Update(add_share, shape, dtype, self.num_shards, scope)
 
-    def _lora(self, context: ForwardContext) -> LowRank | None:
+    def lora(self, context: ForwardContext) -> LowRank | None:
         return context.lora.get(self.name) if context.lora else None
 
 
-class Biases(Weighted):
-    """One vector for each result of a `Linear`."""
+class Vectors(Weighted):
+    """Parameters that are held as they come, such as biases."""
 
     def __init__(self, *vectors: Parameter) -> None:
         self.parameters = vectors
@@ -101,8 +101,30 @@ class Biases(Weighted):
     def arrays(self) -> tuple[Array, ...]:
         return tuple(vector[...] for vector in self.vectors)
 
-    def __call__(self, results: tuple[Array, ...]) -> tuple[Array, ...]:
+    @property
+    def only(self) -> Array:
+        (vector,) = self.arrays()
+        return vector
+
+    def added_to(self, results: Sequence[Array]) -> tuple[Array, ...]:
+        """Each to its own result of a `Linear`."""
         return tuple(x + bias[None] for x, bias in zip(results, self.arrays(), strict=True))
+
+
+def biases_of(*matrices: Parameter) -> Vectors:
+    """Each is split as its matrix's outputs are."""
+    return Vectors(
+        *(
+            Parameter(
+                f"{matrix.name}_bias",
+                matrix.tensor.removesuffix("weight") + "bias",
+                matrix.shape[:-1],
+                split=-1 if matrix.split == OUTPUTS else None,
+                heads=matrix.heads,
+            )
+            for matrix in matrices
+        )
+    )
 
 
 @partial(jax.jit, static_argnums=(0, 2, 3, 4))  # Compiled once a shape, not once a matrix.

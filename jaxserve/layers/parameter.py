@@ -7,8 +7,10 @@ its declarations, and `load` gives it its arrays.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -21,13 +23,45 @@ OUTPUTS, INPUTS = -2, -1
 """The axes of a matrix."""
 
 
-class Stack(NamedTuple):
-    """Where a `state_dict` of transformers 5 keeps all of a layer's experts, in one tensor."""
+class Stored(NamedTuple):
+    """Where a checkpoint keeps a parameter: in a tensor of its own, or in one that it shares."""
 
     tensor: str
-    place: int = 0
-    parts: int = 1
-    """It is at that place among so many, which lie side by side along the outputs."""
+    length: int | None = None
+    """Of a shared tensor along `axis`. The parameter is each `step`th index from `start` on."""
+    start: int = 0
+    step: int = 1
+    axis: int = OUTPUTS
+    is_transposed: bool = False
+    """Whether the tensor's last two axes must be swapped before all that."""
+
+    def within(self, prefix: str) -> "Stored":
+        return self._replace(tensor=prefix + self.tensor)
+
+    def tensor_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """For a parameter of that shape."""
+        sizes = list(shape)
+        if self.length:
+            sizes[self.axis] = self.length
+        return (*sizes[:-2], sizes[-1], sizes[-2]) if self.is_transposed else tuple(sizes)
+
+    def view(self, tensor: Any, shape: tuple[int, ...]) -> Any:
+        """The parameter's part of a NumPy or JAX array."""
+        tensor = tensor.swapaxes(-1, -2) if self.is_transposed else tensor
+        if not self.length:
+            return tensor
+        index = [slice(None)] * tensor.ndim
+        index[self.axis] = slice(self.start, self.start + self.step * shape[self.axis], self.step)
+        return tensor[tuple(index)]
+
+
+def side_by_side(tensor: str, **outputs: int) -> dict[str, Stored]:
+    """For matrices that lie one after another in a tensor, by name."""
+    starts = accumulate(outputs.values(), initial=0)
+    length = sum(outputs.values())
+    return {
+        name: Stored(tensor, length, start) for name, start in zip(outputs, starts, strict=False)
+    }
 
 
 @dataclass(frozen=True)
@@ -43,11 +77,24 @@ class Parameter:
     """How many KV heads lie along that axis. They are repeated for more devices, and never cut."""
     takes_lora: bool = False
     may_be_quantised: bool = False
-    stack: Stack | None = None
+    stack: Stored | None = None
+    """Where a `state_dict` of transformers 5 keeps it, with all the layer's other experts."""
+    is_float32: bool = False
+    """Whether it stays so, whatever the engine's type."""
+    is_buffer: bool = False
+    """Training leaves it alone, and a model's size doesn't count it."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether it is a matrix for each index of its first axis."""
+        return len(self.shape) == 3
+
+    def dtype(self, usual: np.dtype) -> np.dtype:
+        return np.dtype(np.float32) if self.is_float32 else usual
 
     def copies(self, num_shards: int) -> int:
         """How many devices hold each of its `heads`."""
@@ -62,7 +109,7 @@ class Parameter:
         return replace(self, shape=tuple(shape))
 
     def within(self, prefix: str) -> "Parameter":
-        stack = self.stack and self.stack._replace(tensor=prefix + self.stack.tensor)
+        stack = self.stack and self.stack.within(prefix)
         return replace(self, name=prefix + self.name, tensor=prefix + self.tensor, stack=stack)
 
 
@@ -103,6 +150,18 @@ def weighted_layers(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str,
         for index, each in enumerate(children):
             if isinstance(each, nnx.Module):
                 yield from weighted_layers(each, prefix + scopes.get(attribute, "").format(index))
+
+
+def with_layers(module: Any, layers: Iterator[Weighted]) -> Any:
+    """Puts others in the places of its `weighted_layers`, in their order."""
+    if isinstance(module, Weighted):
+        return next(layers)
+    for attribute, child in list(vars(module).items()):
+        if isinstance(child, nnx.List):
+            setattr(module, attribute, nnx.List([with_layers(each, layers) for each in child]))
+        elif isinstance(child, nnx.Module):
+            setattr(module, attribute, with_layers(child, layers))
+    return module
 
 
 def declared(module: nnx.Module) -> list[Parameter]:

@@ -37,6 +37,15 @@ class Update(NamedTuple):
     scope: str
     """Its name in profiles."""
 
+    def plus(self, other: "Update") -> "Update":
+        """Their shares are added on each device, so the two take one exchange."""
+        return self._replace(add_share=lambda stream: other.add_share(self.add_share(stream)))
+
+    def with_bias(self, bias: Array) -> "Update":
+        """For a `[T, H]` or a `[1, H]` that every device has whole."""
+        share = bias.astype(jnp.float32) / self.num_shards
+        return self._replace(add_share=lambda stream: self.add_share(stream) + share)
+
     def added_to(self, stream: Array) -> Residual:
         if self.num_shards == 1 and self.dtype == jnp.float32:
             with jax.named_scope(self.scope):

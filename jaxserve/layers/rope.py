@@ -10,10 +10,14 @@ from jax import Array
 
 @dataclass(frozen=True)
 class LinearScaling:
-    """Slows every wavelength by `factor`. The other kinds keep a share of the short ones."""
+    """Slows every wavelength by `factor`. The next two kinds keep a share of the short ones."""
 
     rope_type: ClassVar[str] = "linear"
     factor: float
+
+    def scaled(self, frequencies: np.ndarray) -> np.ndarray:
+        kept = self.kept(frequencies)
+        return frequencies * (kept + (1 - kept) / self.factor)
 
     def kept(self, frequencies: np.ndarray) -> np.ndarray:
         return np.zeros_like(frequencies)
@@ -52,23 +56,70 @@ class YarnScaling(LinearScaling):
 
 
 @dataclass(frozen=True)
+class ProportionalScaling(LinearScaling):
+    """Only a share of the pairs turn, at the speeds that they would have if all did."""
+
+    rope_type = "proportional"
+    partial_rotary_factor: float
+
+    def scaled(self, frequencies: np.ndarray) -> np.ndarray:
+        turns = np.arange(len(frequencies)) < int(self.partial_rotary_factor * len(frequencies))
+        return turns * frequencies / self.factor
+
+
+@dataclass(frozen=True)
+class LongRopeScaling:
+    """Slows each pair by a factor of its own. A long text has other factors, from its start on."""
+
+    rope_type: ClassVar[str] = "longrope"
+    short_factor: tuple[float, ...]
+    long_factor: tuple[float, ...]
+    original_max_position_embeddings: int
+    attention_factor: float
+
+    def scaled(self, frequencies: np.ndarray) -> np.ndarray:
+        return frequencies / np.array(self.short_factor)
+
+
+@dataclass(frozen=True)
 class Rope:
     theta: float
-    scaling: LinearScaling | None = None
+    scaling: LinearScaling | LongRopeScaling | None = None
+    share: float = 1
+    """Of a head that turns, from its start."""
 
-    def cos_sin(self, positions: Array, head_dim: int) -> tuple[Array, Array]:
-        """Two `float32[T, head_dim / 2]` arrays."""
-        frequencies = self.theta ** -(np.arange(0, head_dim, 2) / head_dim)
-        if self.scaling:
-            kept = self.scaling.kept(frequencies)
-            frequencies *= kept + (1 - kept) / self.scaling.factor
-        angles = positions.astype(jnp.float32)[:, None] * frequencies.astype(np.float32)[None]
-        radius = self.scaling.attention_factor if isinstance(self.scaling, YarnScaling) else 1
+    @property
+    def short_context(self) -> int | None:
+        """The length past which all of a text's positions turn otherwise, if there is one."""
+        if isinstance(self.scaling, LongRopeScaling):
+            return self.scaling.original_max_position_embeddings
+        return None
+
+    def pairs(self, head_dim: int) -> int:
+        return int(head_dim * self.share) // 2
+
+    def cos_sin(
+        self, positions: Array, head_dim: int, is_long: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Two `float32[T, pairs]` arrays."""
+        pairs = self.pairs(head_dim)
+        plain = self.theta ** -(np.arange(pairs) / pairs)
+        frequencies = jnp.float32(self.scaling.scaled(plain) if self.scaling else plain)[None]
+        if isinstance(self.scaling, LongRopeScaling) and is_long is not None:
+            slowed = jnp.float32(plain / np.array(self.scaling.long_factor))[None]
+            frequencies = jnp.where(is_long[:, None], slowed, frequencies)
+        angles = positions.astype(jnp.float32)[:, None] * frequencies
+        radius = getattr(self.scaling, "attention_factor", 1)
         return radius * jnp.cos(angles), radius * jnp.sin(angles)
+
+    def as_llamas(self) -> "Rope":
+        """The nearest that a Llama's config can describe, for a draft head."""
+        is_known = type(self.scaling) in (LinearScaling, Llama3Scaling, YarnScaling)
+        return Rope(self.theta, self.scaling if is_known else None)
 
     def stretch(self, stated_length: int) -> int:
         """People add scaling to a config, and leave its length as it was."""
-        if self.scaling is None or isinstance(self.scaling, Llama3Scaling):
+        if not isinstance(self.scaling, LinearScaling) or isinstance(self.scaling, Llama3Scaling):
             return stated_length
         original = getattr(self.scaling, "original_max_position_embeddings", stated_length)
         return max(int(original * self.scaling.factor), stated_length)

@@ -6,7 +6,15 @@ from dataclasses import fields
 from typing import Any
 
 from jaxserve.errors import StartupError
-from jaxserve.layers.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from jaxserve.layers.moe import Groups, Mixture
+from jaxserve.layers.rope import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    ProportionalScaling,
+    Rope,
+    YarnScaling,
+)
 from jaxserve.models.overrides import with_one_rope_spelling
 from jaxserve.utils.checks import brief, is_integer, is_number
 
@@ -36,6 +44,8 @@ _SIZES = {
     "head_dim": "head_dim",
 }
 WINDOWED, FULL = "sliding_attention", "full_attention"
+ANY = object()
+"""In a family's `implemented`, for an entry that it reads, and that others refuse."""
 
 
 class ConfigJson:
@@ -48,24 +58,59 @@ class ConfigJson:
     """
 
     def __init__(self, given: Options, class_name: str, implemented: Options) -> None:
-        _refuse_others(given, _FIXED_OPTIONS | implemented)
+        self._implemented = _FIXED_OPTIONS | implemented
+        _refuse_others(given, self._implemented)
         for key in (*_SIZES.values(), "max_position_embeddings"):
             if given.get(key) is not None:
                 _count(given, key)
         self.entries = entries = _with_defaults(given, class_name)
         heads = entries["num_attention_heads"]
         entries["head_dim"] = entries.get("head_dim") or entries["hidden_size"] // heads
-        if heads % entries["num_key_value_heads"] or entries["head_dim"] % 2:
-            raise StartupError(
-                "config.json: num_key_value_heads must divide num_attention_heads, "
-                "and head_dim must be even"
-            )
+        _check_heads(entries)
 
-    def count(self, key: str) -> int:
-        return _count(self.entries, key)
+    def count(self, key: str, least: int = 1) -> int:
+        return _count(self.entries, key, least)
+
+    def optional(self, key: str) -> float | None:
+        """A positive number, or None."""
+        return None if self.entries.get(key) is None else self.positive(key)
+
+    def mixture(
+        self, size: str, count: str = "num_local_experts", top_k: str = "num_experts_per_tok"
+    ) -> Mixture:
+        """From the entries of these names."""
+        mixture = Mixture(self.count(count), self.count(top_k), self.count(size))
+        if mixture.top_k > mixture.num_experts:
+            raise StartupError(f"config.json: {top_k} exceeds the {mixture.num_experts} experts")
+        return mixture
 
     def positive(self, key: str, default: float | None = None) -> float:
         return _positive(self.entries, key, default)
+
+    def groups(self, mixture: Mixture) -> Groups:
+        groups = Groups(self.count("n_group"), self.count("topk_group"))
+        size, rest = divmod(mixture.num_experts, groups.total)
+        if rest or size < 2 or groups.chosen > groups.total or size * groups.chosen < mixture.top_k:
+            raise StartupError(
+                f"config.json: n_group={groups.total} and topk_group={groups.chosen} don't suit "
+                f"{mixture.top_k} of {mixture.num_experts} experts"
+            )
+        return groups
+
+    def within(self, key: str) -> "ConfigJson":
+        """The entries of an object within it."""
+        inner = copy.copy(self)
+        inner.entries = self.entries[key]
+        return inner
+
+    def of_layer(self, index: int, *keys: str) -> list[int]:
+        """These counts, as `per_layer_config` changes them. It may change no others."""
+        by_layer = {int(n): own for n, own in (self.entries.get("per_layer_config") or {}).items()}
+        own = by_layer.get(index, {})
+        if others := sorted(own.keys() - set(keys)):
+            raise StartupError(f"config.json: {others[0]} in per_layer_config is not implemented")
+        _check_heads(entries := self.entries | own)
+        return [_count(entries, key) for key in keys]
 
     def refuse_others(self, implemented: Options) -> None:
         _refuse_others(self.entries, implemented)
@@ -74,14 +119,19 @@ class ConfigJson:
         """The fields of `ModelSpec` that every family spells alike."""
         return {name: self.entries[key] for name, key in _SIZES.items()} | {
             "norm_epsilon": self.positive("rms_norm_eps"),
-            "tied_embeddings": self.entries["tie_word_embeddings"],
+            "tied_embeddings": bool(self.entries.get("tie_word_embeddings")),
             "windows": self._windows(),
         }
 
     def rope(self, layer_type: str | None = None) -> Rope:
         """The model's one RoPE, or that of a type of layer."""
         options = self.entries["rope_parameters"]
-        return _read_rope(options[layer_type] if layer_type else options, self.entries)
+        options = options.get(layer_type) if layer_type else options
+        if not isinstance(options, dict):
+            raise StartupError(f"config.json: rope_parameters has nothing for {layer_type}")
+        if options.get("rope_type") != "proportional":
+            _refuse_others(options, self._implemented)
+        return _read_rope(options, self.entries)
 
     def _windows(self) -> tuple[int | None, ...]:
         """Qwen's configs name a window even if no layer uses it."""
@@ -98,9 +148,18 @@ class ConfigJson:
         return tuple(window if kind == WINDOWED else None for kind in kinds)
 
 
+def _check_heads(entries: Options) -> None:
+    heads, kv_heads = _count(entries, "num_attention_heads"), _count(entries, "num_key_value_heads")
+    if heads % kv_heads or _count(entries, "head_dim") % 2:
+        raise StartupError(
+            "config.json: num_key_value_heads must divide num_attention_heads, "
+            "and head_dim must be even"
+        )
+
+
 def _refuse_others(options: Options, implemented: Options) -> None:
     for key, value in implemented.items():
-        if options.get(key) not in (None, value):
+        if value is not ANY and options.get(key) not in (None, value):
             raise StartupError(f"config.json: {key}={brief(options[key])} is not implemented")
 
 
@@ -121,24 +180,46 @@ def _with_defaults(config_json: Options, class_name: str) -> Options:
 
 
 def _read_rope(options: Options, config: Options) -> Rope:
-    _refuse_others(options, _FIXED_OPTIONS)
     theta, kind = _positive(options, "rope_theta"), options.get("rope_type", "default")
+    share = _positive(options, "partial_rotary_factor", 1)
+    turning = int(config["head_dim"] * share)
+    if share > 1 or turning < 2 or turning % 2:
+        raise StartupError(f"config.json: partial_rotary_factor={share} leaves no whole pairs")
     match options.get("type", kind) if kind == "default" else kind:
-        case "default":
+        case "default" | "mrope":  # On text, all of M-RoPE's axes have the same position.
             if options.get("factor") not in (None, 1):
                 raise StartupError("config.json: rope_scaling has a factor but names no rope_type")
-            return Rope(theta)
+            return Rope(theta, share=share)
         case "linear":
-            return Rope(theta, LinearScaling(_positive(options, "factor")))
+            return Rope(theta, LinearScaling(_positive(options, "factor")), share)
         case "llama3":
             scaling = Llama3Scaling(*(_positive(options, f.name) for f in fields(Llama3Scaling)))
             if scaling.low_freq_factor > scaling.high_freq_factor:
                 raise StartupError("config.json: low_freq_factor exceeds high_freq_factor")
-            return Rope(theta, scaling)
+            return Rope(theta, scaling, share)
         case "yarn":
-            return Rope(theta, _read_yarn(options, config["max_position_embeddings"]))
+            return Rope(theta, _read_yarn(options, config["max_position_embeddings"]), share)
+        case "longrope":
+            length = config["max_position_embeddings"]
+            return Rope(theta, _read_longrope(options, length, turning // 2), share)
+        case "proportional":
+            return Rope(theta, ProportionalScaling(_positive(options, "factor", 1), share))
         case other:
             raise StartupError(f"config.json: rope_scaling of type {other!r} is not implemented")
+
+
+def _read_longrope(options: Options, max_positions: int, pairs: int) -> LongRopeScaling:
+    def factors(key: str) -> tuple[float, ...]:
+        if not isinstance(values := options.get(key), list) or len(values) != pairs:
+            raise StartupError(f"config.json: {key} must list {pairs} numbers")
+        return tuple(_positive({key: value}, key) for value in values)
+
+    _refuse_others(options, {"short_mscale": None, "long_mscale": None})
+    original = _count(options, "original_max_position_embeddings", least=2)
+    factor = _positive(options, "factor", max_positions / original)
+    usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+    radius = _positive(options, "attention_factor", usual)
+    return LongRopeScaling(factors("short_factor"), factors("long_factor"), original, radius)
 
 
 def _read_yarn(options: Options, max_positions: int) -> YarnScaling:
@@ -162,9 +243,11 @@ def _read_yarn(options: Options, max_positions: int) -> YarnScaling:
     )
 
 
-def _count(options: Options, key: str) -> int:
-    if not (is_integer(value := options[key]) and value > 0):
-        raise StartupError(f"config.json: {key} must be a positive integer, not {brief(value)}")
+def _count(options: Options, key: str, least: int = 1) -> int:
+    value: Any = options.get(key)
+    if not (is_integer(value) and value >= least):
+        kind = "a positive integer" if least else "an integer from 0 up"
+        raise StartupError(f"config.json: {key} must be {kind}, not {brief(value)}")
     return value
 
 

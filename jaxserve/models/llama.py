@@ -9,7 +9,8 @@ from jaxserve.layers.attention import Attention
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.decoder import Block
 from jaxserve.layers.embedding import EmbeddingAndHead
-from jaxserve.layers.mlp import GatedMLP, MoE
+from jaxserve.layers.mlp import GatedMLP
+from jaxserve.layers.moe import MoE
 from jaxserve.layers.norm import RMSNorm
 from jaxserve.layers.residual import Residual
 from jaxserve.models.config_json import ConfigJson, Options
@@ -61,7 +62,7 @@ class Llama(ModelSpec):
         length = rope.stretch(config.count("max_position_embeddings"))
         return sizes | {"rope": rope, "max_positions": length}
 
-    def block(self, index: int) -> LlamaBlock:
+    def block(self, index: int) -> Block:
         return LlamaBlock(self, self.attention(index), self.mlp(index))
 
     def attention(self, index: int, input_size: int | None = None) -> Attention:

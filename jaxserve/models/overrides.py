@@ -79,7 +79,7 @@ def _with_rope(config: Options, overrides: Options) -> Options:
         for key in filter(source.__contains__, _ROPE_KEYS):
             for kind, change in _rope_changes(key, source[key]).items():
                 ropes[kind] = _changed_rope(ropes[kind], change)
-    has_two = ropes[_WINDOWED] or str(config.get("model_type")).startswith("gemma3")
+    has_two = ropes[_WINDOWED] or str(config.get("model_type")).startswith(("gemma3", "gemma4"))
     ropes = {kind: {"rope_type": "default"} | rope for kind, rope in ropes.items()}
     rest = {key: value for key, value in config.items() if key not in _ROPE_KEYS}
     return rest | {"rope_parameters": ropes if has_two else ropes[_FULL]}

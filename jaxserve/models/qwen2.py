@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from jaxserve.layers.attention import Attention
-from jaxserve.models.config_json import Options
+from jaxserve.models.config_json import ConfigJson, Options
 from jaxserve.models.llama import Llama
 
 
@@ -24,3 +24,19 @@ class MiMo(Qwen2):
 
     model_type = "mimo"
     architecture = "MiMoForCausalLM"
+
+
+class Qwen25VL(Qwen2):
+    """The text half of a checkpoint that also takes images."""
+
+    model_type = "qwen2_5_vl"
+    architecture = "Qwen2_5_VLForConditionalGeneration"
+    config_class = "Qwen2_5_VLTextConfig"
+    module_prefix = "model.language_model."
+    ignored_tensors = ("visual.", "model.visual.")
+
+    @classmethod
+    def read_fields(cls, config: ConfigJson) -> Options:
+        fields, text = super().read_fields(config), config.entries.get("text_config") or {}
+        # Either of its two configs may tie the head.
+        return fields | ({"tied_embeddings": True} if text.get("tie_word_embeddings") else {})

@@ -1,10 +1,12 @@
 """Qwen3: Llama, with a norm on each head of the queries and keys, and perhaps with experts."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from jaxserve.errors import StartupError
 from jaxserve.layers.attention import Attention
-from jaxserve.layers.mlp import GatedMLP, MoE, SoftmaxRouter
+from jaxserve.layers.mlp import GatedMLP
+from jaxserve.layers.moe import Experts, Mixture, MoE, Router
+from jaxserve.layers.parameter import Stored, side_by_side
 from jaxserve.models.config_json import ConfigJson, Options
 from jaxserve.models.llama import Llama
 
@@ -13,8 +15,8 @@ class Qwen3(Llama):
     model_type = "qwen3"
     architecture = "Qwen3ForCausalLM"
     config_class = "Qwen3Config"
-    ignored_tensors = ()
-    has_windows = True
+    ignored_tensors: ClassVar[tuple[str, ...]] = ()
+    has_windows: ClassVar[bool] = True
 
     def attention(self, index: int, input_size: int | None = None) -> Attention:
         head_norms = (
@@ -36,29 +38,50 @@ class Qwen3MoE(Qwen3):
     architecture = "Qwen3MoeForCausalLM"
     config_class = "Qwen3MoeConfig"
 
-    num_experts: int
-    expert_size: int
+    mixture: Mixture
     expert_layers: frozenset[int]
-    router: SoftmaxRouter
 
     @classmethod
     def read_fields(cls, config: ConfigJson) -> Options:
-        entries = config.entries
-        count = config.count(
-            "num_local_experts" if "num_local_experts" in entries else "num_experts"
-        )
-        top_k, step = config.count("num_experts_per_tok"), config.count("decoder_sparse_step")
-        if top_k > count:
-            raise StartupError(f"config.json: num_experts_per_tok exceeds the {count} experts")
+        entries, step = config.entries, config.count("decoder_sparse_step")
+        count = "num_local_experts" if "num_local_experts" in entries else "num_experts"
+        mixture = config.mixture("moe_intermediate_size", count)
         sparse = frozenset(range(step - 1, entries["num_hidden_layers"], step))
         return super().read_fields(config) | {
-            "num_experts": count,
-            "expert_size": config.count("moe_intermediate_size"),
+            "mixture": mixture._replace(renormalize=entries.get("norm_topk_prob", True)),
             "expert_layers": sparse - set(entries["mlp_only_layers"]),
-            "router": SoftmaxRouter(top_k, renormalize=entries["norm_topk_prob"]),
         }
 
     def mlp(self, index: int) -> GatedMLP | MoE:
-        if index in self.expert_layers:
-            return MoE(self.hidden_size, self.expert_size, self.num_experts, self.router)
-        return super().mlp(index)
+        if index not in self.expert_layers:
+            return super().mlp(index)
+        return MoE(Router(self.hidden_size, self.mixture), Experts(self.hidden_size, self.mixture))
+
+
+class Qwen3VL(Qwen3):
+    """The text half of a checkpoint that also takes images."""
+
+    model_type = "qwen3_vl"
+    architecture = "Qwen3VLForConditionalGeneration"
+    config_class = "Qwen3VLTextConfig"
+    hub_prefix = module_prefix = "model.language_model."
+    ignored_tensors = ("model.visual.",)
+    has_windows = False
+
+
+class Qwen3VLMoE(Qwen3MoE):
+    """The same with experts, which the Hub keeps stacked and transposed."""
+
+    model_type = "qwen3_vl_moe"
+    architecture = "Qwen3VLMoeForConditionalGeneration"
+    config_class = "Qwen3VLMoeTextConfig"
+    implemented: ClassVar[Options] = Qwen3.implemented | {"norm_topk_prob": True}
+    hub_prefix = module_prefix = "model.language_model."
+    ignored_tensors = ("model.visual.",)
+    has_windows = False
+
+    def hub_tensors(self) -> dict[str, Stored]:
+        size = self.mixture.size
+        stacks = side_by_side("mlp.experts.gate_up_proj", expert_gate=size, expert_up=size)
+        stacks["expert_down"] = Stored("mlp.experts.down_proj")
+        return {name: stack._replace(is_transposed=True) for name, stack in stacks.items()}

@@ -1,22 +1,26 @@
 """What a family must say of itself, and all that follows from that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Self
 
+import jax
 from jax import Array
 
+from jaxserve.cache.layer_groups import LayerGroups
 from jaxserve.cache.spec import PagedKV
+from jaxserve.errors import StartupError
 from jaxserve.layers.decoder import Block, Decoder
 from jaxserve.layers.embedding import HEAD_TENSOR, EmbeddingAndHead
 from jaxserve.layers.linear import Linear
-from jaxserve.layers.parameter import Loader, Parameter, declared, load, weighted_layers
+from jaxserve.layers.parameter import Loader, Parameter, Stored, declared, load, weighted_layers
 from jaxserve.layers.rope import Rope
 from jaxserve.models.config_json import ConfigJson, Options
 from jaxserve.ops.formats import FLOATS, WeightFormat
 from jaxserve.ops.interface import DenseOps
+from jaxserve.utils.checks import brief
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -31,8 +35,10 @@ class ModelSpec(ABC):
     """transformers' class that knows the defaults of its `config.json`."""
     implemented: ClassVar[Options]
     """Entries there that would change the output, each with the one value that is implemented."""
-    hub_prefix: ClassVar[str] = ""
-    """What the Hub's names have before `model.` and `lm_head.`."""
+    hub_prefix: ClassVar[str] = "model."
+    """What the Hub's names have before `layers.`."""
+    head_prefix: ClassVar[str] = ""
+    """What they have before `lm_head.`."""
     module_prefix: ClassVar[str] = "model."
     """What a `state_dict` of transformers 5 has before `layers.`."""
     ignored_tensors: ClassVar[tuple[str, ...]] = ()
@@ -55,6 +61,13 @@ class ModelSpec(ABC):
     weight_format: WeightFormat = FLOATS
     num_shards: int = 1
     """How many devices it is split over."""
+    lora_modules: tuple[str, ...] = ()
+    """If any are named, adapters change only those."""
+
+    @classmethod
+    def describes(cls, config_json: Options) -> bool:
+        is_named = config_json.get("architectures") in (None, [], [cls.architecture])
+        return is_named and config_json.get("model_type") == cls.model_type
 
     @classmethod
     def read(cls, config_json: Options) -> Self:
@@ -73,6 +86,14 @@ class ModelSpec(ABC):
     @abstractmethod
     def embedding_and_head(self) -> EmbeddingAndHead:
         """New, with no arrays yet."""
+
+    def hub_tensors(self) -> dict[str, Stored]:
+        """The parameters that the Hub keeps elsewhere than their layers say, by name."""
+        return {}
+
+    def unused_tensors(self) -> tuple[str, ...]:
+        """`ignored_tensors`, and those that depend on this model's sizes."""
+        return self.ignored_tensors
 
     def paged_kv(self, index: int) -> PagedKV:
         return PagedKV(self.num_heads, self.num_kv_heads, self.head_dim, self.windows[index])
@@ -98,22 +119,60 @@ class ModelSpec(ABC):
         return {parameter.name: parameter for parameter in declared(self.outline)}
 
     @cached_property
-    def caches(self) -> list[PagedKV]:
-        """What each layer keeps between steps."""
-        return [block.attention.cache for block in self.outline.blocks]
+    def block_kinds(self) -> list[int]:
+        """For each block, the first that is like it. A kind shares its programs."""
+        firsts: dict[object, int] = {}
+        structures = map(jax.tree.structure, self.outline.blocks)
+        return [firsts.setdefault(structure, index) for index, structure in enumerate(structures)]
 
     @cached_property
-    def lora_targets(self) -> dict[str, Linear]:
-        """The products that an adapter may change in some block, by name."""
-        return {
-            layer.name: layer
-            for _, layer in weighted_layers(self.outline)
-            if isinstance(layer, Linear) and layer.parameters[0].takes_lora
-        }
+    def caches(self) -> list[PagedKV]:
+        """What each layer keeps between steps."""
+        return [block.cache for block in self.outline.blocks]
+
+    @property
+    def device_caches(self) -> list[PagedKV]:
+        """One device's share of each."""
+        return [cache.on_device(self.num_shards) for cache in self.caches]
+
+    @cached_property
+    def layer_groups(self) -> LayerGroups:
+        return LayerGroups(self.device_caches)
+
+    def adapting(self, modules: Sequence[str] | None) -> Self:
+        """With `lora_modules`, each of which must be a word of some matrix's name on the Hub."""
+        words = {word for matrix in self.adapted_matrices for word in self._words(matrix)}
+        for module in modules or ():
+            if not (isinstance(module, str) and module in words):
+                raise StartupError(
+                    f"lora_target_modules has {brief(module)}, and the model only "
+                    + ", ".join(sorted(words))
+                )
+        return replace(self, lora_modules=tuple(modules)) if modules else self
+
+    def lora_targets(self, index: int) -> list[Linear]:
+        """The products of a block that an adapter may change."""
+
+        def is_adapted(matrix: Parameter) -> bool:
+            is_named = not self.lora_modules or self._words(matrix) & set(self.lora_modules)
+            return matrix.takes_lora and bool(is_named)
+
+        layers = (layer for _, layer in weighted_layers(self.outline.blocks[index]))
+        products = (layer for layer in layers if isinstance(layer, Linear))
+        return [product for product in products if any(map(is_adapted, product.parameters))]
+
+    @cached_property
+    def adapted_matrices(self) -> list[Parameter]:
+        return [
+            matrix.within(f"layers.{index}.")
+            for index in range(self.num_layers)
+            for product in self.lora_targets(index)
+            for matrix in product.parameters
+        ]
 
     @property
     def num_parameters(self) -> int:
-        return sum(parameter.size for parameter in self.parameters.values())
+        return sum(own.size for own in self.parameters.values() if not own.is_buffer)
 
     @property
     def device_parameters(self) -> list[Parameter]:
@@ -121,28 +180,34 @@ class ModelSpec(ABC):
         return [parameter.on_device(self.num_shards) for parameter in self.parameters.values()]
 
     @property
-    def device_kv(self) -> PagedKV:
-        """One device's share of a layer's KV, with the model's window. Pages have one shape."""
-        [shape] = {replace(cache, window=None) for cache in self.caches}
-        window = max(cache.window or 0 for cache in self.caches)
-        return replace(shape, window=window or None).on_device(self.num_shards)
-
-    @property
     def needs_matmul_kernel(self) -> bool:
         """Whether it has products that a library of dense ones doesn't serve."""
-        has_experts = any(len(parameter.shape) == 3 for parameter in self.parameters.values())
+        has_experts = any(parameter.has_experts for parameter in self.parameters.values())
         return has_experts or self.weight_format.is_quantised
 
     @property
     def kv_values_per_token(self) -> int:
-        return sum(2 * cache.kv_heads * cache.head_dim for cache in self.caches)
+        return sum(2 * cache.width for cache in self.caches if cache.source is None)
 
     def parameter_shapes(self) -> Shapes:
         return {name: parameter.shape for name, parameter in self.parameters.items()}
+
+    def locations(self, parameter: Parameter) -> list[Stored]:
+        """Where a checkpoint may keep it. The Hub's place is first."""
+        scope, dot, name = parameter.name.rpartition(".")
+        moved = self.hub_tensors().get(name)
+        places = moved and moved.within(scope + dot), Stored(parameter.tensor), parameter.stack
+        return [place for place in places if place]
 
     def tensor_name(self, tensor: str, present: Container[str] = ()) -> str:
         """A declared tensor's whole name: the Hub's, unless transformers 5's is `present`."""
         is_head = tensor == HEAD_TENSOR
         in_module = tensor if is_head else self.module_prefix + tensor
-        on_hub = self.hub_prefix + (tensor if is_head else f"model.{tensor}")
-        return in_module if in_module in present else on_hub
+        on_hub = (self.head_prefix if is_head else self.hub_prefix) + tensor
+        return in_module if in_module.format(expert=0) in present else on_hub
+
+    def _words(self, matrix: Parameter) -> set[str]:
+        """What `lora_modules` may call it."""
+        if matrix.has_experts:
+            return {"experts"}
+        return {self.locations(matrix)[0].tensor.removesuffix(".weight").rpartition(".")[2]}

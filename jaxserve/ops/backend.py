@@ -75,6 +75,10 @@ def choose_backend(
         choose = _choose_for_cpu
     backend = replace(choose(device, dtype, name, needs), kv_dtype=needs.kv_dtype)
     logger.info("Backend: %s, in %s on %s", backend, backend.dtype, device.device_kind)
+    if isinstance(attention := backend.attention, PallasAttention):
+        for size in {layer.page.head_dim for layer in needs.layers}:
+            if attention.kernel_for(size) != attention.name:
+                logger.info("Heads of size %d take the %s kernel", size, attention.kernel_for(size))
     return backend
 
 
@@ -115,8 +119,8 @@ def _choose_for_cpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> 
         try:
             kernels = cpu.load_kernels()
             attention = cpu.CpuAttention(kernels)
-            # This checks the page's shape.
-            jax.eval_shape(lambda: attention.allocate(1, needs.page, _BFLOAT16))
+            for layer in needs.layers:
+                cpu.check_page(layer.page)
             dense, choice = cpu.CpuDense(kernels), cpu.CpuChoice(kernels)
             return Backend(attention, dense, choice, _BFLOAT16, skips_padding=True)
         except (cpu.BuildError, ValueError) as error:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
@@ -39,6 +40,22 @@ class RaggedBatch(NamedTuple):
     query_starts: Array  # int32[S + 1]
 
 
+class AttentionOptions(NamedTuple):
+    """How a query's products with the keys become the weights of the values."""
+
+    scale: float
+    window: int | None = None
+    """Position p sees no key before p - window + 1."""
+    causal: bool = True
+    soft_cap: float | None = None
+    sinks: Array | None = None
+    """`[heads]`: each head's score for one more key, whose value is zero."""
+
+    def scaled(self, products: Array) -> Array:
+        scores = self.scale * products
+        return self.soft_cap * jnp.tanh(scores / self.soft_cap) if self.soft_cap else scores
+
+
 class AttentionOps(Protocol):
     @property
     def name(self) -> str: ...
@@ -46,28 +63,27 @@ class AttentionOps(Protocol):
     def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> LayerKV:
         """`dtype` may be int8 or float8_e4m3fn, which hold what `ops.quantize` gives."""
 
+    def recut(self, kv: LayerKV, num_pages: int, page: PageShape) -> LayerKV:
+        """The same memory as other pages, whose heads are a multiple of the allocated size."""
+
     def write_kv(self, kv: LayerKV, keys: Array, values: Array, slots: Array) -> LayerKV:
         """Store `[T, kv_heads, D]` in place at `slots`: page * page size + offset; -1 skips."""
 
     def rotate_and_write(
-        self, kv: LayerKV, queries: Array, keys: Array, values: Array, rotary: Rotary, slots: Array
+        self,
+        kv: LayerKV,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        rotary: Rotary | None,
+        slots: Array,
     ) -> tuple[Array, LayerKV]:
         """The rotated queries, and the pages after `write_kv` of the rotated keys."""
 
     def attend(
-        self,
-        queries: Array,
-        kv: LayerKV,
-        batch: RaggedBatch,
-        *,
-        scale: float,
-        window: int | None = None,
-        causal: bool = True,
+        self, queries: Array, kv: LayerKV, batch: RaggedBatch, options: AttentionOptions
     ) -> Array:
-        """Attend `[T, heads, D]`. With a window, position p sees no key before p - window + 1.
-
-        Pages that lie wholly before a request's first window may hold anything.
-        """
+        """For `[T, heads, D]`. Pages wholly before a request's first window may hold anything."""
 
 
 @jax.tree_util.register_dataclass
@@ -100,7 +116,14 @@ class Routing(NamedTuple):
     weights: Array  # float32[T, top_k]
 
 
-Activation = Literal["silu", "gelu"]
+class ClampedSwiGLU(NamedTuple):
+    """`gate * sigmoid(alpha * gate) * (up + 1)`, of a gate and an up that `limit` bounds."""
+
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu"] | ClampedSwiGLU
 """GELU is its tanh approximation."""
 
 
@@ -130,7 +153,10 @@ class DenseOps(Protocol):
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]: ...
 
     def pack_factors(self, pairs: Sequence[tuple[Array, Array]], gated: bool = False) -> Any:
-        """One adapter's `[rank, inputs]` and `[outputs, rank]` for each fused matrix."""
+        """One adapter's `[rank, inputs]` and `[outputs, rank]` for each fused matrix.
+
+        For experts, each has a first axis of those.
+        """
 
     def embed(self, token_ids: Array, weight: PackedWeight) -> Array:
         """Rows of a packed matrix, so that tied embeddings are stored once."""
@@ -146,7 +172,7 @@ class DenseOps(Protocol):
         """`x + update` in float32, and its `rms_norm`."""
 
     def rotate(self, x: Array, cos: Array, sin: Array, live: Array) -> Array:
-        """RoPE on `[T, heads, D]`, pairing dimension i with i + D/2, by float32 `[T, D/2]`."""
+        """RoPE on `[T, heads, D]` by float32 `[T, P]`: each dimension i < P turns with i + P."""
 
     def linear(
         self, x: Array, weight: PackedWeight, live: Array, low_rank: LowRank | None = None
@@ -181,10 +207,13 @@ class DenseOps(Protocol):
         down: PackedWeight,
         live: Array,
         activation: Activation = "silu",
+        biases: Sequence[Array] = (),
+        low_ranks: tuple[LowRank | None, LowRank | None] = (None, None),
     ) -> Array:
         """Adds each token's gated MLPs, weighted.
 
-        The weights are `jax.vmap(pack)`'s, with a first axis of experts.
+        The weights are `jax.vmap(pack)`'s, with a first axis of experts. `biases` are the gate's
+        and the up's, `[experts, size]`, and `low_ranks` change the two products.
         """
 
     def logits(self, x: Array, weight: PackedWeight, live: Array) -> Array: ...

@@ -15,7 +15,7 @@ class Pages(NamedTuple):
     keys: Array
     values: Array
     scales: tuple[Array, Array] | None = None
-    """Of int8 keys and of int8 values: float32 `[pages, kv_heads, page size]`."""
+    """Of int8 keys and of int8 values: float32 `[pages, kv_heads or more, page size]`."""
 
 
 def allocate_pages(num_pages: int, page: PageShape, dtype: DTypeLike) -> Pages:
@@ -24,6 +24,14 @@ def allocate_pages(num_pages: int, page: PageShape, dtype: DTypeLike) -> Pages:
         return Pages(*pools)
     shape = num_pages, page.kv_heads, page.tokens
     return Pages(*pools, (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)))
+
+
+def recut_pages(pages: Pages, num_pages: int, page: PageShape) -> Pages:
+    """Larger heads leave some of the scales unused."""
+    scales = jax.tree.map(lambda pool: pool.reshape(num_pages, -1, page.tokens), pages.scales)
+    return Pages(
+        pages.keys.reshape(num_pages, *page), pages.values.reshape(num_pages, *page), scales
+    )
 
 
 def write_pages(
@@ -38,7 +46,7 @@ def write_pages(
         return flat.at[slots].set(new, mode="drop", wrap_negative_indices=False).reshape(pool.shape)
 
     def write_scales(pool: Array, new: Array) -> Array:
-        at = pool.at[slots // page_size, :, slots % page_size]
+        at = pool.at[slots // page_size, : new.shape[1], slots % page_size]
         return at.set(new, mode="drop", wrap_negative_indices=False)
 
     scales = None

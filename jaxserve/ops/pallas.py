@@ -11,12 +11,24 @@ from jax.typing import DTypeLike
 import pallas_kernels
 from jaxserve.ops.acceptance import NO_DRAFT
 from jaxserve.ops.formats import FLOATS, INT8
-from jaxserve.ops.interface import PackedWeight, PageShape, RaggedBatch, Summary, Truncation
-from jaxserve.ops.pages import Pages, allocate_pages, write_pages
+from jaxserve.ops.interface import (
+    AttentionOptions,
+    PackedWeight,
+    PageShape,
+    RaggedBatch,
+    Summary,
+    Truncation,
+)
+from jaxserve.ops.pages import Pages, allocate_pages, recut_pages, write_pages
 from jaxserve.ops.rotary import Rotary, rotate_then_write
 from jaxserve.ops.xla import XlaDense
 from jaxserve.ops.xla.experts import Routes
 from jaxserve.ops.xla.top_tokens import SPAN, top_tokens
+
+
+def padded_head_dim(size: int) -> int:
+    """The kernels take a few sizes. Another, such as Phi-3's 96, is padded with zeros."""
+    return next((own for own in pallas_kernels.HEAD_DIMS if own >= size), size)
 
 
 @dataclass(frozen=True)
@@ -25,49 +37,61 @@ class PallasAttention:
     interpret: bool = False
     fuses_rope: bool = True
 
+    def kernel_for(self, head_dim: int) -> str:
+        return self.name if head_dim <= pallas_kernels.MOSAIC_MAX_HEAD_DIM else "triton"
+
     def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> Pages:
-        return allocate_pages(num_pages, page, dtype)
+        return allocate_pages(
+            num_pages, page._replace(head_dim=padded_head_dim(page.head_dim)), dtype
+        )
+
+    def recut(self, kv: Pages, num_pages: int, page: PageShape) -> Pages:
+        return recut_pages(kv, num_pages, page)
 
     def write_kv(self, kv: Pages, keys: Array, values: Array, slots: Array) -> Pages:
-        return write_pages(kv, keys, values, slots)
+        return write_pages(kv, _padded(keys, kv), _padded(values, kv), slots)
 
     def rotate_and_write(
-        self, kv: Pages, queries: Array, keys: Array, values: Array, rotary: Rotary, slots: Array
+        self,
+        kv: Pages,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        rotary: Rotary | None,
+        slots: Array,
     ) -> tuple[Array, Pages]:
         if not self.fuses_rope or kv.keys.dtype != jnp.bfloat16:
             return rotate_then_write(self, kv, queries, keys, values, rotary, slots)
-        heads, angles = (queries, keys, values), (rotary.cos, rotary.sin)
+        heads = _padded(queries, kv), _padded(keys, kv), _padded(values, kv)
+        cos, sin = (rotary.cos, rotary.sin) if rotary else (None, None)
         with jax.named_scope("write_kv"):
-            queries, keys, values = pallas_kernels.triton_rope_and_write(
-                *heads, *angles, kv.keys, kv.values, slots, interpret=self.interpret
+            rotated, keys, values = pallas_kernels.triton_rope_and_write(
+                *heads, cos, sin, kv.keys, kv.values, slots, interpret=self.interpret
             )
-        return queries, Pages(keys, values)
+        return rotated[..., : queries.shape[2]], Pages(keys, values)
 
     def attend(
-        self,
-        queries: Array,
-        kv: Pages,
-        batch: RaggedBatch,
-        *,
-        scale: float,
-        window: int | None = None,
-        causal: bool = True,
+        self, queries: Array, kv: Pages, batch: RaggedBatch, options: AttentionOptions
     ) -> Array:
-        is_mosaic = self.name == "mosaic"
+        is_mosaic = self.kernel_for(size := queries.shape[2]) == "mosaic"
         kernel = pallas_kernels.mosaic_attention if is_mosaic else pallas_kernels.triton_attention
-        return kernel(
-            queries.astype(jnp.bfloat16),
+        attended = kernel(
+            _padded(queries.astype(jnp.bfloat16), kv),
             kv.keys,
             kv.values,
             batch.page_table,
             batch.kv_lens,
             batch.query_starts,
             kv.scales,
-            scale=scale,
-            window=window,
-            causal=causal,
+            **options._asdict(),
             interpret=self.interpret,
         )
+        return attended[..., :size]
+
+
+def _padded(heads: Array, kv: Pages) -> Array:
+    missing = kv.keys.shape[3] - heads.shape[2]
+    return jnp.pad(heads, ((0, 0), (0, 0), (0, missing))) if missing else heads
 
 
 @dataclass(frozen=True)

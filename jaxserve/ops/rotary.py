@@ -16,7 +16,7 @@ class Rotary:
     """Rotates the heads of a batch's tokens by their positions."""
 
     ops: "DenseOps" = field(metadata={"static": True})
-    cos: Array  # float32[T, D/2]
+    cos: Array  # float32[T, pairs]
     sin: Array
     live: Array
 
@@ -31,10 +31,11 @@ def rotate_then_write(
     queries: Array,
     keys: Array,
     values: Array,
-    rotary: Rotary,
+    rotary: Rotary | None,
     slots: Array,
 ) -> tuple[Array, "LayerKV"]:
     """`AttentionOps.rotate_and_write`, for a backend that has no kernel for both."""
-    queries, keys = rotary(queries), rotary(keys)
+    if rotary:
+        queries, keys = rotary(queries), rotary(keys)
     with jax.named_scope("write_kv"):
         return queries, ops.write_kv(kv, keys, values, slots)

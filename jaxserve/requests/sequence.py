@@ -75,6 +75,8 @@ class Sequence:
     num_published_blocks: int = 0
     has_stale_kv: bool = False
     """Whether earlier weights computed some of its KV, which no other prompt may then take."""
+    is_long: bool = False
+    """Whether its KV is that of a sequence past `Limits.short_context`."""
     num_computed: int = 0
     num_pending: int = 0
     """Tokens that launched steps will sample, at most. The device knows them before the host."""
@@ -88,7 +90,7 @@ class Sequence:
 
     @property
     def blocks(self) -> list[int]:
-        """The first group's, which has one for every position."""
+        """The first group's. With a drafter that keeps KV, it has one for every position."""
         return self.block_tables[0]
 
     @property
@@ -112,7 +114,8 @@ class Sequence:
         """One of the same prompt whose KV this sequence can start from."""
         if len(self.token_ids) > self.prompt_len:
             return None
-        return next((sibling for sibling in self.siblings if sibling.row is not None), None)
+        running = (sibling for sibling in self.siblings if sibling.row is not None)
+        return next((sibling for sibling in running if sibling.is_long == self.is_long), None)
 
     def append(self, token_id: int) -> FinishReason | None:
         """Take a sampled token, and say why the sequence ends with it, if it does."""

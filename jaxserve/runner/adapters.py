@@ -14,7 +14,7 @@ from jaxserve.ops.interface import LowRank
 from jaxserve.runner.executor import Executor, Program
 from jaxserve.runner.model import Model
 from jaxserve.runner.state import DeviceState, Factors
-from jaxserve.weights.lora import Adapter, Pair, Pairs
+from jaxserve.weights.lora import Adapter, Pair, Pairs, Target
 from jaxserve.weights.sharding import own_share
 
 
@@ -36,22 +36,41 @@ class Adapters:
 
 
 def stack_pairs(model: Model, pairs: Pairs, xp: Any = np) -> dict[str, Pair]:
-    """Each matrix's pairs, stacked by layer and padded with zeros to the largest rank."""
-    rank, dtype, stacks = model.limits.adapter_rank, model.backend.dtype, {}
-    for matrix in adapted_matrices(model.spec):
-        outputs, inputs = matrix.shape
-        nothing = np.zeros((0, inputs), dtype), np.zeros((outputs, 0), dtype)
-        own = [pairs.get((layer, matrix.name), nothing) for layer in range(model.spec.num_layers)]
-        stacks[matrix.name] = (
-            xp.stack([xp.pad(a.astype(dtype), ((0, rank - len(a)), (0, 0))) for a, _ in own]),
-            xp.stack([xp.pad(b.astype(dtype), ((0, 0), (0, rank - len(a)))) for a, b in own]),
-        )
+    """Padded with zeros to the largest rank, and stacked over the blocks of a kind.
+
+    Each stack goes by its matrix's name in the first of those.
+    """
+    rank, dtype = model.limits.adapter_rank, model.backend.dtype
+
+    def padded(a: Any, b: Any) -> Pair:
+        leading, missing = [(0, 0)] * (a.ndim - 2), (0, rank - a.shape[-2])
+        a, b = a.astype(dtype), b.astype(dtype)
+        return xp.pad(a, [*leading, missing, (0, 0)]), xp.pad(b, [*leading, (0, 0), missing])
+
+    def stacked(keys: list[Target], shape: tuple[int, ...]) -> Pair:
+        *experts, outputs, inputs = shape
+        if not any(key.matrix in named for key in keys):  # Such zeros take no memory.
+            leading = len(keys), *experts
+            return xp.zeros((*leading, rank, inputs), dtype), xp.zeros(
+                (*leading, outputs, rank), dtype
+            )
+        shrink, expand = zip(*(pair_of(key, shape) for key in keys), strict=True)
+        return xp.stack(shrink), xp.stack(expand)
+
+    def pair_of(key: Target, shape: tuple[int, ...]) -> Pair:
+        if key in pairs:
+            return padded(*pairs[key])
+        if len(shape) == 3:
+            return stacked([Target(key.matrix, expert) for expert in range(shape[0])], shape[1:])
+        return np.zeros((rank, shape[1]), dtype), np.zeros((shape[0], rank), dtype)
+
+    named, stacks = {key.matrix for key in pairs}, {}
+    for kind, layers in _layers_by_kind(model.spec).items():
+        for linear in model.spec.lora_targets(kind):
+            for matrix in linear.parameters:
+                keys = [Target(f"layers.{layer}.{matrix.name}") for layer in layers]
+                stacks[keys[0].matrix] = stacked(keys, matrix.shape)
     return stacks
-
-
-def adapted_matrices(spec: ModelSpec) -> list[Parameter]:
-    """Those that an adapter may change in some block."""
-    return [matrix for linear in spec.lora_targets.values() for matrix in linear.parameters]
 
 
 def lora_of(factors: Factors, slots: Array) -> list[dict[str, LowRank]]:
@@ -59,17 +78,25 @@ def lora_of(factors: Factors, slots: Array) -> list[dict[str, LowRank]]:
     return [{name: LowRank(part, slots) for name, part in layer.items()} for layer in factors]
 
 
+def _layers_by_kind(spec: ModelSpec) -> dict[int, list[int]]:
+    kinds = spec.block_kinds
+    return {kind: [n for n, own in enumerate(kinds) if own == kind] for kind in kinds}
+
+
 def _pack(model: Model, stacks: dict[str, Any]) -> Factors:
-    spec, packed = model.spec, {}
-    for name, linear in spec.lora_targets.items():
-        pairs = [_own_share(own, spec.num_shards, *stacks[own.name]) for own in linear.parameters]
-        packed[name] = jax.vmap(partial(model.backend.dense.pack_factors, gated=linear.gated))(
-            pairs
-        )
-    return [
-        jax.tree.map(partial(jax.lax.index_in_dim, index=layer, keepdims=False), packed)
-        for layer in range(spec.num_layers)
-    ]
+    spec = model.spec
+    factors: Factors = [{} for _ in range(spec.num_layers)]
+    for kind, layers in _layers_by_kind(spec).items():
+        for linear in spec.lora_targets(kind):
+            pairs = [
+                _own_share(own, spec.num_shards, *stacks[f"layers.{kind}.{own.name}"])
+                for own in linear.parameters
+            ]
+            packed = jax.vmap(partial(model.backend.dense.pack_factors, gated=linear.gated))(pairs)
+            for index, layer in enumerate(layers):
+                take = partial(jax.lax.index_in_dim, index=index, keepdims=False)
+                factors[layer][linear.name] = jax.tree.map(take, packed)
+    return factors
 
 
 def _own_share(

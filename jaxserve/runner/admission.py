@@ -63,6 +63,7 @@ class Admitter:
             targets[index] = sequence.row
             rows.num_computed[index] = num_computed
             rows.adapter_slots[index] = sequence.adapter_slot
+            rows.is_long[index] = sequence.is_long
             for group, table in enumerate(sequence.block_tables):
                 entries = rows.block_tables[index, group, : len(table)]
                 entries[:] = table

@@ -50,9 +50,7 @@ class BatchLayout:
 
     def __init__(self, num_tokens: int, limits: Limits) -> None:
         sequences = min(num_tokens, limits.max_num_seqs)
-        # The first group gains at most a block for a sequence, and others all that a chunk spans.
-        spanned = sequences + num_tokens // limits.block_size
-        new = sequences + len(limits.more_groups) * spanned
+        new = len(limits.groups) * (sequences + num_tokens // limits.block_size)
         lengths = Batch(
             num_tokens=1,
             num_logits=1,

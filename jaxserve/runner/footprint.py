@@ -1,51 +1,65 @@
 """The bytes that each part of an engine takes on one device, from shapes alone."""
 
+import math
+
 import numpy as np
 
 from jaxserve.config import EngineConfig
+from jaxserve.layers.parameter import Parameter
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.formats import FLOATS
+from jaxserve.ops.pallas import padded_head_dim
 from jaxserve.ops.xla.top_tokens import SPAN
-from jaxserve.runner.adapters import adapted_matrices
 from jaxserve.sampling.groups import GROUP_ROWS
 from jaxserve.sampling.masks import mask_bytes
 
-_HEAD_ALIGNMENT = 16  # Of the CPU kernels. The GPU kernels take only multiples of it.
+_CPU_HEAD_ALIGNMENT = 16
 
 
 def weight_bytes(spec: ModelSpec, dtype: np.dtype) -> int:
     return sum(
-        (spec.weight_format if own.may_be_quantised else FLOATS).stored_bytes(own.shape, dtype)
+        (spec.weight_format if own.may_be_quantised else FLOATS).stored_bytes(
+            own.shape, own.dtype(dtype)
+        )
         for own in spec.device_parameters
     )
 
 
-def layer_kv_bytes(spec: ModelSpec, kv_dtype: np.dtype) -> int:
-    """Of one token in one layer."""
-    own = spec.device_kv
-    values = own.head_dim + -own.head_dim % _HEAD_ALIGNMENT
-    return 2 * own.kv_heads * (values * kv_dtype.itemsize + 4 * (kv_dtype == np.int8))
+def pool_token_bytes(spec: ModelSpec, kv_dtype: np.dtype, is_cpu: bool) -> int:
+    """Of one token in one pool. Kernels pad a head."""
+    heads, size = spec.layer_groups.kv_heads, spec.layer_groups.head_dim
+    values = size + -size % _CPU_HEAD_ALIGNMENT if is_cpu else padded_head_dim(size)
+    return 2 * heads * (values * kv_dtype.itemsize + 4 * (kv_dtype == np.int8))
 
 
 def adapter_bytes(config: EngineConfig, spec: ModelSpec, dtype: np.dtype, budget: int) -> int:
     """The slots, one more adapter on its way in, and a step's low-rank activations."""
     if not config.enable_lora:
         return 0
-    matrices = adapted_matrices(spec)
-    own = [sum(matrix.on_device(spec.num_shards).shape) for matrix in matrices]
-    width = config.max_loras * sum(own) + 2 * sum(sum(matrix.shape) for matrix in matrices)
-    activations = 4 * (3 * config.max_loras * config.max_lora_rank + 2 * max(own))
-    return spec.num_layers * width * config.max_lora_rank * dtype.itemsize + budget * activations
+
+    def per_rank(matrix: Parameter) -> int:
+        return math.prod(matrix.shape[:-2]) * sum(matrix.shape[-2:])
+
+    matrices = spec.adapted_matrices
+    own = [matrix.on_device(spec.num_shards) for matrix in matrices]
+    width = config.max_loras * sum(map(per_rank, own)) + 2 * sum(map(per_rank, matrices))
+    widest = max(sum(matrix.shape[-2:]) for matrix in own)
+    activations = 4 * (3 * config.max_loras * config.max_lora_rank + 2 * widest)
+    if any(matrix.has_experts for matrix in matrices):
+        # Experts' tiles are then by adapter too, which can double their rows and the products.
+        activations += 2 * _block_bytes(spec, dtype)
+    return width * config.max_lora_rank * dtype.itemsize + budget * activations
 
 
 def activation_bytes(spec: ModelSpec, dtype: np.dtype, budget: int) -> int:
     """An upper bound on what a forward pass and the sequences' rows take, beside weights and KV."""
-    sizes = dtype.itemsize, spec.num_shards
-    largest_block = max(
-        block.attention.activation_bytes(*sizes) + block.mlp.activation_bytes(*sizes)
-        for block in spec.outline.blocks
-    )
-    return budget * (16 * spec.hidden_size + largest_block)
+    ends = 16 * spec.hidden_size + spec.outline.ends.activation_bytes()
+    return budget * (ends + _block_bytes(spec, dtype))
+
+
+def _block_bytes(spec: ModelSpec, dtype: np.dtype) -> int:
+    blocks = spec.outline.blocks
+    return max(block.activation_bytes(dtype.itemsize, spec.num_shards) for block in blocks)
 
 
 def sampling_bytes(vocab_size: int, num_requests: int, num_rows: int, copies: int = 1) -> int:

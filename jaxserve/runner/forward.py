@@ -1,17 +1,18 @@
 """A step's first launch: the decoder over one flat batch."""
 
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxserve.cache.layer_groups import place_layers
-from jaxserve.layers.context import ForwardContext
+from jaxserve.cache.layer_groups import Seat
+from jaxserve.layers.context import Attend, ForwardContext
 from jaxserve.layers.decoder import Place
-from jaxserve.ops.interface import AttentionOps, LayerKV, RaggedBatch
+from jaxserve.ops.interface import AttentionOps, AttentionOptions, LayerKV, PageShape, RaggedBatch
 from jaxserve.ops.rotary import Rotary
 from jaxserve.runner.adapters import lora_of
 from jaxserve.runner.batch import Batch, BatchLayout
@@ -31,17 +32,53 @@ class PagedAttend:
         self,
         kv: LayerKV,
         queries: Array,
-        keys: Array,
-        values: Array,
-        *,
-        rotary: Rotary,
-        scale: float,
-        window: int | None,
+        new: Sequence[Array],
+        rotary: Rotary | None,
+        options: AttentionOptions,
     ) -> tuple[Array, LayerKV]:
-        queries, kv = self.ops.rotate_and_write(kv, queries, keys, values, rotary, self.slots)
+        if new:
+            keys, values = new
+            queries, kv = self.ops.rotate_and_write(kv, queries, keys, values, rotary, self.slots)
+        elif rotary:
+            queries = rotary(queries)
         with jax.named_scope("attention"):
-            attend = partial(self.ops.attend, scale=scale, window=window, causal=self.causal)
-            return attend(queries, kv, self.batch), kv
+            options = options._replace(causal=self.causal)
+            return self.ops.attend(queries, kv, self.batch, options), kv
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RecutAttend:
+    """For a layer whose pages are not of the pool's shape: each of the pool's is `parts` of its."""
+
+    attend: PagedAttend
+    parts: int = field(metadata={"static": True})
+    own: PageShape = field(metadata={"static": True})
+    pool: PageShape = field(metadata={"static": True})
+
+    @staticmethod
+    def of(attend: PagedAttend, seat: Seat, own: PageShape, pool: PageShape) -> "RecutAttend":
+        batch = attend.batch._replace(page_table=attend.batch.page_table * seat.parts + seat.part)
+        blocks, offsets = jnp.divmod(attend.slots, own.tokens)
+        slots = jnp.where(blocks < 0, -1, (blocks * seat.parts + seat.part) * own.tokens + offsets)
+        return RecutAttend(replace(attend, batch=batch, slots=slots), seat.parts, own, pool)
+
+    def __call__(self, kv: LayerKV, *args: Any, **kwargs: Any) -> tuple[Array, LayerKV]:
+        recut, num_blocks = self.attend.ops.recut, len(jax.tree.leaves(kv)[0])
+        attended, kv = self.attend(recut(kv, num_blocks * self.parts, self.own), *args, **kwargs)
+        return attended, recut(kv, num_blocks, self.pool)
+
+
+def places_of(model: Model, contexts: Sequence[ForwardContext]) -> list[Place]:
+    """For `Decoder`, from each group's context."""
+    places, pool = [], model.page
+    seats = model.spec.layer_groups.seats(model.num_groups)
+    for seat, cache in zip(seats, model.spec.device_caches, strict=True):
+        attend = cast(PagedAttend, contexts[seat.group].attend)
+        own = PageShape(pool.tokens, cache.kv_heads, cache.head_dim)
+        recut: Attend = attend if own == pool else RecutAttend.of(attend, seat, own, pool)
+        places.append(Place(seat.pool, recut))
+    return places
 
 
 def forward(
@@ -58,8 +95,7 @@ def forward(
             paged_context(model, batch, rows, kv_lens, group) for group in range(model.num_groups)
         ]
 
-    placed = place_layers(model.spec.caches, model.num_groups)
-    places = [Place(pool, contexts[group].attend) for group, pool in placed]
+    places = places_of(model, contexts)
     lora = lora_of(state.adapters, rows.adapter_slots[token_rows])
     decoded = model.decoder(state.weights)(token_ids, state.kv, contexts[0], places, lora)
 
@@ -92,7 +128,8 @@ def paged_context(
     ragged = RaggedBatch(rows.block_tables[batch.rows, group], kv_lens, batch.query_starts)
     positions, slots = locate_tokens(ragged, batch.owners, model.limits.block_size)
     attend = PagedAttend(model.backend.attention, ragged, slots)
-    return ForwardContext(attend, positions, batch.num_tokens[0])
+    is_long = rows.is_long[batch.rows[batch.owners]] if model.limits.short_context else None
+    return ForwardContext(attend, positions, batch.num_tokens[0], is_long=is_long)
 
 
 def locate_tokens(batch: RaggedBatch, owners: Array, block_size: int) -> tuple[Array, Array]:

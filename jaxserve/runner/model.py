@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxserve.cache.layer_groups import group_size
 from jaxserve.config import Limits
 from jaxserve.layers.decoder import Decoder
 from jaxserve.models.spec import ModelSpec
@@ -30,11 +29,16 @@ class Model:
     def decoder(self, weights: list[Array]) -> Decoder:
         return jax.tree.unflatten(self.structure, weights)
 
+    @property
+    def page(self) -> PageShape:
+        """Of a pool."""
+        groups = self.spec.layer_groups
+        return PageShape(self.limits.block_size, groups.kv_heads, groups.head_dim)
+
     def allocate_kv(self) -> list[LayerKV]:
         """One device's."""
-        own, limits, backend = self.spec.device_kv, self.limits, self.backend
-        page = PageShape(limits.block_size, own.kv_heads, own.head_dim)
+        backend, dtype = self.backend, self.backend.kv_dtype or self.backend.dtype
         return [
-            backend.attention.allocate(limits.num_blocks, page, backend.kv_dtype or backend.dtype)
-            for _ in range(group_size(self.spec.caches, self.num_groups))
+            backend.attention.allocate(self.limits.num_blocks, self.page, dtype)
+            for _ in range(self.spec.layer_groups.num_pools(self.num_groups))
         ]

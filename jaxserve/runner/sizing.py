@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxserve.cache.layer_groups import choose_more_groups, group_size
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.errors import StartupError
 from jaxserve.models.spec import ModelSpec
@@ -16,8 +15,8 @@ from jaxserve.runner.buckets import scored_rows
 from jaxserve.runner.footprint import (
     activation_bytes,
     adapter_bytes,
-    layer_kv_bytes,
     more_logprobs_bytes,
+    pool_token_bytes,
     sampling_bytes,
     weight_bytes,
 )
@@ -107,14 +106,17 @@ class Sizing:
 
     @property
     def block_bytes(self) -> int:
-        layers = group_size(self.spec.caches, len(self.without_pool.groups))
-        return self.config.block_size * self.token_bytes(layers)
+        return self.config.block_size * self.token_bytes(len(self.without_pool.groups))
 
-    def token_bytes(self, num_layers: int) -> int:
-        """A token's KV in that many of the target's layers, and in all the drafter's."""
+    def token_bytes(self, num_groups: int = 1) -> int:
+        """A token's KV in one of that many groups of the target's layers, and in the drafter's."""
         stored, drafter = kv_dtype(self.config.kv_cache_dtype) or self.dtype, self.requirements.spec
-        drafted = drafter.num_layers * layer_kv_bytes(drafter, stored) if drafter else 0
-        return num_layers * layer_kv_bytes(self.spec, stored) + drafted
+
+        def in_pools(spec: ModelSpec, num_groups: int) -> int:
+            each = pool_token_bytes(spec, stored, self.memory.is_cpu)
+            return spec.layer_groups.num_pools(num_groups) * each
+
+        return in_pools(self.spec, num_groups) + (in_pools(drafter, 1) if drafter else 0)
 
     def limits(self) -> Limits:
         config, limits, needed = self.config, self.without_pool, sum(astuple(self.footprint))
@@ -161,7 +163,8 @@ def _without_pool(
         max_drafts=max_drafts,
         max_step_drafts=min(num_seqs * max_drafts, max(num_seqs, _LEAST_STEP_DRAFTS)),
         kv_lookahead=requirements.kv_lookahead,
-        more_groups=choose_more_groups(spec.caches, length, config.block_size),
+        kinds=spec.layer_groups.choose(length, config.block_size, requirements.spec is not None),
+        short_context=spec.rope.short_context,
         adapter_slots=config.max_loras if config.enable_lora else 0,
         adapter_rank=config.max_lora_rank,
     )
@@ -215,7 +218,8 @@ def _num_blocks(
             raise StartupError(f"kv_cache_memory_bytes must be at least one block: {block_bytes}")
     elif memory.is_cpu:
         one = limits.blocks_at_peak(limits.max_model_len)
-        modest = min(int(memory.total * _CPU_POOL_SHARE) // block_bytes, limits.max_num_seqs * one)
+        cached = max(one, limits.blocks_for(limits.max_model_len))  # With what a window has left.
+        modest = min(int(memory.total * _CPU_POOL_SHARE) // block_bytes, limits.max_num_seqs * cached)
         num_blocks = max(min(max(modest, one), spare // 2 // block_bytes), 1)
     else:
         allowed = int(memory.total * config.gpu_memory_utilization)

@@ -42,6 +42,7 @@ class Rows(NamedTuple, Generic[A]):
     num_computed: A  # int32[R]
     tokens: A  # int32[R, 2 + drafts]: the last two, then those of a drafter on the device
     adapter_slots: A  # int32[R]
+    is_long: A  # bool[R]: as in `Sequence`
 
     @staticmethod
     def blank(count: int, limits: Limits, zeros: Callable = np.zeros) -> "Rows":
@@ -51,6 +52,7 @@ class Rows(NamedTuple, Generic[A]):
             num_computed=zeros(count, np.int32),
             tokens=zeros((count, FIRST_DRAFT + limits.max_drafts), np.int32),
             adapter_slots=zeros(count, np.int32),
+            is_long=zeros(count, bool),
         )
 
 

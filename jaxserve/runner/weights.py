@@ -55,10 +55,11 @@ class Weights:
         """Compile what a tree of the engine's type, or of float32 masters, will need."""
         leaves = self._executor.state.weights
         for part, places, _ in self._parts:
-            for dtype in (self._model.backend.dtype, np.float32):
+            shardings = self._shardings(part)
+            for dtype in (self._model.backend.dtype, np.dtype(np.float32)):
                 given = {
-                    name: ShapeDtypeStruct(part.parameters[name].shape, dtype, sharding=sharding)
-                    for name, sharding in self._shardings(part).items()
+                    name: ShapeDtypeStruct(own.shape, own.dtype(dtype), sharding=shardings[name])
+                    for name, own in part.parameters.items()
                 }
                 self._packer(part, [leaves[place] for place in places], given)
 
@@ -107,8 +108,8 @@ class Weights:
     def _pack(self, part: Part, old: list[Array], given: Flat) -> list[Array]:
         spec, backend = self._model.spec, self._model.backend
         arrays = {
-            name: spread(part.parameters[name], spec.num_shards, whole(leaf).astype(backend.dtype))
-            for name, leaf in given.items()
+            name: spread(own, spec.num_shards, whole(given[name]).astype(own.dtype(backend.dtype)))
+            for name, own in part.parameters.items()
         }
         return jax.tree.leaves(pack(spec, backend.dense, self._executor.mesh, part, arrays))
 

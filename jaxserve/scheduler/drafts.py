@@ -28,6 +28,8 @@ def add_drafts(
             continue
         room = sequence.num_covered - end
         count = min(len(drafts), budget, max_chunk - 1, sequence.max_len - end - 1)
+        if limits.short_context and not sequence.is_long:
+            count = min(count, limits.short_context - end)
         if count > room and not chunk.grew and cache.can_grow(sequence, sequence.num_covered + 1):
             chunk.new_blocks = cache.grow(sequence, sequence.num_covered + 1)
         count = min(count, sequence.num_covered - end)

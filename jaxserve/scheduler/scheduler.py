@@ -66,6 +66,8 @@ class Scheduler:
     def schedule(self, draft_tokens: DraftTokens | None = None) -> StepPlan:
         preemptions_before = self.num_preemptions
         self.waiting.unpark(self.cache.host.finish_restores())
+        if self._limits.short_context:
+            self._restart_outgrown()
         self._adapters.review()
         quotas = None
         if self._pacer:
@@ -128,6 +130,14 @@ class Scheduler:
         rows = [sequence.row for sequence in self.running] + list(self._free_rows)
         assert len(rows) == len(set(rows)) == self._limits.max_num_seqs
 
+    def _restart_outgrown(self) -> None:
+        """A sequence that has passed the short context is computed anew, as a long one."""
+        for sequence in list(self.running):
+            is_long = self._limits.is_long(len(sequence.token_ids))
+            if is_long != sequence.is_long and not sequence.num_pending:
+                self._evict(sequence)
+                self.waiting.push(sequence)
+
     def _continue_running(self, quotas: Quotas | None) -> list[ScheduledChunk]:
         budget = self._limits.max_num_batched_tokens
         chunks: dict[Sequence, ScheduledChunk] = {}
@@ -136,6 +146,8 @@ class Scheduler:
             ends_in_flight = sequence.num_pending and num_known >= sequence.max_len
             if ends_in_flight or sequence.row is None:
                 continue
+            if self._limits.is_long(num_known) != sequence.is_long:
+                continue  # The step in flight may take it past the short context.
             length = 1
             if not sequence.is_decoding:
                 length = min(sequence.gap(start), self._max_chunk, budget)
@@ -182,6 +194,8 @@ class Scheduler:
             if not self._adapters.has_room(sequence):
                 self._adapters.park(sequence, next(self._arrivals))
                 continue
+            if self._limits.is_long(len(sequence.token_ids)) != sequence.is_long:
+                sequence.is_long, sequence.block_hashes = True, []
             sibling = sequence.running_sibling()
             if sibling and chunk_starts.get(sibling, sibling.num_computed) < sequence.max_reusable:
                 passed_over.append(sequence)  # Its prompt is being computed for it.

@@ -21,7 +21,7 @@ from jaxserve.models.registry import read_spec
 from jaxserve.runner import Runner
 from jaxserve.runner.batch import BatchLayout
 from jaxserve.runner.executor import Program
-from jaxserve.runner.forward import paged_context
+from jaxserve.runner.forward import paged_context, places_of
 from jaxserve.runner.model import Model
 from jaxserve.runner.sizing import DrafterRequirements
 from jaxserve.runner.state import FIRST_DRAFT, DeviceState
@@ -48,8 +48,8 @@ def open_draft_model(target: Target) -> DrafterFactory:
 
     def build(runner: Runner) -> Drafter:
         executor, seed = runner.executor, target.config.seed or 0
-        create, shapes = partial(spec.load, backend.dense), spec.parameter_shapes()
-        decoder = load_whole(create, shapes, reader, backend.dtype, executor.mesh, seed)
+        create, parameters = partial(spec.load, backend.dense), spec.parameters
+        decoder = load_whole(create, parameters, reader, backend.dtype, executor.mesh, seed)
         weights, structure = jax.tree.flatten(decoder)
         executor.state = executor.state._replace(draft_weights=weights)
         return DraftModel(runner, Model(spec, backend, runner.model.limits, structure))
@@ -167,7 +167,8 @@ def catch_up(
     packed, kv_lens = payload
     batch = BatchLayout(size, model.limits).on_device(packed)
     context = paged_context(model, batch, state.rows, jnp.asarray(kv_lens))
-    decoded = model.decoder(state.draft_weights)(batch.token_ids, state.draft_kv, context)
+    decoder, places = model.decoder(state.draft_weights), places_of(model, [context])
+    decoded = decoder(batch.token_ids, state.draft_kv, context, places)
     return state._replace(draft_kv=decoded.kv), None
 
 
@@ -180,8 +181,10 @@ def draft(
     width, num_computed = jnp.where(own.depth[0] == 0, 2, 1), rows.num_computed[own.rows]
     attend, positions, owners = own.attend_last(model, rows, num_computed + 1 + own.depth, width, 2)
     columns = jnp.maximum(FIRST_DRAFT - 1 + positions - num_computed[owners], 0)
-    context = ForwardContext(attend, positions, own.live * width)
-    decoded = decoder(rows.tokens[own.rows[owners], columns], state.draft_kv, context)
+    is_long = rows.is_long[own.rows[owners]]
+    context = ForwardContext(attend, positions, own.live * width, is_long=is_long)
+    token_ids = rows.tokens[own.rows[owners], columns]
+    decoded = decoder(token_ids, state.draft_kv, context, places_of(model, [context]))
     logits = decoder.ends.head(decoded.hidden[(jnp.arange(size) + 1) * width - 1], own.live)
     rows = draw_drafts(model, logits, own.rows, own.depth, own.live, state.settings, rows)
     return state._replace(draft_kv=decoded.kv, rows=rows), None

@@ -1,8 +1,9 @@
 """Fits a head to the target's next-token distributions."""
 
 import time
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax import Array
 
 from jaxserve.layers.attention import DenseAttend
 from jaxserve.layers.context import ForwardContext
+from jaxserve.layers.embedding import LogitScaling
 from jaxserve.models.llama import Llama
 from jaxserve.models.spec import Shapes
 from jaxserve.ops.xla import XlaDense
@@ -29,13 +31,16 @@ _PEAK_RATE, _WARM_UP = 2e-3, 0.03
 _SECOND_PASS_WEIGHT = 0.3
 
 
-class Teacher(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Teacher:
     """The target's own parameters. The head shares its embedding, and copies rows of its head."""
 
     embedding: Any
     final_norm: Any
     output: Any
     """Only the rows of the draft vocabulary."""
+    logit_scaling: LogitScaling = field(metadata={"static": True})
 
 
 def distil(
@@ -64,7 +69,7 @@ def distil(
             done := max(step / num_steps, (time.monotonic() - start) / seconds if step else 0)
         ) < 1:
             index = rng.integers(size - window + 1, size=(_WINDOWS, 1)) + np.arange(window)
-            batch = Corpus._make(field[index] for field in corpus)
+            batch = Corpus._make(column[index] for column in corpus)
             rate = _PEAK_RATE * min((done + 1e-3) / _WARM_UP, 1, 2 * (1 - done))
             parameters, state = jax.block_until_ready(
                 update(parameters, state, teacher, batch, rate)
@@ -98,7 +103,7 @@ def _loss(parameters: Parameters, spec: Llama, teacher: Teacher, batch: Corpus) 
 
     def teach(hidden: Array) -> Array:
         normed = ops.rms_norm(hidden, teacher.final_norm, spec.norm_epsilon, live)
-        return jax.nn.softmax(ops.logits(normed, output, live))
+        return jax.nn.softmax(teacher.logit_scaling(ops.logits(normed, output, live)))
 
     def run(window: Corpus, wanted: Array, state: Array, shift: int) -> tuple[Array, Array]:
         here, following = slice(shift, shift + length), slice(shift + 1, shift + 1 + length)
@@ -114,5 +119,5 @@ def _loss(parameters: Parameters, spec: Llama, teacher: Teacher, batch: Corpus) 
 
     wanted = jax.vmap(teach)(batch.hidden)
     losses, states = jax.vmap(first_pass)(batch, wanted)
-    second, _ = run(Corpus._make(field[0] for field in batch), wanted[0], states[0], 1)
+    second, _ = run(Corpus._make(column[0] for column in batch), wanted[0], states[0], 1)
     return losses.mean() + _SECOND_PASS_WEIGHT * second

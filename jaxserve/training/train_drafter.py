@@ -71,7 +71,7 @@ def train_drafter(config: EngineConfig, training: Training) -> list[float]:
 
     vocabulary = _commonest(corpus, spec, training.draft_vocab_size)
     teacher = _teacher(files, spec, vocabulary)
-    head_spec = one_layer_like(spec)
+    head_spec = replace(one_layer_like(spec), rope=spec.rope.as_llamas())
     seconds_left = max(deadline - time.monotonic(), seconds / 4)
     parameters = distil(head_spec, teacher, corpus, seconds_left, training.epochs, seed)
     with new_folder(training.output) as draft:
@@ -120,7 +120,9 @@ def _teacher(files: ModelFiles, spec: ModelSpec, vocabulary: np.ndarray) -> Teac
     read = Checkpoint(files.with_weights(), spec).read
     output = read("embedding" if spec.tied_embeddings else "head")[vocabulary]
     norm = read("final_norm").astype(np.float32) + spec.outline.ends.norm.offset
-    return Teacher._make(array.astype(np.float32) for array in (read("embedding"), norm, output))
+    embedding, scaling = read("embedding").astype(np.float32), spec.outline.ends.logit_scaling
+    output = output.astype(np.float32) / scaling.divisor  # The head's own logits aren't scaled.
+    return Teacher(embedding, norm, output, scaling._replace(divisor=1))
 
 
 def _acceptance(

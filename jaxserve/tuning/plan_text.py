@@ -22,7 +22,8 @@ def print_plan(plan: Plan) -> None:
     device = f"{plan['device']['name']} ({_gib(plan['device']['bytes'])} GiB)"
     device = f"{plan['cards']} of {device}" if plan["cards"] > 1 else device
     verdict = "It fits" if plan["fits"] else f"It doesn't fit: {plan['problem']}"
-    print(f"{plan['model']} in {plan['dtype']} on {device}. {verdict}.\n")
+    print(f"{plan['model']} in {plan['dtype']} on {device}. {verdict}.")
+    print(f"It has {plan['parameters']:,} parameters.\n")
     memory = _table("Memory", "GiB")
     for key, label in _PARTS.items():
         memory.add_row(label, _gib(plan["bytes"][key]))

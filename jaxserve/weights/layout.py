@@ -1,56 +1,90 @@
 """Which of Hugging Face's tensors hold each canonical parameter."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxserve.layers.parameter import Stack
+from jaxserve.layers.parameter import Parameter, Stored
 from jaxserve.models.spec import ModelSpec, Shapes
+
+ALL = slice(None)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _InStack:
-    """A parameter that is left in its `Stack`'s tensor, so that it is copied only once."""
+class _InTensor:
+    """A parameter that is left in a tensor that it shares, so that it is copied only once."""
 
     tensor: Any
-    stack: Stack = field(metadata={"static": True})
+    stored: Stored = field(metadata={"static": True})
+    shape: tuple[int, ...] = field(metadata={"static": True})
 
 
 class Layout:
-    """The Hub's names, or those of transformers 5's modules where they are `present`."""
+    """The Hub's tensors, or those of transformers 5's modules where they are `present`."""
 
-    def __init__(self, spec: ModelSpec, present: Container[str] = ()) -> None:
-        self.names: dict[str, str | list[str] | Stack] = {}
-        """Each parameter's tensor, or each of its experts'."""
+    def __init__(self, spec: ModelSpec, present: Shapes | None = None) -> None:
+        self._parameters = spec.parameters
+        self.stored: dict[str, Stored] = {}
+        """By parameter, with whole names."""
         self.shapes: Shapes = {}
         """By tensor."""
         for name, parameter in spec.parameters.items():
-            tensor, shape = spec.tensor_name(parameter.tensor, present), parameter.shape
-            stack = parameter.stack
-            if stack and (stacked := spec.tensor_name(stack.tensor, present)) in present:
-                self.names[name] = stack._replace(tensor=stacked)
-                self.shapes[stacked] = shape[0], stack.parts * shape[1], shape[2]
-            elif "{expert}" in tensor:
-                self.names[name] = each = [tensor.format(expert=n) for n in range(shape[0])]
-                self.shapes |= dict.fromkeys(each, shape[1:])
-            else:
-                self.names[name], self.shapes[tensor] = tensor, shape
+            self.stored[name] = stored = _find(spec, parameter, present or {})
+            self.shapes |= _tensors(stored, parameter.shape)
 
-    def take(self, parameter: str, tensor: Callable[[str], Any]) -> Any:
-        """A pytree of the tensors as they are, for `whole`."""
-        name = self.names[parameter]
-        if isinstance(name, Stack):
-            return _InStack(tensor(name.tensor), name._replace(tensor=""))  # Layers share programs.
-        return list(map(tensor, name)) if isinstance(name, list) else tensor(name)
+    def take(self, parameter: str, read: Callable[[str, slice], Any], experts: slice = ALL) -> Any:
+        """A pytree of the tensors as they are, for `whole`. `read` slices a tensor's first axis."""
+        stored, shape = self.stored[parameter], self._parameters[parameter].shape
+        if "{expert}" in stored.tensor:
+            return [read(name, ALL) for name in list(_tensors(stored, shape))[experts]]
+        tensor = read(stored.tensor, experts)
+        if stored == Stored(stored.tensor):
+            return tensor
+        return _InTensor(tensor, stored._replace(tensor=""), shape)  # Layers share programs.
+
+    def tensors(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Undoes `take`, for every parameter."""
+        tensors: dict[str, np.ndarray] = {}
+        for parameter, stored in self.stored.items():
+            array = arrays[parameter]
+            if "{expert}" in stored.tensor:
+                tensors.update(zip(_tensors(stored, array.shape), array, strict=True))
+            elif stored == Stored(stored.tensor):
+                tensors[stored.tensor] = array
+            else:
+                empty = np.empty(self.shapes[stored.tensor], array.dtype)
+                stored.view(tensors.setdefault(stored.tensor, empty), array.shape)[...] = array
+        return tensors
 
 
 def whole(taken: Any, numpy: ModuleType = jnp) -> Any:
     """A parameter as one array."""
-    if isinstance(taken, _InStack):
-        return numpy.split(taken.tensor, taken.stack.parts, axis=1)[taken.stack.place]
+    if isinstance(taken, _InTensor):
+        return taken.stored.view(taken.tensor, taken.shape)
     return numpy.stack(taken) if isinstance(taken, list) else taken
+
+
+def _find(spec: ModelSpec, parameter: Parameter, present: Shapes) -> Stored:
+    """The first of its locations that is there. Two may differ in nothing but their shapes."""
+
+    def likeness(stored: Stored) -> tuple[bool, bool]:
+        name = stored.tensor.format(expert=0)
+        return name in present, present.get(name) == stored.tensor_shape(parameter.shape)
+
+    named = [
+        stored._replace(tensor=spec.tensor_name(stored.tensor, present))
+        for stored in spec.locations(parameter)
+    ]
+    return max(named, key=likeness)
+
+
+def _tensors(stored: Stored, shape: tuple[int, ...]) -> Shapes:
+    if "{expert}" in stored.tensor:
+        return {stored.tensor.format(expert=n): shape[1:] for n in range(shape[0])}
+    return {stored.tensor: stored.tensor_shape(shape)}

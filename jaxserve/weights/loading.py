@@ -4,7 +4,7 @@ import ctypes
 import math
 import sys
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -12,21 +12,27 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from jaxserve.compilation.programs import ProgramCache
 from jaxserve.layers.decoder import Decoder
-from jaxserve.layers.parameter import Parameter
-from jaxserve.models.spec import ModelSpec, Shapes
+from jaxserve.layers.parameter import Parameter, weighted_layers, with_layers
+from jaxserve.layers.residual import AXIS
+from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.interface import DenseOps
 from jaxserve.ops.noise import uniform_bits
 from jaxserve.utils.progress import progress_bar
 from jaxserve.weights.checkpoint import Reader
-from jaxserve.weights.parts import pack, parts_of
-from jaxserve.weights.sharding import partition, spread
+from jaxserve.weights.layout import ALL
+from jaxserve.weights.parts import Part, new_module, pack_layers, parts_of
+from jaxserve.weights.sharding import on_each_device, partition, spread
 
 T = TypeVar("T")
+
+_MOST_VALUES = 2**25
+"""That are read before they are packed, unless one product has more."""
 
 
 def load_decoder(
@@ -34,22 +40,71 @@ def load_decoder(
 ) -> Decoder:
     """A device gets only its share of each parameter. Without a reader, they are random."""
     programs, packers, modules = ProgramCache(mesh, (spec, ops)), {}, []
-    with _source(spec.parameters.values(), spec.num_shards, reader, dtype, mesh, seed) as read:
+
+    def pack_run(part: Part, run: slice, parameters: list[Parameter], experts: slice) -> Any:
+        if (name := f"pack_{part.kind}_{run.start}") not in packers:
+            packers[name] = programs.jit(name, partial(pack_layers, spec, ops, mesh, part, run))
+        arrays = {own.name: read(part.prefix + own.name, experts) for own in parameters}
+        return jax.block_until_ready(packers[name](arrays))
+
+    with _source(spec.parameters, spec.num_shards, reader, dtype, mesh, seed) as read:
         for part in parts_of(spec):
-            if part.kind not in packers:
-                packer = partial(pack, spec, ops, mesh, part)
-                packers[part.kind] = programs.jit(f"pack_{part.kind}", packer)
-            arrays = {name: read(part.prefix + name) for name in part.parameters}
-            modules.append(jax.block_until_ready(packers[part.kind](arrays)))
-            del arrays  # Before the next part's are read.
+            module, layers = new_module(spec, part), []
+            for run, parameters in _runs(module):
+                layers += _in_pieces(partial(pack_run, part, run, parameters), parameters, mesh)
+            modules.append(with_layers(module, iter(layers)))
     decoder = Decoder(modules[0], modules[1:])
     prefer_huge_pages(decoder)
     return decoder
 
 
+def _runs(module: nnx.Module) -> Iterator[tuple[slice, list[Parameter]]]:
+    """Its layers, in runs that are each packed at once."""
+    layers = [layer for _, layer in weighted_layers(module)]
+    start, parameters = 0, list[Parameter]()
+    for index, layer in enumerate(layers):
+        if parameters and sum(own.size for own in (*parameters, *layer.parameters)) > _MOST_VALUES:
+            yield slice(start, index), parameters
+            start, parameters = index, []
+        parameters += layer.parameters
+    yield slice(start, len(layers)), parameters
+
+
+def _in_pieces(pack: Callable[[slice], T], parameters: list[Parameter], mesh: Mesh) -> T:
+    """Many experts are packed a few at a time, into arrays that have room for them all."""
+    size = sum(own.size for own in parameters)
+    if size <= _MOST_VALUES or not all(own.has_experts for own in parameters):
+        return pack(ALL)
+    count = parameters[0].shape[0]
+    most = max(count * _MOST_VALUES // size, 1)
+    step = max(n for n in range(1, most + 1) if count % n == 0)
+    widen, write = _piece_programs(mesh, count // step)
+    packed = widen(pack(slice(0, step)))
+    for start in range(step, count, step):
+        piece = pack(slice(start, start + step))
+        packed = jax.block_until_ready(write(packed, piece, np.int32(start)))
+    return packed
+
+
+@cache
+def _piece_programs(mesh: Mesh, num_pieces: int) -> tuple[Callable, Callable]:
+    def widen(first: Any) -> Any:
+        return jax.tree.map(lambda leaf: jnp.concatenate([leaf] * num_pieces), first)
+
+    def write(packed: Any, piece: Any, start: Array) -> Any:
+        update = partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(update, packed, piece)
+
+    split = jax.P(AXIS)
+    return (
+        jax.jit(on_each_device(widen, mesh, (split,), split)),
+        jax.jit(on_each_device(write, mesh, (split, split, jax.P()), split), donate_argnums=0),
+    )
+
+
 def load_whole(
     create: Callable[[Callable[[str], Array]], T],
-    shapes: Shapes,
+    parameters: Mapping[str, Parameter],
     reader: Reader | None,
     dtype: np.dtype,
     mesh: Mesh,
@@ -57,9 +112,8 @@ def load_whole(
 ) -> T:
     """A drafter, of which every device gets all. The `repr` of `create` keys its program."""
     build = ProgramCache(mesh, create).jit("pack_whole", lambda arrays: create(arrays.__getitem__))
-    parameters = [Parameter(name, name, shape) for name, shape in shapes.items()]
     with _source(parameters, 1, reader, dtype, mesh, seed) as read:
-        module = build({name: read(name) for name in shapes})
+        module = build({name: read(name, ALL) for name in parameters})
     prefer_huge_pages(module)
     return module
 
@@ -71,35 +125,36 @@ def place(array: np.ndarray, sharding: NamedSharding) -> Array:
 
 @contextmanager
 def _source(
-    parameters: Collection[Parameter],
+    parameters: Mapping[str, Parameter],
     num_shards: int,
     reader: Reader | None,
     dtype: np.dtype,
     mesh: Mesh,
     seed: int,
-) -> Iterator[Callable[[str], Array]]:
-    """Yields a function that puts a parameter on the devices, by its name."""
-    by_name = {parameter.name: parameter for parameter in parameters}
+) -> Iterator[Callable[[str, slice], Array]]:
+    """Yields a function that puts a parameter, or a part of its first axis, on the devices."""
 
     @cache
-    def randomizer(shape: tuple[int, ...]) -> Callable[[Array], Array]:
+    def randomizer(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[Array], Array]:
         return ProgramCache(mesh, (shape, dtype)).jit("random", partial(_random, shape, dtype))
 
-    with progress_bar(
-        "Loading weights", sum(parameter.size for parameter in parameters)
-    ) as advance:
+    with progress_bar("Loading weights", sum(own.size for own in parameters.values())) as advance:
 
-        def read(path: str) -> Array:
-            parameter = by_name[path]
+        def read(name: str, part: slice) -> Array:
+            parameter = parameters[name]
+            shape = len(range(parameter.shape[0])[part]), *parameter.shape[1:]
             sharding = NamedSharding(mesh, partition(parameter, num_shards))
             if reader:
-                on_host = spread(parameter, num_shards, reader(path).astype(dtype, copy=False), np)
-                array = place(on_host, sharding)
+                on_host = reader(name, part).astype(parameter.dtype(dtype), copy=False)
+                array = place(spread(parameter, num_shards, on_host, np), sharding)
             else:
-                key = np.array([[zlib.crc32(path.encode()), seed % 2**32]], np.uint32)
-                noise = randomizer(parameter.shape)(place(key, NamedSharding(mesh, jax.P())))
+                key = np.array(
+                    [[zlib.crc32(name.encode(), part.start or 0), seed % 2**32]], np.uint32
+                )
+                everywhere = place(key, NamedSharding(mesh, jax.P()))
+                noise = randomizer(shape, parameter.dtype(dtype))(everywhere)
                 array = jax.device_put(spread(parameter, num_shards, noise), sharding)
-            advance(parameter.size)
+            advance(math.prod(shape))
             # Waiting keeps the reading from running ahead of the packing, and piling up.
             return array.block_until_ready()
 

@@ -35,25 +35,22 @@ def check_params(params: Any, spec: ModelSpec) -> Flat:
     """Takes the tree, or arrays under Hugging Face's names. `whole` makes each value an array."""
     if not isinstance(params, Mapping):
         raise RequestError("params", f"must be a dict like llm.params, not {brief(params)}")
-    layout = Layout(spec, flat := flatten(params))
+    flat = flatten(params)
+    layout = Layout(spec, {name: getattr(leaf, "shape", ()) for name, leaf in flat.items()})
     if flat.keys().isdisjoint(layout.shapes):
         _check_leaves(flat, spec.parameter_shapes())
         return flat
-    spare = spec.ignored_tensors
+    spare = spec.unused_tensors()
     spare += (spec.tensor_name(HEAD_TENSOR, flat),) if spec.tied_embeddings else ()
     _check_leaves({n: leaf for n, leaf in flat.items() if not n.startswith(spare)}, layout.shapes)
-    return {parameter: layout.take(parameter, flat.__getitem__) for parameter in layout.names}
+    return {
+        parameter: layout.take(parameter, lambda name, _: flat[name]) for parameter in layout.stored
+    }
 
 
 def as_tensors(params: Params, spec: ModelSpec) -> Flat:
     """Under the Hub's names."""
-    flat, tensors = flatten(params), Flat()
-    for parameter, name in Layout(spec).names.items():
-        if isinstance(name, list):
-            tensors.update(zip(name, flat[parameter], strict=True))
-        else:
-            tensors[str(name)] = flat[parameter]
-    return tensors
+    return Layout(spec).tensors(flatten(params))
 
 
 def check_array(field: str, name: str, leaf: Any) -> None:

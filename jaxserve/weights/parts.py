@@ -9,7 +9,14 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxserve.layers.parameter import Parameter, declared, load, named_arrays
+from jaxserve.layers.parameter import (
+    Parameter,
+    Weighted,
+    declared,
+    load,
+    named_arrays,
+    weighted_layers,
+)
 from jaxserve.layers.residual import AXIS
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.interface import DenseOps
@@ -28,9 +35,7 @@ class Part(NamedTuple):
 def parts_of(spec: ModelSpec) -> list[Part]:
     """The largest matrices go first, while there is most room to pack them."""
     parts = [Part("", None, _by_name(spec.outline.ends))]
-    firsts: dict[Any, int] = {}
-    for index, block in enumerate(spec.outline.blocks):
-        kind = firsts.setdefault(jax.tree.structure(block), index)
+    for index, (block, kind) in enumerate(zip(spec.outline.blocks, spec.block_kinds, strict=True)):
         parts.append(Part(f"layers.{index}.", kind, _by_name(block)))
     return parts
 
@@ -39,10 +44,28 @@ def pack(spec: ModelSpec, ops: DenseOps, mesh: Mesh, part: Part, arrays: Flat) -
     """The part's module, from parameters that have been through `spread`."""
 
     def create(own: Flat) -> nnx.Module:
-        module = spec.embedding_and_head() if part.kind is None else spec.block(part.kind)
-        return load(module, lambda parameter: own[parameter.name], spec.loader(ops))
+        return load(new_module(spec, part), lambda parameter: own[parameter.name], spec.loader(ops))
 
     return on_each_device(create, mesh, (_partitions(spec, part),), jax.P(AXIS))(arrays)
+
+
+def pack_layers(
+    spec: ModelSpec, ops: DenseOps, mesh: Mesh, part: Part, which: slice, arrays: Flat
+) -> list[Weighted]:
+    """Like `pack`, for some of the module's `weighted_layers`."""
+
+    def create(own: Flat) -> list[Weighted]:
+        layers = [layer for _, layer in weighted_layers(new_module(spec, part))][which]
+        return [
+            load(layer, lambda parameter: own[parameter.name], spec.loader(ops)) for layer in layers
+        ]
+
+    partitions = {name: own for name, own in _partitions(spec, part).items() if name in arrays}
+    return on_each_device(create, mesh, (partitions,), jax.P(AXIS))(arrays)
+
+
+def new_module(spec: ModelSpec, part: Part) -> nnx.Module:
+    return spec.embedding_and_head() if part.kind is None else spec.block(part.kind)
 
 
 def unpack(spec: ModelSpec, mesh: Mesh, part: Part, module: nnx.Module) -> Flat:

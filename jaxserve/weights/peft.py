@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from jaxserve.models.files import read_json
+from jaxserve.models.spec import ModelSpec
 from jaxserve.utils.checks import brief, is_number
-from jaxserve.weights.checkpoint import Reader
 from jaxserve.weights.lora import AdapterError, Pair, pair_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -21,7 +22,13 @@ _WHOLE_MATRICES = {".embed_tokens.weight": "embedding", ".lm_head.weight": "head
 # so any other option that is set is refused.
 _UNDERSTOOD = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *(
+        "target_modules",
+        "target_parameters",
+        "exclude_modules",
+        "layers_to_transform",
+        "layers_pattern",
+    ),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "lora_dropout", "runtime_config", "eva_config", "megatron_core"),
     *("qalora_group_size", "ensure_weight_tying"),
@@ -35,24 +42,26 @@ _IMPLEMENTED_VALUES: dict[str, tuple] = {
 }
 
 
-def read_peft_folder(folder: Path, base: Reader | None = None) -> dict[str, Pair]:
+def read_peft_folder(
+    folder: Path, spec: ModelSpec, base: Callable[[str], np.ndarray] | None = None
+) -> dict[str, Pair]:
     """Each module's pair, scaled. `base` reads the model's "embedding" and "head"."""
     config = read_json(folder / CONFIG_FILE)
     for key, value in config.items():
         if value and key not in _UNDERSTOOD and value not in _IMPLEMENTED_VALUES.get(key, ()):
             raise AdapterError(f"sets {key}={brief(value)}, which is not implemented")
     try:
-        pairs = pair_tensors(_without_unchanged(load_file(folder / WEIGHTS_FILE), base))
+        pairs = pair_tensors(_without_unchanged(load_file(folder / WEIGHTS_FILE), base), spec)
     except (SafetensorError, OSError, TypeError) as error:
         raise AdapterError(f"has no readable {WEIGHTS_FILE}: {error}") from error
     return {
-        module: (a, b.astype("float32") * _scale(config, module, len(a)))
+        module: (a, b.astype("float32") * _scale(config, module, a.shape[-2]))
         for module, (a, b) in pairs.items()
     }
 
 
 def _without_unchanged(
-    tensors: dict[str, np.ndarray], base: Reader | None
+    tensors: dict[str, np.ndarray], base: Callable[[str], np.ndarray] | None
 ) -> dict[str, np.ndarray]:
     """PEFT may save the embedding and the head beside an adapter that left them as they were."""
     for name, tensor in list(tensors.items()):

@@ -44,7 +44,7 @@ class Source(NamedTuple):
         """Those that the decoder doesn't use, such as an MTP head. They outlive their folder."""
         if self.files is None:
             return {}
-        return self.files.hold(n for n in self.files if n.startswith(spec.ignored_tensors))
+        return self.files.hold(n for n in self.files if n.startswith(spec.unused_tensors()))
 
     @staticmethod
     def of(folder: Path, config_json: dict[str, Any], checkpoint: Checkpoint | None) -> "Source":

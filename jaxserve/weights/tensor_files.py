@@ -44,12 +44,18 @@ class TensorFiles:
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored)
 
-    def read(self, name: str) -> np.ndarray:
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: stored.shape for name, stored in self._stored.items()}
+
+    def read(self, name: str, part: slice = slice(None)) -> np.ndarray:
+        """`part` is of its first axis."""
+        is_whole = part == slice(None)
         if self._orbax:
-            return self._orbax.read(name)
+            return self._orbax.read(name) if is_whole else self._orbax.read(name)[part]
         # Opened anew each time: the pages of a file that stayed mapped would be a second copy.
         with safe_open(self._stored[name].path, "np") as file:
-            return file.get_tensor(name)
+            return file.get_tensor(name) if is_whole else file.get_slice(name)[part]
 
     def hold(self, names: Iterable[str]) -> dict[str, Callable[[], np.ndarray]]:
         """A way to read each of these tensors even after its file is deleted."""

@@ -58,7 +58,7 @@ class Pool(NamedTuple):
     """All the keys, or all the values."""
 
     vectors: Ref  # [P * page, kv_heads * D]
-    scales: Ref | None  # [P * kv_heads * page], for int8
+    scales: Ref | None  # [P * (kv_heads or more) * page], for int8
 
 
 class Arrays(NamedTuple):
@@ -67,6 +67,7 @@ class Arrays(NamedTuple):
     q: Ref  # [T, q_heads, D]
     k: Pool
     v: Pool
+    sinks: Ref | None  # [kv_heads * ROWS]
 
 
 class Ring(NamedTuple):

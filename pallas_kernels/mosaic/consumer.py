@@ -39,6 +39,7 @@ class Consumer:
     plan: Plan
     index: Array
     shared: Shared
+    sinks: Ref | None
     out: Ref
     partials: Partials
 
@@ -65,12 +66,21 @@ class Consumer:
 
     def _attend(self, job: Job) -> None:
         queries = self._take_queries()
-        nothing = Softmax(full((ROWS,), NO_SCORE, PER_ROW), full((ROWS,), 0, PER_ROW))
-        start = full(queries.shape, 0, MATRIX), nothing
+        start = full(queries.shape, 0, MATRIX), self._first_softmax(job)
         self._take_turn()
         weighted, softmax = lax.fori_loop(0, job.steps, partial(self._step, job, queries), start)
         self._pass_turn()
         self._write(job, weighted, softmax)
+
+    def _first_softmax(self, job: Job) -> Softmax:
+        nothing = Softmax(full((ROWS,), NO_SCORE, PER_ROW), full((ROWS,), 0, PER_ROW))
+        if self.sinks is None:
+            return nothing
+        own = self.sinks.at[pl.ds(job.head * ROWS, ROWS)]
+        row = plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=PER_ROW)
+        first = job.tile.position + self.index * self.plan.consumer_tokens
+        is_counted = job.tile.has_key(first + lax.div(row, self.plan.problem.group))
+        return nothing.with_sinks(plgpu.load(own, layout=PER_ROW, optimized=False), is_counted)
 
     def _take_queries(self) -> Array:
         ring = self.shared.q
@@ -93,7 +103,7 @@ class Consumer:
         )
         plgpu.barrier_arrive(k.freed.at[slot])
 
-        scores = self._mask_at_edges(job, first_key, scores)
+        scores = self._mask_at_edges(job, first_key, plan.problem.capped(scores))
         softmax, weights, decay = softmax.absorb(scores, plan.problem.log2_scale)
         weights, weighted = weights.astype(queries.dtype), weighted * along_rows(decay, weighted)
         # Keeps the compiler from sinking the softmax into the turn.

@@ -34,7 +34,7 @@ def run_tiles(plan: Plan, arrays: Arrays, out: jax.Ref, partials: Partials, *, n
 
         def consume() -> None:
             set_registers(_consumer_registers(plan, warpgroups), "increase")
-            Consumer(plan, warpgroup, shared, out, partials).run(arrays.work)
+            Consumer(plan, warpgroup, shared, arrays.sinks, out, partials).run(arrays.work)
 
         def produce() -> None:
             set_registers(_PRODUCER_REGISTERS, "decrease")

@@ -57,7 +57,7 @@ def attend(
             max_pieces=merge.MAX_PIECES,
             keys_per_token=keys_per_token,
         )
-        arrays = _arrays(operands, list_tiles(tiles))
+        arrays = _arrays(operands, problem, list_tiles(tiles))
         run_tiles(plan, arrays, out, partials, name=f"mosaic_attention_{name}")
         return [_share_of(plan, consumer, splits) for consumer in range(plan.tiling.consumers)]
 
@@ -94,9 +94,10 @@ def _share_of(plan: Plan, consumer: int, splits: Split) -> Split:
     )
 
 
-def _arrays(operands: Operands, work: WorkList) -> Arrays:
+def _arrays(operands: Operands, problem: Problem, work: WorkList) -> Arrays:
     pages, page_size, _, _ = operands.k_pages.shape
     k_scales, v_scales = map(jnp.ravel, operands.kv_scales) if operands.kv_scales else (None, None)
     k = Pool(operands.k_pages.reshape(pages * page_size, -1), k_scales)
     v = Pool(operands.v_pages.reshape(pages * page_size, -1), v_scales)
-    return Arrays(work, operands.page_table, operands.q, k, v)
+    sinks = None if operands.sinks is None else problem.sinks_by_row(operands.sinks, ROWS).ravel()
+    return Arrays(work, operands.page_table, operands.q, k, v, sinks)

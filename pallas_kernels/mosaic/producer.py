@@ -74,7 +74,8 @@ class Producer:
             source = pool.vectors.at[tokens, pl.ds(head * head_dim, head_dim)]
             plgpu.copy_gmem_to_smem(source, ring.slots.at[slot, rows], ring.filled.at[slot])
             if pool.scales is not None and ring.scales is not None:
-                first = (page * self.plan.problem.kv_heads + head) * page_size
+                heads = pool.scales.shape[0] // pool.vectors.shape[0]
+                first = (page * heads + head) * page_size
                 # The promise selects a plain bulk copy. A tensor copy's target must be aligned to
                 # 128 bytes, and a page's scales may take only 64.
                 plgpu.copy_gmem_to_smem(

@@ -1,21 +1,30 @@
 """Each family against transformers, past its window and through the paged engine."""
 
 import json
+import re
+from contextlib import contextmanager
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
-from jaxserve import LLM
+from jaxserve import LLM, LoRARequest
 from jaxserve.models.registry import read_spec
+from jaxserve.weights import loading
 from jaxserve.weights.checkpoint import Checkpoint
+from jaxserve.weights.params import as_tensors
+from jaxserve.weights.tensor_files import TensorFiles
 from tests.engine import helpers
 from tests.engine.helpers import greedy, prompt, token_ids
 from tests.engine.test_reference import assert_near_reference, generate, prompt_logprobs
+from tests.narrowed_families import ADAPTED, CONFIGS, write_family, write_family_adapter
+from tests.needs import slow
 from tests.ops.backends import cpu_kernels
 from tests.reference import FAMILY_CASES
-from tests.tiny_families import FAMILIES, GEMMA3
-from tests.tiny_model import CONFIG, tiny_tensors, write_tiny_model
+from tests.tiny_families import GEMMA3
+from tests.tiny_model import CONFIG, tiny_tensors
 
 ONE_BUCKET = {"max_num_batched_tokens": 8, "max_num_seqs": 2}
 
@@ -24,40 +33,147 @@ def cases_of(name):
     return [case for key, case in FAMILY_CASES.items() if key.startswith(f"{name}/")]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@contextmanager
+def preempting_once(llm):
+    """When a sequence that is decoding next needs a block."""
+    scheduler = llm._core.engine.scheduler
+    can_grow, before = scheduler.cache.can_grow, scheduler.num_preemptions
+
+    def refuse(sequence, end):
+        is_due = sequence.is_decoding and scheduler.num_preemptions == before
+        return not is_due and can_grow(sequence, end)
+
+    with mock.patch.object(scheduler.cache, "can_grow", refuse):
+        yield
+    assert scheduler.num_preemptions == before + 1
+
+
+def scoring_error(output, case):
+    """At most positions: rounding may send a token to another expert."""
+    return np.median(np.abs(np.subtract(prompt_logprobs(output), case.prompt_logprobs)))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
 def test_float32(tmp_path, name):
-    cases, folder = cases_of(name), write_tiny_model(tmp_path, **FAMILIES[name])
+    cases, folder = cases_of(name), write_family(tmp_path, name)
     with LLM(folder, dtype="float32", max_num_batched_tokens=4, max_num_seqs=2) as llm:
         cold, cached = generate(llm, cases, scores_prompt=True), generate(llm, cases)
+        with preempting_once(llm):
+            preempted = generate(llm, cases)
     assert [output.num_cached_tokens for output in cached] == [16, 80]
-    for output, case in zip(cold + cached, cases * 2, strict=True):
+    for output, case in zip(cold + cached + preempted, cases * 3, strict=True):
         assert_near_reference(output, case, 1e-3, same_tokens=True)
 
 
 @pytest.mark.parametrize(
     ("name", "settings", "bound"),
     [
-        *((name, {}, 0.04) for name in FAMILIES),
+        *((name, {}, 0.04) for name in ("qwen3_moe", "gemma3", "gpt_oss", "gemma4_e")),
+        *(slow(name, {}, 0.04) for name in ("mistral", "qwen2", "qwen3", "gemma2", "devstral")),
+        *(slow(name, {}, 0.04) for name in ("granite", "smollm3", "phi3")),
         ("qwen2", {"kv_cache_dtype": "fp8"}, 0.2),
-        ("qwen2", {"kv_cache_dtype": "int8_per_token_head"}, 0.06),
+        ("gemma4", {"kv_cache_dtype": "int8_per_token_head"}, 0.06),
         ("qwen3_moe", {"quantization": "int8"}, 0.1),
     ],
 )
 def test_the_cpu_kernels_stay_near(tmp_path, name, settings, bound):
-    """At most positions: rounding may send a token to another expert."""
     cpu_kernels()
-    case, folder = cases_of(name)[-1], write_tiny_model(tmp_path, **FAMILIES[name])
-    with LLM(folder, **ONE_BUCKET, **settings) as llm:
+    case, folder = cases_of(name)[-1], write_family(tmp_path, name)
+    with LLM(folder, **ONE_BUCKET, **settings, attention_backend="cpu") as llm:
         (output,) = generate(llm, [case], scores_prompt=True)
-    assert np.median(np.abs(np.subtract(prompt_logprobs(output), case.prompt_logprobs))) < bound
+    assert scoring_error(output, case) < bound
 
 
-def test_a_hybrid_runs_a_text_that_its_pool_could_not_hold_whole(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ADAPTED)
+def test_on_the_cpu_kernels_an_adapter_and_drafts_and_batch_mates_change_no_bit(tmp_path, name):
     cpu_kernels()
-    folder, params = write_tiny_model(tmp_path, **GEMMA3), greedy(max_tokens=60, logprobs=0)
-    bytes_per_token = read_spec(CONFIG | GEMMA3).kv_values_per_token * 2
+    cases, folder = cases_of(f"{name}+lora") + cases_of(name), write_family(tmp_path, name)
+    adapters = [LoRARequest("a", 1, write_family_adapter(tmp_path / "lora", name)), None, None]
+    drafter = {"model": str(folder), "num_speculative_tokens": 3, "adaptive": False}
+    settings = ONE_BUCKET | {"enable_lora": True, "speculative_config": drafter}
+    with LLM(folder, **settings, attention_backend="cpu") as llm:
+        together = generate(llm, cases, scores_prompt=True, lora_request=adapters)
+        with mock.patch.object(llm._core.engine.speculator.drafter, "has_guess", lambda _: False):
+            for case, adapter, output in zip(cases, adapters, together, strict=True):
+                [alone] = generate(llm, [case], scores_prompt=True, lora_request=adapter)
+                assert alone.outputs[0].logprobs == output.outputs[0].logprobs
+                assert scoring_error(output, case) < 0.06
+
+
+@pytest.mark.parametrize("name", [own if own == "gpt_oss" else slow(own) for own in ADAPTED])
+def test_everything_else_follows_from_the_declarations(tmp_path, name):
+    """Split, with an adapter, drafts and offload. Then its weights go out, back in, and to disk."""
+    cases, folder = cases_of(f"{name}+lora") + cases_of(name), write_family(tmp_path / "hub", name)
+    adapters = [LoRARequest("a", 1, write_family_adapter(tmp_path / "lora", name)), None, None]
+    tensors = load_file(folder / "model.safetensors")
+    with LLM(
+        folder,
+        dtype="float32",
+        tensor_parallel_size=4 if name == "minimax_m2" else 2,
+        max_num_batched_tokens=4,
+        max_num_seqs=2,
+        enable_lora=True,
+        speculative_config={"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1},
+        kv_offloading_size=0.05,
+        max_model_len=100,
+        num_gpu_blocks_override=16,
+    ) as llm:
+        params = llm.params
+        llm.update_weights(jax.tree.map(lambda array: 0 * np.asarray(array), params))
+        llm.update_weights(tensors)
+        outputs = generate(llm, cases, scores_prompt=True, lora_request=adapters)
+        helpers.generate(llm, [prompt(96, seed) for seed in range(3)], greedy(max_tokens=1))
+        restored = generate(llm, cases, lora_request=adapters)
+        assert llm._core.engine.scheduler.cache.host.hit_tokens
+        scored = llm.token_logprobs(jax.device_get(params), [cases[-1].prompt_token_ids])
+        llm.save_checkpoint(tmp_path / "saved")
+    for output, case in zip(outputs + restored, cases * 2, strict=True):
+        assert_near_reference(output, case, 1e-3, same_tokens=True)
+    np.testing.assert_allclose(scored[0], cases[-1].prompt_logprobs, rtol=0, atol=1e-3)
+    saved = TensorFiles(tmp_path / "saved")
+    assert saved.shapes == {key: tensor.shape for key, tensor in tensors.items()}
+    for key in {re.sub(r"\d+", "", key): key for key in tensors}.values():
+        np.testing.assert_array_equal(saved.read(key), tensors[key])
+
+
+@pytest.mark.pallas
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_e", "smollm3", "phi3_longrope"])
+def test_the_interpreted_triton_kernels_stay_near(tmp_path, name):
+    case, folder = cases_of(name)[0], write_family(tmp_path, name)
+    settings = {"max_num_batched_tokens": 32, "max_num_seqs": 1, "max_model_len": 32}
+    with LLM(folder, attention_backend="triton", **settings) as llm:
+        params = greedy(max_tokens=1, prompt_logprobs=0)
+        [output] = helpers.generate(llm, [{"prompt_token_ids": case.prompt_token_ids}], params)
+    assert scoring_error(output, case) < 0.05
+
+
+@pytest.mark.parametrize("devices", [1, slow(2)])
+def test_a_large_layer_is_loaded_in_pieces(tmp_path, monkeypatch, nothing_stored, devices):
+    monkeypatch.setattr(loading, "_MOST_VALUES", 2 * 2 * 96 * 128)
+    folder, sizes = write_family(tmp_path, "gpt_oss"), []
+    read = Checkpoint.read
+
+    def noting(*arguments):
+        sizes.append((array := read(*arguments)).shape)
+        return array
+
+    monkeypatch.setattr(Checkpoint, "read", noting)
+    with LLM(folder, dtype="float32", tensor_parallel_size=devices, **ONE_BUCKET) as llm:
+        saved = as_tensors(jax.device_get(llm.params), llm._spec)
+    assert (2, 96, 128) in sizes and (4, 96, 128) not in sizes
+    for key, tensor in load_file(folder / "model.safetensors").items():
+        np.testing.assert_array_equal(saved[key], tensor)
+
+
+@pytest.mark.parametrize(("name", "least"), [("gemma3", 220), slow("mistral", 80)])
+def test_windows_let_a_pool_run_a_text_that_it_could_not_hold_whole(tmp_path, name, least):
+    cpu_kernels()
+    folder, params = write_family(tmp_path, name), greedy(max_tokens=60, logprobs=0)
+    bytes_per_token = read_spec(CONFIGS[name]).kv_values_per_token * 2
     prompts, outputs = [prompt(400), prompt(400)], []
-    for tokens in (2000, 220):
+    for tokens in (2000, least):
         size = {"kv_cache_memory_bytes": tokens * bytes_per_token, "max_model_len": 460}
         with LLM(folder, **ONE_BUCKET, **size) as llm:
             outputs.append(helpers.generate(llm, prompts, params))

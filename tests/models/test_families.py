@@ -6,6 +6,7 @@ import pytest
 from jaxserve.errors import StartupError
 from jaxserve.layers.rope import Llama3Scaling, Rope
 from jaxserve.models.registry import read_spec
+from tests.narrowed_families import CONFIGS
 from tests.reference import CONFIGS_FROM_TRANSFORMERS_5
 from tests.tiny_families import FAMILIES, GEMMA3, QWEN3_MOE, YARN
 from tests.tiny_model import CONFIG
@@ -65,10 +66,10 @@ def test_unscaled_rope(options, theta):
     assert read_spec(LLAMA_8B | options).rope == Rope(theta)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", CONFIGS)
 def test_transformers_4_and_5_describe_the_same_model(name):
-    assert "rope_parameters" in CONFIGS_FROM_TRANSFORMERS_5[name]
-    assert read_spec(CONFIGS_FROM_TRANSFORMERS_5[name]) == read_spec(CONFIG | FAMILIES[name])
+    assert "rope_parameters" in str(CONFIGS_FROM_TRANSFORMERS_5[name])
+    assert read_spec(CONFIGS_FROM_TRANSFORMERS_5[name]) == read_spec(CONFIGS[name])
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,8 @@ def test_options_that_change_nothing_are_taken():
         ({"architectures": ["JambaForCausalLM"], "model_type": "jamba"}, "jamba.* state-space"),
         ({"architectures": None, "model_type": "qwen3_next"}, "qwen3_next.* state-space"),
         ({"layer_types": ["linear_attention"] * 32}, "linear_attention"),
-        (GEMMA3 | {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (GEMMA3 | {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
         (GEMMA3 | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         (GEMMA3 | {"hidden_activation": "relu"}, "hidden_activation"),
         (GEMMA3 | {"sliding_window": 0}, "sliding_window"),
@@ -139,3 +141,29 @@ def test_what_would_run_wrongly_is_refused_by_name(options, named):
     with pytest.raises(StartupError, match=named) as refusal:
         read_spec(copy.deepcopy(LLAMA_8B | options))
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "named"),
+    [
+        ("granite", {"mlp_bias": True}, "mlp_bias"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling"),
+        ("olmo2", {"attention_bias": True}, "attention_bias"),
+        ("smollm3", {"no_rope_layers": [1], "layer_types": ["full_attention"] * 2}, "no_rope"),
+        ("phi3", {"partial_rotary_factor": 0.1}, "partial_rotary_factor"),
+        ("phi3_longrope", {"partial_rotary_factor": 0.5}, "short_factor"),
+        ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
+        ("minimax_m2", {"shared_intermediate_size": 8}, "shared_intermediate_size"),
+        ("minimax_m2", {"scoring_func": "softmax"}, "scoring_func"),
+        ("glm4_moe", {"n_group": 2}, "n_group"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"per_layer_config": {"2": {"rms_norm_eps": 0.1}}}, "rms_norm_eps"),
+        ("gemma4_e", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("gemma4_e", {"vocab_size_per_layer_input": 500}, "vocab_size_per_layer_input"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "mistral4.*GptOssForCausalLM"),
+    ],
+)
+def test_each_family_refuses_its_own_by_name(name, options, named):
+    with pytest.raises(StartupError, match=named):
+        read_spec(copy.deepcopy(CONFIGS[name] | options))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxserve.ops.checks.attention_case import AttentionCase
-from jaxserve.ops.interface import PageShape
+from jaxserve.ops.interface import AttentionOptions, PageShape
 from jaxserve.ops.xla import XlaAttention
 from tests.ops.backends import HOST_BACKENDS, PALLAS_BACKENDS, attention_backend
 
@@ -52,6 +52,39 @@ def test_masks(backend, mask):
     assert_attends(backend, case, **mask)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"sinks": np.array([-1, 5, 3, 0, 2, 6], jnp.bfloat16)}, {"soft_cap": 0.75}],
+    ids=["sinks", "cap"],
+)
+def test_sinks_and_soft_caps(backend, options):
+    """The first request's keys are split, and its sink must count once."""
+    case = AttentionCase.random([1, 30, 2], [600, 70, 2], 6, PageShape(16, 2, 64))
+    assert np.abs(case.expected(**options) - case.expected())[0].max() > 2 * BFLOAT16_BOUND
+    assert_attends(backend, case, **options)
+
+
+@pytest.mark.parametrize("head_dim", [96, 512])
+def test_head_sizes_that_a_gpu_pads_or_hands_to_triton(backend, head_dim):
+    assert_attends(backend, AttentionCase.random([1, 21], [40, 30], 2, PageShape(16, 1, head_dim)))
+
+
+@pytest.mark.parametrize("stored_as", [jnp.bfloat16, jnp.int8])
+def test_a_pool_is_recut_for_fewer_and_larger_heads(backend, stored_as):
+    case = AttentionCase.random([1, 9], [40, 30], 2, PageShape(16, 1, 128), stored_as=stored_as)
+    keys, values = (pool.reshape(-1, 1, 128) for pool in (case.keys, case.values))
+
+    @jax.jit
+    def run(queries, keys, values):
+        pool = backend.allocate(len(case.keys) // 2, PageShape(16, 4, 64), stored_as)
+        kv = backend.recut(pool, len(case.keys), PageShape(16, 1, 128))
+        kv = backend.write_kv(kv, keys, values, jnp.arange(len(keys), dtype=jnp.int32))
+        return backend.attend(queries, kv, case.batch, AttentionOptions(case.scale))
+
+    result = np.asarray(run(case.queries, keys, values), float)[:10]
+    np.testing.assert_allclose(result, case.expected(), atol=BFLOAT16_BOUND)
+
+
 @pytest.mark.parametrize("stored_as", [jnp.int8, jnp.float8_e4m3fn])
 def test_quantised_pages(backend, stored_as):
     case = AttentionCase.random([1, 37], [300, 77], 4, PageShape(16, 2, 64), stored_as=stored_as)
@@ -84,7 +117,7 @@ def test_skipped_slots_and_neighbours_are_not_written(backend):
         np.stack([values[page, 5], poison]),
         np.int32([page * 16 + 5, -1]),
     )
-    result = jax.jit(lambda *args: backend.attend(*args, scale=case.scale))(
+    result = jax.jit(lambda *args: backend.attend(*args, AttentionOptions(case.scale)))(
         case.queries, kv, case.batch
     )
     expected = replace(case, keys=keys, values=values).expected()

@@ -14,7 +14,7 @@ import pytest
 import pallas_kernels
 from jaxserve.ops import backend
 from jaxserve.ops.checks import faults, verdicts
-from jaxserve.ops.checks.faults import Needs, find_fault
+from jaxserve.ops.checks.faults import AttentionNeeds, Needs, find_fault
 from jaxserve.ops.checks.verdicts import Verdict
 from jaxserve.ops.cuda_driver import CardMemory
 from jaxserve.ops.interface import PageShape
@@ -22,7 +22,7 @@ from jaxserve.ops.pallas import PallasAttention, PallasChoice
 from jaxserve.ops.xla import XlaAttention, XlaChoice
 
 ROOT = Path(__file__).parents[2]
-NEEDS = Needs(2, PageShape(16, 1, 64))
+NEEDS = Needs((AttentionNeeds(2, PageShape(16, 1, 64)),))
 EVERY_KERNEL = "mosaic attention, xla matmuls and triton sampling, with fused RoPE and norms"
 
 

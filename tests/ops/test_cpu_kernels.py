@@ -9,11 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.layers.mlp import SoftmaxRouter
+from jaxserve.layers.moe import likeliest
 from jaxserve.ops.checks.attention_case import AttentionCase
 from jaxserve.ops.cpu import CpuAttention, CpuChoice, CpuDense
 from jaxserve.ops.formats import FLOATS, INT8
-from jaxserve.ops.interface import LowRank, PageShape, RaggedBatch, Routing, Truncation
+from jaxserve.ops.interface import (
+    AttentionOptions,
+    LowRank,
+    PageShape,
+    RaggedBatch,
+    Routing,
+    Truncation,
+)
 from jaxserve.ops.noise import gumbel
 from jaxserve.ops.quantize import FP8, to_fp8, to_int8
 from jaxserve.ops.xla import XlaDense
@@ -59,7 +66,7 @@ def expert_layer(ops, gate, up, down, top_k, int8=False):
         gate, up
     )
     down = jax.jit(jax.vmap(partial(ops.pack, format=INT8 if int8 else FLOATS)))(down)
-    route = SoftmaxRouter(top_k, renormalize=True)
+    route = partial(likeliest, top_k=top_k)
     return jax.jit(
         lambda x, logits, live: ops.add_experts(x, x, route(logits), gate_up, down, live)
     )
@@ -131,7 +138,7 @@ def test_fp8_kv_gives_back_every_bfloat16_as_quantize_rounds_it(kernels):
     values = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).reshape(256, 1, 256)
     zeros, batch = np.zeros_like(values), RaggedBatch(ids[:-1, None], np.ones(256, np.int32), ids)
     kv = ops.write_kv(ops.allocate(256, PageShape(16, 1, 256), FP8), zeros, values, 16 * ids[:-1])
-    result = ops.attend(zeros, kv, batch, scale=1)
+    result = ops.attend(zeros, kv, batch, AttentionOptions(1))
     np.testing.assert_array_equal(result.astype("f"), jax.jit(to_fp8)(values).astype("f"))
 
 
@@ -154,7 +161,10 @@ def test_attention_is_the_same_however_a_prompt_is_chunked(kernels, window, stor
     case = AttentionCase.random(
         [600], [600], 2, PageShape(32, 2, 80), padding=0, stored_as=stored_as
     )
-    kv, attend = case.stored_by(ops), jax.jit(partial(ops.attend, scale=0.3, window=window))
+    kv, attend = (
+        case.stored_by(ops),
+        jax.jit(partial(ops.attend, options=AttentionOptions(0.3, window))),
+    )
     whole = np.asarray(attend(case.queries, kv, case.batch))
     for start, count in [(0, 1), (7, 2), (254, 3), (255, 4), (323, 5), (599, 1), (201, 333)]:
         batch = RaggedBatch(case.batch.page_table, np.int32([start + count]), np.int32([0, count]))
@@ -213,7 +223,7 @@ def test_kv_is_neither_copied_nor_shared_between_layers():
 
     def step(kv):
         kv = ops.write_kv(kv, new, new, np.int32([0]))
-        return kv, ops.attend(new, kv, batch, scale=1)
+        return kv, ops.attend(new, kv, batch, AttentionOptions(1))
 
     compiled = jax.jit(step, donate_argnums=0).lower(kv).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < kv.blocks.nbytes
@@ -235,7 +245,7 @@ def test_attention_refuses_to_leave_its_buffers(table, kv_len, queries, message)
     kv = ops.allocate(4, PAGE, jnp.bfloat16)
     batch = RaggedBatch(np.int32([table]), np.int32([kv_len]), np.int32([0, queries]))
     with pytest.raises(Exception, match=message):
-        ops.attend(normal(2, 2, 64), kv, batch, scale=1).block_until_ready()
+        ops.attend(normal(2, 2, 64), kv, batch, AttentionOptions(1)).block_until_ready()
 
 
 def test_a_slot_outside_the_pool_is_refused():

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.layers.mlp import SoftmaxRouter
+from jaxserve.layers.moe import likeliest
 from jaxserve.ops.checks.dense_case import dense_error
 from jaxserve.ops.formats import FLOATS, INT8
-from jaxserve.ops.interface import LowRank
+from jaxserve.ops.interface import ClampedSwiGLU, LowRank
 from jaxserve.ops.xla import XlaDense
 from tests.ops.backends import DENSE_BACKENDS, HOST_BACKENDS, dense_backend
 
@@ -209,7 +209,7 @@ def test_experts(ops, normal, rows, experts, top_k, renormalize, int8):
             jax.vmap(lambda one: ops.pack(one, format=INT8 if int8 else FLOATS))(down),
             jnp.ones(x.shape),
         )
-        routing = SoftmaxRouter(top_k, renormalize)(router)
+        routing = likeliest(router, top_k, renormalize)
         return ops.add_experts(ones, x, routing, gate_up, down, live)
 
     result = run(padded(x), padded(router), gate, up, down, np.int32(rows))
@@ -219,6 +219,41 @@ def test_experts(ops, normal, rows, experts, top_k, renormalize, int8):
         weights /= weights.sum(axis=1, keepdims=True)
     each = [product(silu(product(x, gate[e])) * product(x, up[e]), down[e]) for e in range(experts)]
     assert_close(result, 1 + np.einsum("te,eto->to", weights, each))
+
+
+@with_triton
+@pytest.mark.parametrize(("rows", "adapted"), [(3, (0, 1)), (90, (0, 1)), (20, (1,))])
+def test_experts_with_biases_clamps_and_each_tokens_own_adapter(ops, normal, rows, adapted):
+    rng, shapes = np.random.default_rng(0), [(72, 64), (72, 64), (64, 72)]
+    x, slots = normal(rows, 64), rng.integers(-1, 2, rows + 3, np.int32)
+    matrices = [normal(5, *shape, scale=0.15) for shape in shapes]
+    pairs = [(normal(2, 5, 4, i, scale=0.15), normal(2, 5, o, 4, scale=0.3)) for o, i in shapes]
+    biases, routing = [normal(5, 72), normal(5, 72)], likeliest(jnp.float32(normal(rows + 3, 5)), 3)
+    factors = [
+        jax.jit(jax.vmap(partial(ops.pack_factors, gated=len(own) == 2)))(own)
+        for own in (pairs[:2], pairs[2:])
+    ]
+
+    @jax.jit
+    def run(x, matrices, factors, biases):
+        gate_up = jax.vmap(partial(ops.pack, gated=True))(*matrices[:2])
+        weights = gate_up, jax.vmap(ops.pack)(matrices[2])
+        changes = tuple(LowRank(factors[n], slots) if n in adapted else None for n in (0, 1))
+        options = jnp.int32(rows), ClampedSwiGLU(1.7, 1.0), biases, changes
+        return ops.add_experts(jnp.ones(x.shape), x, routing, *weights, *options)
+
+    def through(token, expert):
+        def matrix(n):
+            a, b = (factor[slots[token], expert].astype(float) for factor in pairs[n])
+            return matrices[n][expert] + (slots[token] >= 0 and n // 2 in adapted) * b @ a
+
+        gate, up = (matrix(n) @ x[token].astype(float) + biases[n][expert] for n in (0, 1))
+        gate = np.minimum(gate, 1)
+        return matrix(2) @ (gate / (1 + np.exp(-1.7 * gate)) * (np.clip(up, -1, 1) + 1))
+
+    experts, weights = map(np.asarray, routing)
+    expected = [1 + weights[t] @ [through(t, e) for e in experts[t]] for t in range(rows)]
+    assert_close(run(padded(x), matrices, factors, biases), np.array(expected), 0.04)
 
 
 class ForgetsScales(XlaDense):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels
-from jaxserve.ops.checks.faults import Needs, find_fault
+from jaxserve.ops.checks.faults import AttentionNeeds, Needs, find_fault
 from jaxserve.ops.checks.fused_case import norm_error, rope_error
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.pallas import PallasAttention, PallasDense
@@ -22,6 +22,12 @@ def test_add_and_norm_equals_its_steps(width):
 @pytest.mark.parametrize(("heads", "page"), [(9, PageShape(16, 3, 64)), (4, PageShape(32, 1, 256))])
 def test_rope_and_write_equals_its_steps(heads, page):
     assert rope_error(PallasAttention("triton", interpret=True), heads, page) <= ONE_ROUNDING
+
+
+@pytest.mark.parametrize(("head_dim", "share"), [(128, 0.75), (128, 0.5), (96, 1)])
+def test_a_part_of_a_head_turns(head_dim, share):
+    ops = PallasAttention("triton", interpret=True)
+    assert rope_error(ops, 3, PageShape(16, 1, head_dim), share) <= ONE_ROUNDING
 
 
 def ignores_the_offset(right, *operands, **options):
@@ -50,7 +56,10 @@ def ranks_another(right, logits, token_ids, *rest, **options):
     ],
 )
 def test_the_start_up_check_passes_a_kernel_and_sees_a_fault(kernel, function, fault, monkeypatch):
-    needs, right = Needs(2, PageShape(16, 1, 64), hidden_size=48), getattr(pallas_kernels, function)
+    needs, right = (
+        Needs((AttentionNeeds(2, PageShape(16, 1, 64)),), hidden_size=48),
+        getattr(pallas_kernels, function),
+    )
     assert find_fault(kernel, needs, interpret=True) is None
     monkeypatch.setattr(pallas_kernels, function, lambda *a, **k: fault(right, *a, **k))
     jax.clear_caches()

@@ -14,7 +14,7 @@ from benchmarks.gpu.absent_engine import absent_runner, compile_step
 from benchmarks.gpu.feature_timing import FAMILIES
 from benchmarks.gpu.model import LLAMA_8B
 from benchmarks.gpu.traffic import xla_bytes
-from jaxserve.cache.kinds import SlidingWindow
+from jaxserve.cache.kinds import FullAttention, SlidingWindow
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.models.registry import read_spec
 from jaxserve.ops.formats import FLOATS, INT8
@@ -191,7 +191,7 @@ FEATURES = {
 @pytest.mark.parametrize("name", ["hybrid", slow("experts")])
 def test_a_step_with_every_feature_is_one_graph_within_its_memory(name):
     *model, size = FEATURES[name]
-    windows = {"more_groups": (SlidingWindow(16, 1024),)} if name == "hybrid" else {}
+    windows = {"kinds": (FullAttention(16), SlidingWindow(16, 1024))} if name == "hybrid" else {}
     step = compile_step(runner := h100_runner(*model, **EIGHT_ADAPTERS | windows), "forward", size)
     spec, dtype = runner.model.spec, runner.model.backend.dtype
     lora = EngineConfig(model="m", enable_lora=True, max_loras=8)

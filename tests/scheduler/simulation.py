@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
 
-from jaxserve.cache.kinds import SlidingWindow
+from jaxserve.cache.kinds import FullAttention, SlidingWindow
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.scheduler import Scheduler, Sequence
@@ -37,12 +37,13 @@ class Row:
     num_computed: int
     tables: list[dict[int, int]]
     adapter_slot: int
+    is_long: bool
     drafts: list[int] = field(default_factory=list)
 
     def kv(self, position, table):
         """Stands for everything that the KV at a position depends on."""
         text = (self.token_ids + self.drafts)[: position + 1]
-        return self.sequence.cache_salt, self.sequence.adapter, table, text
+        return self.sequence.cache_salt, self.sequence.adapter, self.is_long, table, text
 
     def block(self, index, table):
         return self.tables[table][index]
@@ -95,7 +96,12 @@ class Device:
         for sequence, num_computed, _ in admissions:
             tables = [dict(enumerate(table)) for table in sequence.block_tables]
             self.rows[sequence.row] = Row(
-                sequence, list(sequence.token_ids), num_computed, tables, sequence.adapter_slot
+                sequence,
+                list(sequence.token_ids),
+                num_computed,
+                tables,
+                sequence.adapter_slot,
+                sequence.is_long,
             )
 
     def _write(self, chunk):
@@ -109,8 +115,10 @@ class Device:
         assert chunk.is_sampled == (end == num_known)
         for group, column, block in chunk.new_blocks:
             row.tables[group][column] = block
-        assert list(row.tables[0].values()) == chunk.sequence.blocks
-        assert sum(group == 0 for group, _, _ in chunk.new_blocks) == chunk.grew
+        assert row.is_long == self.limits.is_long(num_known)
+        if isinstance(self.limits.groups[0], FullAttention):  # Drafters rely on these.
+            assert list(row.tables[0].values()) == chunk.sequence.blocks
+            assert sum(group == 0 for group, _, _ in chunk.new_blocks) == chunk.grew
         assert len(chunk.new_blocks) <= self.limits.blocks_for(chunk.length) * len(self.tables)
         assert row.sequence.adapter == [*self.adapters, None][row.adapter_slot]
         for position, table in product(range(start, end), self.tables):
@@ -121,7 +129,8 @@ class Device:
 
     def _read(self, row, length):
         for table, kind in enumerate(self.limits.groups):
-            oldest = max(row.num_computed - length - kind.window + 1, 0) if table else 0
+            window = getattr(kind, "window", row.num_computed)
+            oldest = max(row.num_computed - length - window + 1, 0)
             for position in range(oldest, row.num_computed):
                 index, offset = divmod(position, self.block_size)
                 assert row.block(index, table) >= 0
@@ -149,6 +158,8 @@ class Simulation:
         kv_lookahead=0,
         window=0,
         window_groups=0,
+        has_full_group=True,
+        short_context=None,
         num_host_blocks=0,
         adapter_slots=0,
         target_seconds=None,
@@ -165,7 +176,9 @@ class Simulation:
             max_drafts=max_drafts,
             kv_lookahead=kv_lookahead,
             max_step_drafts=2 * max_drafts,
-            more_groups=(SlidingWindow(block_size, window),) * window_groups,
+            kinds=(FullAttention(block_size),) * has_full_group
+            + (SlidingWindow(block_size, window),) * window_groups,
+            short_context=short_context,
             num_host_blocks=num_host_blocks,
             adapter_slots=adapter_slots,
         )

@@ -25,6 +25,8 @@ def random_simulation(rng, **settings):
         enable_prefix_caching=rng.random() < 0.8,
         window=rng.choice([1, 2, 4, 7]),
         window_groups=rng.choice([0, 0, 1, 2]),
+        has_full_group=rng.random() < 0.7,
+        short_context=rng.choice([None, None, 4, 9]),
         num_host_blocks=rng.choice([0, 2, 40]),
         adapter_slots=rng.choice([0, 0, 1, 2]),
         target_seconds=rng.choice([None, None, 2, 6]) if is_chunked else None,
@@ -99,8 +101,9 @@ def play(seed, **settings):
             > simulation.limits.groups[-1].window + simulation.limits.block_size
             for plan in simulation.plans
             for admission in plan.admissions
-            if simulation.limits.more_groups
+            if hasattr(simulation.limits.groups[-1], "window")
         ),
+        long_ones=sum(sequence.is_long for sequence in simulation.sequences),
         scorings=sum(len(plan.scorings) for plan in simulation.plans),
     )
 
@@ -109,7 +112,7 @@ def play(seed, **settings):
 @pytest.mark.parametrize("overlaps", [False, True], ids=["sync", "async"])
 def test_every_request_ends_as_it_would_alone(overlaps, policy):
     events = Counter()
-    for seed in range(100):
+    for seed in range(200):
         try:
             events.update(play(seed, async_scheduling=overlaps, scheduling_policy=policy))
         except Exception as error:

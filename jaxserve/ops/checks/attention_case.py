@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxserve.ops.interface import AttentionOps, LayerKV, PageShape, RaggedBatch
+from jaxserve.ops.interface import AttentionOps, AttentionOptions, LayerKV, PageShape, RaggedBatch
 
 _WILD_PAGE = 10**6
 
@@ -80,16 +81,16 @@ class AttentionCase:
 
         return store(keys, values)
 
-    def run(
-        self, backend: AttentionOps, window: int | None = None, causal: bool = True
-    ) -> np.ndarray:
-        """The backend's answer for the live queries."""
-        attend = jax.jit(partial(backend.attend, scale=self.scale, window=window, causal=causal))
+    def run(self, backend: AttentionOps, **options: Any) -> np.ndarray:
+        """The backend's answer for the live queries, with these `AttentionOptions`."""
+        attend = jax.jit(partial(backend.attend, options=AttentionOptions(self.scale, **options)))
         result = np.asarray(attend(self.queries, self.stored_by(backend), self.batch))
         return result[: int(self.batch.query_starts[-1])].astype(np.float64)
 
-    def expected(self, window: int | None = None, causal: bool = True) -> np.ndarray:
+    def expected(self, **options: Any) -> np.ndarray:
         """Dense attention in float64, one request at a time."""
+        _, window, causal, soft_cap, sinks = AttentionOptions(self.scale, **options)
+        spare = 0 if sinks is None else np.exp(np.asarray(sinks, float))[:, None, None]
         table, kv_lens, starts = (np.asarray(field) for field in self.batch)
         page_size, kv_heads = self.keys.shape[1:3]
         group = self.queries.shape[1] // kv_heads
@@ -105,9 +106,10 @@ class AttentionCase:
             )
             queries = self.queries[start:end].astype(float)
             scores = self.scale * np.einsum("qhd,khd->hqk", queries, keys, optimize=True)
+            scores = soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores
             is_hidden = (causal & (key_at > query_at)) | (key_at <= query_at - (window or length))
             weights = np.where(is_hidden, 0, np.exp(scores))
-            weights /= weights.sum(axis=-1, keepdims=True)
+            weights /= weights.sum(axis=-1, keepdims=True) + spare
             results.append(np.einsum("hqk,khd->qhd", weights, values, optimize=True))
         return np.concatenate(results)
 

@@ -3,6 +3,7 @@
 from itertools import product
 from typing import Literal, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.ops.checks.attention_case import AttentionCase
@@ -21,12 +22,22 @@ _BATCHES = [([1, 1], [1500, 3]), ([1, 150, 9], [77, 300, 9]), ([70, 1], [3000, 5
 _INTERPRETED_BATCHES = [([1], [3])]  # The interpreter is slow, and would only repeat the tests.
 
 
-class Needs(NamedTuple):
-    """What a model asks of the kernels."""
+class AttentionNeeds(NamedTuple):
+    """One device's share of a layer."""
 
     num_heads: int
     page: PageShape
     window: int | None = None
+    soft_cap: float | None = None
+    has_sinks: bool = False
+    rotary_share: float = 1
+
+
+class Needs(NamedTuple):
+    """What a model asks of the kernels."""
+
+    layers: tuple[AttentionNeeds, ...]
+    """Each kind once."""
     kv_dtype: np.dtype | None = None
     matmul_kernel: bool = False
     """For int8 weights or experts."""
@@ -56,7 +67,9 @@ def _largest_error(kernel: Kernel, needs: Needs, interpret: bool) -> float:
     if kernel == "mosaic" or kernel == "triton":
         return _attention_error(PallasAttention(kernel, interpret), needs)
     if kernel == "rope":
-        return rope_error(PallasAttention("triton", interpret), needs.num_heads, needs.page)
+        attention = PallasAttention("triton", interpret)
+        shapes = {(own.num_heads, own.page, own.rotary_share) for own in needs.layers}
+        return float(np.max([rope_error(attention, *shape) for shape in shapes]))
     ops = PallasDense(interpret=interpret)
     return norm_error(ops, needs.hidden_size) if kernel == "norm" else dense_error(ops)
 
@@ -64,7 +77,11 @@ def _largest_error(kernel: Kernel, needs: Needs, interpret: bool) -> float:
 def _attention_error(ops: PallasAttention, needs: Needs) -> float:
     errors = []
     batches = _INTERPRETED_BATCHES if ops.interpret else _BATCHES
-    for lengths, window in product(batches, {None, needs.window}):
-        case = AttentionCase.random(*lengths, needs.num_heads, needs.page, stored_as=needs.kv_dtype)
-        errors.append(np.abs(case.run(ops, window) - case.expected(window)).max())
+    for lengths, layer in product(batches, needs.layers):
+        case = AttentionCase.random(*lengths, layer.num_heads, layer.page, stored_as=needs.kv_dtype)
+        sinks = (
+            np.linspace(-2, 4, layer.num_heads).astype(jnp.bfloat16) if layer.has_sinks else None
+        )
+        options = {"window": layer.window, "soft_cap": layer.soft_cap, "sinks": sinks}
+        errors.append(np.abs(case.run(ops, **options) - case.expected(**options)).max())
     return float(np.max(errors))  # Unlike `max`, it keeps a NaN.

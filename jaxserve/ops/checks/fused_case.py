@@ -25,7 +25,7 @@ def norm_error(ops: DenseOps, width: int) -> float:
     return _largest_difference(run(ops), run(XlaDense()))
 
 
-def rope_error(ops: AttentionOps, num_heads: int, page: PageShape) -> float:
+def rope_error(ops: AttentionOps, num_heads: int, page: PageShape, share: float = 1) -> float:
     """The largest difference in the queries, or anywhere in the pool. Some tokens are skipped."""
     rng = np.random.default_rng(0)
 
@@ -36,7 +36,7 @@ def rope_error(ops: AttentionOps, num_heads: int, page: PageShape) -> float:
     kv = jax.tree.map(lambda pool: normal(*pool.shape), ops.allocate(3, page, jnp.bfloat16))
     counts = num_heads, page.kv_heads, page.kv_heads
     heads = [normal(len(slots), count, page.head_dim) for count in counts]
-    angles = rng.uniform(0, 7, (len(slots), page.head_dim // 2)).astype(np.float32)
+    angles = rng.uniform(0, 7, (len(slots), int(page.head_dim * share) // 2)).astype(np.float32)
     rotary = Rotary(XlaDense(), jnp.cos(angles), jnp.sin(angles), jnp.int32(len(slots)))
     fused, in_steps = (
         jax.jit(function)(kv, *heads, rotary, slots)

@@ -1,9 +1,9 @@
 """Every op as a C++ vector kernel, for bfloat16 models on the CPU. See docs/cpu-kernels.md."""
 
-from jaxserve.ops.cpu.attention import CpuAttention
+from jaxserve.ops.cpu.attention import CpuAttention, check_page
 from jaxserve.ops.cpu.build import BuildError
 from jaxserve.ops.cpu.choice import CpuChoice
 from jaxserve.ops.cpu.dense import CpuDense
 from jaxserve.ops.cpu.library import load_kernels
 
-__all__ = ["BuildError", "CpuAttention", "CpuChoice", "CpuDense", "load_kernels"]
+__all__ = ["BuildError", "CpuAttention", "CpuChoice", "CpuDense", "check_page", "load_kernels"]

@@ -9,12 +9,12 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jaxserve.ops.cpu.library import Kernels, check_shape
-from jaxserve.ops.interface import PageShape, RaggedBatch
+from jaxserve.ops.interface import AttentionOptions, PageShape, RaggedBatch
 from jaxserve.ops.quantize import FP8
 from jaxserve.ops.rotary import rotate_then_write
 
 _BLOCK = 16  # The layout is described in kernels/kv_pool.h.
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 512
 # Integers, since XLA scatters into narrow floats by converting the whole pool.
 _STORAGE = {
     jnp.dtype(jnp.bfloat16): jnp.uint16,
@@ -30,6 +30,17 @@ class CpuPages:
     page: PageShape = field(metadata={"static": True})
 
 
+def check_page(page: PageShape) -> None:
+    if page.tokens % _BLOCK:
+        raise ValueError(
+            f"the CPU kernels need pages of a multiple of {_BLOCK} tokens, not {page.tokens}"
+        )
+    if page.head_dim % 2 or page.head_dim > _MAX_HEAD_DIM:
+        raise ValueError(
+            f"the CPU kernels need an even head size up to {_MAX_HEAD_DIM}, not {page.head_dim}"
+        )
+
+
 @dataclass(frozen=True)
 class CpuAttention:
     kernels: Kernels
@@ -40,14 +51,7 @@ class CpuAttention:
             raise ValueError(
                 f"the CPU kernels need bfloat16, int8 or {jnp.dtype(FP8)} KV, not {dtype}"
             )
-        if page.tokens % _BLOCK:
-            raise ValueError(
-                f"the CPU kernels need pages of a multiple of {_BLOCK} tokens, not {page.tokens}"
-            )
-        if page.head_dim % 2 or page.head_dim > _MAX_HEAD_DIM:
-            raise ValueError(
-                f"the CPU kernels need an even head size up to {_MAX_HEAD_DIM}, not {page.head_dim}"
-            )
+        check_page(page)
         padded_dim = page.head_dim + -page.head_dim % _BLOCK
         scale_bytes = 4 if dtype == jnp.int8 else 0
         shape = (
@@ -60,6 +64,11 @@ class CpuAttention:
         pool = ShapeDtypeStruct(shape, _STORAGE[dtype])
         return CpuPages(self.kernels.call("allocate_kv", pool), page)
 
+    def recut(self, kv: CpuPages, num_pages: int, page: PageShape) -> CpuPages:
+        return CpuPages(
+            kv.blocks.reshape(num_pages, page.kv_heads, page.tokens // _BLOCK, 2, -1), page
+        )
+
     def write_kv(self, kv: CpuPages, keys: Array, values: Array, slots: Array) -> CpuPages:
         check_shape("keys", keys, len(slots), kv.page.kv_heads, kv.page.head_dim)
         check_shape("values", values, *keys.shape)
@@ -70,15 +79,9 @@ class CpuAttention:
     rotate_and_write = rotate_then_write
 
     def attend(
-        self,
-        queries: Array,
-        kv: CpuPages,
-        batch: RaggedBatch,
-        *,
-        scale: float,
-        window: int | None = None,
-        causal: bool = True,
+        self, queries: Array, kv: CpuPages, batch: RaggedBatch, options: AttentionOptions
     ) -> Array:
+        scale, window, causal, soft_cap, sinks = options
         tokens, heads, _ = queries.shape
         if heads % kv.page.kv_heads:
             raise ValueError(f"{heads} query heads can't share {kv.page.kv_heads} KV heads")
@@ -87,13 +90,17 @@ class CpuAttention:
         check_shape("queries", queries, tokens, heads, kv.page.head_dim)
         check_shape("kv_lens", batch.kv_lens, len(batch.page_table))
         check_shape("query_starts", batch.query_starts, len(batch.page_table) + 1)
+        if sinks is not None:
+            check_shape("sinks", sinks, heads)
         return self.kernels.call(
             "attend",
             ShapeDtypeStruct(queries.shape, jnp.bfloat16),
             queries.astype(jnp.bfloat16),
             kv.blocks,
             *batch,
+            *([] if sinks is None else [sinks.astype(jnp.bfloat16)]),
             scale=np.float32(scale),
             window=np.int64(window or 0),
             causal=causal,
+            soft_cap=np.float32(soft_cap or 0),
         )

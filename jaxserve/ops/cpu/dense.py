@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
@@ -11,9 +14,9 @@ from jaxserve.ops.cpu import layout
 from jaxserve.ops.cpu.library import Kernels, check_shape
 from jaxserve.ops.cpu.low_rank import CpuFactors, low_rank_operands, pack_factors
 from jaxserve.ops.formats import FLOATS, INT8, WeightFormat
-from jaxserve.ops.interface import Activation, LowRank, PackedWeight, Routing
+from jaxserve.ops.interface import Activation, ClampedSwiGLU, LowRank, PackedWeight, Routing
 
-_ACTIVATIONS = {"silu": 0, "gelu": 1}  # As in kernels/block.h.
+_ACTIVATIONS = "silu", "gelu", "clamped"  # As in kernels/block.h.
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class CpuDense:
         return tuple(layout.split_outputs(fused, weight.outputs, weight.gated))
 
     def pack_factors(self, pairs: Sequence[tuple[Array, Array]], gated: bool = False) -> CpuFactors:
-        return pack_factors(pairs, gated)
+        pack = partial(pack_factors, gated=gated)
+        return (jax.vmap(pack) if pairs[0][0].ndim == 3 else pack)(pairs)
 
     def embed(self, token_ids: Array, weight: PackedWeight) -> Array:
         rows = ShapeDtypeStruct((len(token_ids), weight.inputs), jnp.float32)
@@ -75,7 +79,7 @@ class CpuDense:
         return total, self.rms_norm(total, scale, epsilon, live, offset)
 
     def rotate(self, x: Array, cos: Array, sin: Array, live: Array) -> Array:
-        check_shape("x", x, len(cos), x.shape[1], 2 * cos.shape[1])
+        check_shape("x", x, len(cos), x.shape[1], max(x.shape[2], 2 * cos.shape[1]))
         check_shape("sin", sin, *cos.shape)
         x = x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
         return self.kernels.call("rotate", ShapeDtypeStruct(x.shape, x.dtype), x, cos, sin, live)
@@ -99,7 +103,7 @@ class CpuDense:
             "gated_linear",
             ShapeDtypeStruct((len(x), size), jnp.bfloat16),
             *_product(x, weight, live, low_rank, gated=True),
-            activation=np.int64(_ACTIVATIONS[activation]),
+            **_attributes(activation),
         )
 
     def add_linear(
@@ -125,6 +129,8 @@ class CpuDense:
         down: PackedWeight,
         live: Array,
         activation: Activation = "silu",
+        biases: Sequence[Array] = (),
+        low_ranks: tuple[LowRank | None, LowRank | None] = (None, None),
     ) -> Array:
         if gate_up.data.ndim != 5 or gate_up.data.shape[:-4] != down.data.shape[:-4]:
             raise ValueError("the weights must be stacked along one first axis of experts")
@@ -133,6 +139,12 @@ class CpuDense:
         check_shape("experts", routing.experts, len(x), routing.weights.shape[-1])
         check_shape("weights", routing.weights, *routing.experts.shape)
         check_shape("residual", residual, len(x), *down.outputs)
+        for bias in biases:
+            check_shape("a bias", bias, len(down.data), down.inputs)
+        changes = [
+            low_rank_operands(low_rank, weight, len(x)) if low_rank else []
+            for low_rank, weight in zip(low_ranks, (gate_up, down), strict=True)
+        ]
         return self.kernels.call(
             "add_experts",
             ShapeDtypeStruct(residual.shape, jnp.float32),
@@ -143,15 +155,27 @@ class CpuDense:
             live,
             *_arrays(gate_up),
             *_arrays(down),
+            *(bias.astype(jnp.bfloat16) for bias in biases),
+            *changes[0],
+            *changes[1],
             in_place=True,
             num_experts=np.int64(len(down.data)),
-            activation=np.int64(_ACTIVATIONS[activation]),
+            has_biases=bool(biases),
+            changes_gate_up=bool(changes[0]),
+            **_attributes(activation),
         )
 
     def logits(self, x: Array, weight: PackedWeight, live: Array) -> Array:
         (size,) = weight.outputs
         result = ShapeDtypeStruct((len(x), size), jnp.float32)
         return self.kernels.call("logits", result, *_product(x, weight, live))
+
+
+def _attributes(activation: Activation) -> dict[str, Any]:
+    is_clamped = isinstance(activation, ClampedSwiGLU)
+    alpha, limit = map(np.float32, activation if is_clamped else (0, 0))
+    kind = _ACTIVATIONS.index("clamped" if is_clamped else str(activation))
+    return {"activation": np.int64(kind), "alpha": alpha, "limit": limit}
 
 
 def _product(

@@ -42,7 +42,11 @@ def low_rank_operands(low_rank: LowRank, weight: PackedWeight, tokens: int) -> l
     wanted = weight.inputs, weight.outputs, weight.gated
     if factors.fits != wanted:
         raise ValueError(f"the factors fit (inputs, outputs, gated) = {factors.fits}, not {wanted}")
-    if factors.shrink.ndim != 5:
+    if factors.shrink.shape[1:-4] != weight.data.shape[:-4] or factors.shrink.ndim < 5:
         raise ValueError("the factors must be stacked along a first axis of slots")
     check_shape("slots", slots, tokens)
-    return [slots.astype(jnp.int32), factors.shrink, factors.expand]
+    # Each slot's factors for each expert count as a slot of their own.
+    shrink, expand = (
+        part.reshape(-1, *part.shape[-4:]) for part in (factors.shrink, factors.expand)
+    )
+    return [slots.astype(jnp.int32), shrink, expand]

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxserve.ops.interface import PageShape, RaggedBatch
-from jaxserve.ops.pages import Pages, allocate_pages, write_pages
+from jaxserve.ops.interface import AttentionOptions, PageShape, RaggedBatch
+from jaxserve.ops.pages import Pages, allocate_pages, recut_pages, write_pages
 from jaxserve.ops.quantize import FP8
 from jaxserve.ops.rotary import rotate_then_write
 
@@ -32,21 +32,18 @@ class XlaAttention:
     def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> Pages:
         return allocate_pages(num_pages, page, _BITS.get(jnp.dtype(dtype), dtype))
 
+    def recut(self, kv: Pages, num_pages: int, page: PageShape) -> Pages:
+        return recut_pages(kv, num_pages, page)
+
     def write_kv(self, kv: Pages, keys: Array, values: Array, slots: Array) -> Pages:
         return write_pages(kv, keys, values, slots, _dtype_of(kv))
 
     rotate_and_write = rotate_then_write
 
     def attend(
-        self,
-        queries: Array,
-        kv: Pages,
-        batch: RaggedBatch,
-        *,
-        scale: float,
-        window: int | None = None,
-        causal: bool = True,
+        self, queries: Array, kv: Pages, batch: RaggedBatch, options: AttentionOptions
     ) -> Array:
+        window, causal = options.window, options.causal
         num_tokens, num_heads, head_dim = queries.shape
         _, page_size, kv_heads, _ = kv.keys.shape
         dtype = queries.dtype if kv.keys.dtype.itemsize == 1 else _dtype_of(kv)
@@ -88,11 +85,13 @@ class XlaAttention:
             # A weight of zero would not stop a stale NaN.
             values = jnp.where(is_written[:, :, None, None], values, 0)
 
-            scores = scale * _einsum("iqhgd,ikhd->iqhgk", grouped[tokens], keys)
+            scores = options.scaled(_einsum("iqhgd,ikhd->iqhgk", grouped[tokens], keys))
             return softmax.merge(tokens, scores, visible[:, :, None, None], values)
 
         passes = -(-item_ends[-1] // pass_size)
-        softmax = lax.fori_loop(0, passes, attend_items, _Softmax.empty(grouped.shape))
+        softmax = lax.fori_loop(
+            0, passes, attend_items, _Softmax.start(grouped.shape, options.sinks)
+        )
         return softmax.result().reshape(num_tokens, num_heads, head_dim).astype(dtype)
 
 
@@ -138,9 +137,11 @@ class _Softmax(NamedTuple):
     weighted: Array
 
     @staticmethod
-    def empty(shape: tuple[int, ...]) -> "_Softmax":
-        zeros = jnp.zeros(shape[:-1], jnp.float32)
-        return _Softmax(zeros + _MASKED, zeros, jnp.zeros(shape, jnp.float32))
+    def start(shape: tuple[int, ...], sinks: Array | None) -> "_Softmax":
+        zeros, nothing = jnp.zeros(shape[:-1], jnp.float32), jnp.zeros(shape, jnp.float32)
+        if sinks is None:
+            return _Softmax(zeros + _MASKED, zeros, nothing)
+        return _Softmax(zeros + sinks.reshape(1, *shape[1:3]), zeros + 1, nothing)
 
     def merge(self, tokens: Array, scores: Array, visible: Array, values: Array) -> "_Softmax":
         """Add some items' scores. Tokens may repeat; those out of range are dropped."""
@@ -171,7 +172,8 @@ def _read(kv: Pages, pages: Array) -> list[Array]:
     parts = [pool[pages].view(_dtype_of(kv)) for pool in (kv.keys, kv.values)]
     if kv.scales is None:
         return parts
-    scales = (pool[pages].swapaxes(-1, -2)[..., None] for pool in kv.scales)
+    heads = kv.keys.shape[2]
+    scales = (pool[pages, :heads].swapaxes(-1, -2)[..., None] for pool in kv.scales)
     return [codes.astype(jnp.float32) * scale for codes, scale in zip(parts, scales, strict=True)]
 
 

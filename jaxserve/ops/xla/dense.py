@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxserve.ops.formats import FLOATS, WeightFormat
 from jaxserve.ops.formats.base import product
-from jaxserve.ops.interface import Activation, LowRank, PackedWeight, Routing
+from jaxserve.ops.interface import Activation, ClampedSwiGLU, LowRank, PackedWeight, Routing
 from jaxserve.ops.xla.experts import Routes, sort_into_tiles
 
 _ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
@@ -20,6 +20,13 @@ _ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
 class _Factors(NamedTuple):
     shrink: Array  # [matrices * rank, inputs]
     expand: tuple[Array, ...]  # [rank, outputs] for each matrix
+
+
+class _ExpertFactors(NamedTuple):
+    """Each has a first axis of experts, so that `tiled_matmul` takes it."""
+
+    shrink: PackedWeight
+    expand: tuple[PackedWeight, ...]
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,12 @@ class XlaDense:
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]:
         return _split(_rows(weight, slice(None)).astype(weight.dtype), weight, axis=0)
 
-    def pack_factors(self, pairs: Sequence[tuple[Array, Array]], gated: bool = False) -> _Factors:
+    def pack_factors(
+        self, pairs: Sequence[tuple[Array, Array]], gated: bool = False
+    ) -> _Factors | _ExpertFactors:
+        if pairs[0][0].ndim == 3:
+            pack = jax.vmap(self.pack)
+            return _ExpertFactors(pack(*(a for a, _ in pairs)), tuple(pack(b) for _, b in pairs))
         return _Factors(jnp.concatenate([a for a, _ in pairs]), tuple(b.T for _, b in pairs))
 
     def embed(self, token_ids: Array, weight: PackedWeight) -> Array:
@@ -62,10 +74,11 @@ class XlaDense:
         return total, self.rms_norm(total, scale, epsilon, live, offset)
 
     def rotate(self, x: Array, cos: Array, sin: Array, live: Array) -> Array:
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        pairs = cos.shape[1]
+        first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
         cos, sin = cos[:, None], sin[:, None]
-        halves = [first * cos - second * sin, second * cos + first * sin]
-        return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+        parts = [first * cos - second * sin, second * cos + first * sin, rest]
+        return jnp.concatenate(parts, axis=-1).astype(x.dtype)
 
     def linear(
         self, x: Array, weight: PackedWeight, live: Array, low_rank: LowRank | None = None
@@ -106,14 +119,48 @@ class XlaDense:
         down: PackedWeight,
         live: Array,
         activation: Activation = "silu",
+        biases: Sequence[Array] = (),
+        low_ranks: tuple[LowRank | None, LowRank | None] = (None, None),
     ) -> Array:
-        num_experts = len(down.data)
-        height = self.tile_height(routing.experts.size // num_experts)
-        routes = sort_into_tiles(routing, num_experts, live, height)
-        fused = self.tiled_matmul(x.astype(gate_up.dtype)[routes.tokens], gate_up, routes)
-        gate, up = _split(fused, gate_up, axis=2)
-        gated = _gate(gate, up, activation).astype(down.dtype)
-        return residual + routes.combine(self.tiled_matmul(gated, down, routes))
+        routes, slots = self._routes(routing, len(down.data), live, low_ranks[0] or low_ranks[1])
+
+        def multiply(tiles: Array, weights: PackedWeight, low_rank: LowRank | None) -> list[Array]:
+            parts = _split(self.tiled_matmul(tiles, weights, routes), weights, axis=2)
+            if low_rank is None:
+                return list(parts)
+            changes = self._expert_changes(tiles, low_rank.factors, routes, slots)
+            return [part + change for part, change in zip(parts, changes, strict=True)]
+
+        hidden = multiply(x.astype(gate_up.dtype)[routes.tokens], gate_up, low_ranks[0])
+        for index, bias in enumerate(biases):
+            hidden[index] += bias[routes.experts][:, None]
+        gated = _gate(hidden[0], hidden[1], activation).astype(down.dtype)
+        return residual + routes.combine(*multiply(gated, down, low_ranks[1]))
+
+    def _routes(
+        self, routing: Routing, num_experts: int, live: Array, low_rank: LowRank | None
+    ) -> tuple[Routes, Array]:
+        """With adapters, a tile's tokens also share their slot, which is the second result."""
+        choices = 1
+        if low_rank:
+            choices += len(low_rank.factors.shrink.data)
+            routing = routing._replace(
+                experts=routing.experts * choices + low_rank.slots[:, None] + 1
+            )
+        height = self.tile_height(routing.experts.size // (num_experts * choices))
+        routes = sort_into_tiles(routing, num_experts * choices, live, height)
+        return routes._replace(experts=routes.experts // choices), routes.experts % choices - 1
+
+    def _expert_changes(
+        self, tiles: Array, factors: _ExpertFactors, routes: Routes, slots: Array
+    ) -> list[Array]:
+        """Each slot's factors for each expert count as an expert of their own."""
+        num_experts = factors.shrink.data.shape[1]
+        shrink, expand = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), factors)
+        own = routes._replace(experts=jnp.maximum(slots, 0) * num_experts + routes.experts)
+        narrow = jnp.where((slots >= 0)[:, None, None], self.tiled_matmul(tiles, shrink, own), 0)
+        parts = _split(narrow.astype(tiles.dtype), shrink, axis=2)
+        return [self.tiled_matmul(part, b, own) for part, b in zip(parts, expand, strict=True)]
 
     def logits(self, x: Array, weight: PackedWeight, live: Array) -> Array:
         return self.matmul(x, weight, float32_result=True)
@@ -154,7 +201,12 @@ def _low_rank_changes(x: Array, low_rank: LowRank) -> list[Array]:
 
 
 def _gate(gate: Array, up: Array, activation: Activation) -> Array:
-    return _ACTIVATIONS[activation](gate.astype(jnp.float32)) * up.astype(jnp.float32)
+    gate, up = gate.astype(jnp.float32), up.astype(jnp.float32)
+    if isinstance(activation, ClampedSwiGLU):
+        alpha, limit = activation
+        gate = jnp.minimum(gate, limit)
+        return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + 1)
+    return _ACTIVATIONS[activation](gate) * up
 
 
 def _rows(weight: PackedWeight, which: Array | slice) -> Array:

@@ -55,7 +55,7 @@ class HeadDrafter(Drafter, ABC):
             partial(outline.load, backend.dense),
             layout.files.read if layout.files else None,
         )
-        module = load_whole(create, outline.shapes, read, backend.dtype, executor.mesh, seed)
+        module = load_whole(create, outline.parameters, read, backend.dtype, executor.mesh, seed)
         leaves, structure = jax.tree.flatten(module)
         self._runner, self._model = runner, Model(layout.spec, backend, limits, structure)
         self._share = layout.share_of(runner.model.spec)

@@ -83,8 +83,12 @@ class HeadOutline:
     """Its `repr` keys the head's stored programs."""
 
     @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        return {parameter.tensor: parameter for parameter in declared(self.create())}
+
+    @property
     def shapes(self) -> Shapes:
-        return {parameter.tensor: parameter.shape for parameter in declared(self.create())}
+        return {name: parameter.shape for name, parameter in self.parameters.items()}
 
     def load(self, ops: DenseOps, read: Callable[[str], Array]) -> Head:
         return load(self.create(), lambda parameter: read(parameter.tensor), Loader(ops))
@@ -117,7 +121,7 @@ class _WindowedLlama(Llama):
 def one_layer_like(target: ModelSpec, family: type[Llama] = Llama) -> Llama:
     """The spec of a head that has the target's sizes, and one layer that sees everything."""
     sizes = {field.name: getattr(target, field.name) for field in fields(ModelSpec)}
-    del sizes["weight_format"], sizes["num_shards"]
+    del sizes["weight_format"], sizes["num_shards"], sizes["lora_modules"]
     sizes.update(num_layers=1, windows=(None,))
     return family(**sizes)
 

@@ -10,7 +10,7 @@ from jaxserve.errors import StartupError
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.residual import Residual
 from jaxserve.models.files import read_json
-from jaxserve.models.llama import MTP_PREFIX, Llama
+from jaxserve.models.llama import MTP_PREFIX, Llama, LlamaBlock
 from jaxserve.ops.interface import LayerKV
 from jaxserve.speculation.drafter import DrafterFactory, Target
 from jaxserve.speculation.heads import head
@@ -29,7 +29,7 @@ class MtpHead(head.Head):
         self.state_norm = spec.norm("state_norm", "hidden_layernorm")
         self.token_norm = spec.norm("token_norm", "token_layernorm")
         self.mix = head.matrix("input_proj.weight", (spec.hidden_size, 2 * spec.hidden_size))
-        self.block = spec.block(0)
+        self.block = LlamaBlock(spec, spec.attention(0), spec.mlp(0))
         self.final_norm = spec.norm("final_norm", "final_layernorm")
 
     def start(self, aux_states: Array, live: Array) -> Array:

@@ -3,6 +3,8 @@
 // a hidden key adds exactly zero, so a row's result doesn't depend on the rows beside it.
 #include "attention.h"
 
+#include <memory>
+#include <optional>
 #include <vector>
 
 #include "kv_chunk.h"
@@ -53,6 +55,10 @@ class ItemPass {
       Index head = item.kv_head * group + (item.first_row + row) % group;
       rows_[row] = {Floats{}, kLowestPeak, (token * problem.heads + head) * problem.head_dim,
                     visible_keys(problem, kv_len_ - (starts[1] - token), kv_len_)};
+      if (problem.sinks) {  // As if it had seen one key already.
+        rows_[row].peak = to_float(problem.sinks[head]) * kLog2E;
+        rows_[row].total[0] = 1;
+      }
       copy_to_left(problem.queries + rows_[row].offset, problem.head_dim, queries_[row]);
     }
     std::fill_n(weighted_, item.rows * dim_, 0.0f);
@@ -134,6 +140,7 @@ class ItemPass {
     if (seen.size() == 0) return;
     seen = {round_down(seen.begin, kBlockTokens), round_up(seen.end, kBlockTokens)};
     for_spans(keys_, seen, [&](Range span) { score<Rows>(first, span); });
+    if (problem_.soft_cap) cap_scores(Rows, seen);
     weigh<Rows>(first, seen);
     for_spans(values_, seen, [&](Range span) {
       if (chunk_ + span.end > kv_len_) hide_stale_values();
@@ -167,6 +174,17 @@ class ItemPass {
       tile.store_to(scores_[0] + key, kChunkTokens);
     }
     prefetcher_ = prefetcher;
+  }
+
+  // They stay unscaled. tanh(x) is 1 - 2 / (1 + exp(2 * x)).
+  NEVER_INLINE void cap_scores(int rows, Range seen) {
+    float cap = problem_.soft_cap / problem_.scale, rate = 2 * kLog2E / cap;
+    for (int row = 0; row < rows; ++row) {
+      for (Index key = seen.begin; key < seen.end; key += kLanes) {
+        Floats growth = power_of_two(minimum(load(scores_[row] + key) * rate, splat(127)));
+        store(scores_[row] + key, cap - 2 * cap / (1 + growth));
+      }
+    }
   }
 
   // Turns scores into weights, and rescales the past of rows whose peak has risen.
@@ -319,7 +337,9 @@ const char* find_fault(const Attention& problem) {
 void attend(const ThreadPool& pool, const Attention& problem) {
   std::vector<Item> items = list_items(problem);
   parallel_for(pool, items.size(), [&](size_t index) {
-    ItemPass(problem, items[index], index + 1 < items.size() ? &items[index + 1] : nullptr).run();
+    // Too large for the stack of a thread that isn't ours.
+    thread_local auto pass = std::make_unique<std::optional<ItemPass>>();
+    pass->emplace(problem, items[index], index + 1 < items.size() ? &items[index + 1] : nullptr).run();
   });
 }
 

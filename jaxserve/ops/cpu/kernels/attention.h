@@ -15,6 +15,8 @@ struct Attention {
   float scale;
   Index window;  // 0 is none.
   bool causal;
+  float soft_cap;     // 0 is none.
+  const Bf16* sinks;  // By head, or null.
 };
 
 // Says what would make `attend` leave its buffers, or returns null.

@@ -70,6 +70,11 @@ class Operands {
             2 * expand.dimensions()[2]};
   }
 
+  // Null if none is left.
+  Matrix<const Bf16> rows() {
+    return position_ < operands_.size() ? matrix<const Bf16>(next()) : Matrix<const Bf16>{};
+  }
+
  private:
   ffi::AnyBuffer next() { return *operands_.get<ffi::AnyBuffer>(position_++); }
 
@@ -88,13 +93,14 @@ Error with_product(Bf16Array x, IntArray live, ffi::RemainingArgs rest, Multiply
   return Error::Success();
 }
 
-KvPool kv_pool(KvArray kv) {
+KvPool kv_pool(KvArray kv, Index head_dim) {
   auto shape = kv.dimensions();
   KvFormat format = kv.element_type() == ffi::S8   ? KvFormat::kInt8
                     : kv.element_type() == ffi::U8 ? KvFormat::kFp8
                                                    : KvFormat::kBf16;
   Index half_bytes = shape[4] * ffi::ByteWidth(kv.element_type());
-  return {static_cast<char*>(kv.untyped_data()), format, shape[0], shape[1], shape[2], half_bytes};
+  char* data = static_cast<char*>(kv.untyped_data());
+  return {data, format, shape[0], shape[1], shape[2], half_bytes, head_dim};
 }
 
 // Sets `out[row] = choose(row, its logits)` for the live rows, and zero for the others.
@@ -125,7 +131,7 @@ Error Rotate(ffi::ThreadPool pool, ffi::AnyBuffer x, FloatArray cos, FloatArray 
   auto rotate_as = [&](auto element) {
     using T = decltype(element);
     rotate(Threads(pool), live_rows<T>(x, live), matrix<const float>(cos), matrix<const float>(sin),
-           matrix<T>(*out));
+           x.dimensions()[2], matrix<T>(*out));
   };
   x.element_type() == ffi::BF16 ? rotate_as(Bf16{}) : rotate_as(float{});
   return Error::Success();
@@ -140,9 +146,10 @@ Error Linear(ffi::ThreadPool pool, Bf16Array x, IntArray live, ffi::RemainingArg
 }
 
 Error GatedLinear(ffi::ThreadPool pool, Bf16Array x, IntArray live, ffi::RemainingArgs rest,
-                  Out<Bf16Array> out, int64_t activation) {
+                  Out<Bf16Array> out, int64_t kind, float alpha, float limit) {
+  Activation activation{Activation::Kind(kind), alpha, limit};
   return with_product(x, live, rest, [&](const Product& product) {
-    gated_linear(Threads(pool), product, Activation(activation), matrix<Bf16>(*out));
+    gated_linear(Threads(pool), product, activation, matrix<Bf16>(*out));
   });
 }
 
@@ -155,7 +162,8 @@ Error AddLinear(ffi::ThreadPool pool, FloatArray, Bf16Array x, IntArray live,
 
 Error AddExperts(ffi::ThreadPool pool, FloatArray, Bf16Array x, IntArray experts,
                  FloatArray weights, IntArray live, ffi::RemainingArgs rest,
-                 Out<FloatArray> residual, int64_t num_experts, int64_t activation) {
+                 Out<FloatArray> residual, int64_t num_experts, bool has_biases,
+                 bool changes_gate_up, int64_t kind, float alpha, float limit) {
   Operands operands(rest);
   Mixture mixture{live_rows<Bf16>(x, live),
                   matrix<const int32_t>(experts),
@@ -163,7 +171,18 @@ Error AddExperts(ffi::ThreadPool pool, FloatArray, Bf16Array x, IntArray experts
                   operands.weight(),
                   operands.weight(),
                   num_experts,
-                  Activation(activation)};
+                  {Activation::Kind(kind), alpha, limit}};
+  if (has_biases) {
+    mixture.gate_biases = operands.rows();
+    mixture.up_biases = operands.rows();
+  }
+  if (changes_gate_up) mixture.gate_up_change = operands.low_rank();
+  mixture.down_change = operands.low_rank();
+  for (const LowRank& change : {mixture.gate_up_change, mixture.down_change}) {
+    if (!change.has_slots_of(mixture.x.rows, num_experts)) {
+      return Error::InvalidArgument("a slot is outside the low-rank factors");
+    }
+  }
   const int32_t* first = mixture.experts.data;
   auto is_outside = [&](Index expert) { return expert < 0 || expert >= num_experts; };
   if (std::any_of(first, first + mixture.x.rows * mixture.experts.columns, is_outside)) {
@@ -181,13 +200,13 @@ Error ComputeLogits(ffi::ThreadPool pool, Bf16Array x, IntArray live, ffi::Remai
 }
 
 Error AllocateKv(ffi::ThreadPool pool, Out<KvArray> out) {
-  clear_kv(Threads(pool), kv_pool(*out));
+  clear_kv(Threads(pool), kv_pool(*out, 0));
   return Error::Success();
 }
 
 Error WriteKv(ffi::ThreadPool pool, KvArray, Bf16Array keys, Bf16Array values, IntArray slots,
               Out<KvArray> out) {
-  KvPool kv = kv_pool(*out);
+  KvPool kv = kv_pool(*out, keys.dimensions()[2]);
   const int32_t* first = slots.typed_data();
   auto is_outside = [&](Index slot) { return slot >= kv.pages * kv.page_tokens(); };
   if (std::any_of(first, first + slots.element_count(), is_outside)) {
@@ -198,21 +217,23 @@ Error WriteKv(ffi::ThreadPool pool, KvArray, Bf16Array keys, Bf16Array values, I
 }
 
 Error Attend(ffi::ThreadPool pool, Bf16Array queries, KvArray kv, IntArray page_table,
-             IntArray kv_lens, IntArray query_starts, Out<Bf16Array> out, float scale,
-             int64_t window, bool causal) {
+             IntArray kv_lens, IntArray query_starts, ffi::RemainingArgs sinks,
+             Out<Bf16Array> out, float scale, int64_t window, bool causal, float soft_cap) {
   auto shape = queries.dimensions();
   Attention problem{queries.typed_data(),
                     out->typed_data(),
                     shape[0],
                     shape[1],
                     shape[2],
-                    kv_pool(kv),
+                    kv_pool(kv, shape[2]),
                     matrix<const int32_t>(page_table),
                     kv_lens.typed_data(),
                     query_starts.typed_data(),
                     scale,
                     window,
-                    causal};
+                    causal,
+                    soft_cap,
+                    Operands(sinks).rows().data};
   if (const char* fault = find_fault(problem)) return Error::InvalidArgument(fault);
   attend(Threads(pool), problem);
   return Error::Success();
@@ -255,6 +276,14 @@ auto takes() {
   return with_arguments<Arguments...>(takes_pool());
 }
 
+template <class Binding>
+auto with_activation(Binding&& binding) {
+  return std::move(binding)
+      .template Attr<int64_t>("activation")
+      .template Attr<float>("alpha")
+      .template Attr<float>("limit");
+}
+
 }  // namespace
 
 #define EXPORT(name, function, ...)                                                 \
@@ -272,24 +301,27 @@ EXPORT(rotate, Rotate,
        takes<ffi::AnyBuffer, FloatArray, FloatArray, IntArray>().Ret<ffi::AnyBuffer>());
 EXPORT(linear, Linear, takes<Bf16Array, IntArray>().RemainingArgs().RemainingRets());
 EXPORT(gated_linear, GatedLinear,
-       takes<Bf16Array, IntArray>().RemainingArgs().Ret<Bf16Array>().Attr<int64_t>("activation"));
+       with_activation(takes<Bf16Array, IntArray>().RemainingArgs().Ret<Bf16Array>()));
 EXPORT(add_linear, AddLinear,
        takes<FloatArray, Bf16Array, IntArray>().RemainingArgs().Ret<FloatArray>());
 EXPORT(add_experts, AddExperts,
-       takes<FloatArray, Bf16Array, IntArray, FloatArray, IntArray>()
-           .RemainingArgs()
-           .Ret<FloatArray>()
-           .Attr<int64_t>("num_experts")
-           .Attr<int64_t>("activation"));
+       with_activation(takes<FloatArray, Bf16Array, IntArray, FloatArray, IntArray>()
+                           .RemainingArgs()
+                           .Ret<FloatArray>()
+                           .Attr<int64_t>("num_experts")
+                           .Attr<bool>("has_biases")
+                           .Attr<bool>("changes_gate_up")));
 EXPORT(logits, ComputeLogits, takes<Bf16Array, IntArray>().RemainingArgs().Ret<FloatArray>());
 EXPORT(allocate_kv, AllocateKv, takes_pool().Ret<KvArray>());
 EXPORT(write_kv, WriteKv, takes<KvArray, Bf16Array, Bf16Array, IntArray>().Ret<KvArray>());
 EXPORT(attend, Attend,
        takes<Bf16Array, KvArray, IntArray, IntArray, IntArray>()
+           .RemainingArgs()
            .Ret<Bf16Array>()
            .Attr<float>("scale")
            .Attr<int64_t>("window")
-           .Attr<bool>("causal"));
+           .Attr<bool>("causal")
+           .Attr<float>("soft_cap"));
 EXPORT(
     cutoff, Cutoff,
     takes<FloatArray, FloatArray, FloatArray, IntArray, FloatArray, IntArray>().Ret<FloatArray>());

@@ -7,10 +7,18 @@
 namespace jaxserve {
 namespace {
 
-ALWAYS_INLINE Floats activate(Floats x, Activation activation) {
-  // Both are x * sigmoid(z), since (1 + tanh(y)) / 2 is sigmoid(2 * y).
-  Floats z = activation == Activation::kSilu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
+ALWAYS_INLINE Floats times_sigmoid(Floats x, Floats z) {
   return x / (1 + power_of_two(minimum(z * -kLog2E, splat(127))));
+}
+
+ALWAYS_INLINE Floats activate(Floats gate, Floats up, Activation activation) {
+  if (activation.kind == Activation::kSilu) return times_sigmoid(gate, gate) * up;
+  if (activation.kind == Activation::kGelu) {  // (1 + tanh(y)) / 2 is sigmoid(2 * y).
+    return times_sigmoid(gate, 1.59576912f * (gate + 0.044715f * gate * gate * gate)) * up;
+  }
+  Floats limit = splat(activation.limit);
+  gate = minimum(gate, limit);
+  return times_sigmoid(gate, activation.alpha * gate) * (maximum(minimum(up, limit), -limit) + 1);
 }
 
 }  // namespace
@@ -35,6 +43,15 @@ Block::Block(const LeftRows& x, const PackedWeight& weight, Index panel, Index n
   }
 }
 
+void Block::add_bias(const Bf16* bias, Index count, Index first) {
+  for_vectors(std::min<Index>(count, kHalfPanel), [&](Index i, int lanes) {
+    Floats values = load(bias + i, lanes);
+    for (Index row = 0; row < rows_; ++row) {
+      store(sums_[row] + first + i, load(sums_[row] + first + i) + values);
+    }
+  });
+}
+
 // Stores `value(sums, destination, count)` in up to `width` columns.
 template <class T, class Value>
 void Block::write_rows(Matrix<T> out, Index first, Index width, Value value) const {
@@ -57,7 +74,7 @@ template void Block::store_to(Matrix<float>, Index) const;
 
 void Block::store_gated_to(Matrix<Bf16> out, Index first, Activation activation) const {
   write_rows(out, first, kHalfPanel, [=](const float* gate, Bf16*, int) {
-    return activate(load(gate), activation) * load(gate + kHalfPanel);
+    return activate(load(gate), load(gate + kHalfPanel), activation);
   });
 }
 

@@ -21,7 +21,10 @@ struct PackedWeight {
   }
 };
 
-enum class Activation { kSilu, kGelu };
+struct Activation {
+  enum Kind { kSilu, kGelu, kClamped } kind;
+  float alpha, limit;  // Of kClamped, which is `ClampedSwiGLU` in interface.py.
+};
 
 // The sums of up to kBlockRows rows against one panel.
 class Block {
@@ -31,6 +34,9 @@ class Block {
 
   Index rows() const { return rows_; }
   float* operator[](Index row) { return sums_[row]; }
+
+  // Adds up to half a panel of values to every row, from column `first` on.
+  void add_bias(const Bf16* bias, Index count, Index first);
 
   // Row 0 of `out` takes the block's first row, from column `first` on and as far as it reaches.
   template <class T>

@@ -38,22 +38,54 @@ struct Wave {
   Matrix<Bf16> hidden;
 
   Matrix<Bf16> hidden_of(const Group& group) const {
-    return hidden.from(group.first - groups[0].first);
+    return hidden.from(group.first - first_route());
+  }
+
+  Index first_route() const { return groups[0].first; }
+  Index num_routes() const {
+    return groups[num_groups - 1].first + groups[num_groups - 1].size - first_route();
+  }
+
+  // The factors with a slot for each of the wave's routes, which are kept in `slots`.
+  LowRank by_route(LowRank factors, std::vector<int32_t>& slots) const {
+    if (!factors.row_slots) return factors;
+    for (const Group* group = groups; group < groups + num_groups; ++group) {
+      for (Index route = group->first; route < group->first + group->size; ++route) {
+        Index slot = factors.row_slots[routes.tokens[route]];
+        slots.push_back(slot < 0 ? -1 : slot * mixture.num_experts + group->key);
+      }
+    }
+    factors.row_slots = slots.data();
+    return factors;
   }
 
   void compute_hidden(const ThreadPool& pool) const {
+    std::vector<int32_t> slots;
+    LowRank factors = by_route(mixture.gate_up_change, slots);
+    LeftRows inputs{mixture.x.data, mixture.x.columns, num_routes(), &routes.tokens[first_route()]};
+    LowRankChange change(pool, inputs, factors);
     Index panels = mixture.gate_up.panels, items = num_groups * panels;
     auto panel_of = [&](Index item) { return groups[item / panels].key * panels + item % panels; };
     parallel_for(pool, items, [&](Index item) {
       const Group& group = groups[item / panels];
       LeftRows x{mixture.x.data, mixture.x.columns, group.size, &routes.tokens[group.first]};
       Block block(x, mixture.gate_up, panel_of(item), panel_of(std::min(item + 1, items - 1)));
-      block.store_gated_to(hidden_of(group), item % panels * kHalfPanel, mixture.activation);
+      Index column = item % panels * kHalfPanel;
+      change.add_to(block, group.first - first_route(), item % panels, {0, 1});
+      if (mixture.gate_biases.data) {
+        Index count = mixture.gate_biases.columns - column;
+        block.add_bias(mixture.gate_biases[group.key] + column, count, 0);
+        block.add_bias(mixture.up_biases[group.key] + column, count, kHalfPanel);
+      }
+      block.store_gated_to(hidden_of(group), column, mixture.activation);
     });
   }
 
   // One thread takes a run of columns through all the groups, as they may share tokens.
   void add_outputs(const ThreadPool& pool, Matrix<float> residual) const {
+    std::vector<int32_t> slots;
+    LowRank factors = by_route(mixture.down_change, slots);
+    LowRankChange change(pool, {hidden.data, hidden.columns, num_routes()}, factors);
     Index panels = mixture.down.panels;
     parallel_for(pool, panels, [&](Index panel) {
       for (Index i = 0; i < num_groups; ++i) {
@@ -62,6 +94,7 @@ struct Wave {
                                         : groups[0].key * panels + std::min(panel + 1, panels - 1);
         Block block({hidden_of(group).data, hidden.columns, group.size}, mixture.down,
                     group.key * panels + panel, next);
+        change.add_to(block, group.first - first_route(), panel, {0, 0});
         add_weighted(block, group, residual, panel * kPanelColumns);
       }
     });

@@ -58,7 +58,7 @@ void clear_kv(const ThreadPool& pool, KvPool kv) {
 
 void write_kv(const ThreadPool& pool, KvPool kv, Matrix<const Bf16> keys, Matrix<const Bf16> values,
               const int32_t* slots) {
-  Index head_dim = keys.columns / kv.kv_heads, tokens = keys.rows;
+  Index head_dim = kv.head_dim, tokens = keys.rows;
   while (tokens > 0 && slots[tokens - 1] < 0) --tokens;
   parallel_rows(pool, tokens, keys.columns * kBlockTokens, [&](Index token) {
     if (slots[token] < 0) return;

@@ -6,7 +6,7 @@
 namespace jaxserve {
 
 constexpr int kBlockTokens = 16;
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 
 enum class KvFormat { kBf16, kInt8, kFp8 };
 
@@ -16,19 +16,15 @@ enum class KvFormat { kBf16, kInt8, kFp8 };
 //   keys    [padded_dim / 2][16 tokens][2 dims]
 //   values  [8][padded_dim][2 tokens]
 //
-// In int8, each half ends with the 16 tokens' float32 scales, which so arrive with their codes.
+// In int8, the 16 tokens' float32 scales follow their codes. A half may have room to spare.
 struct KvPool {
   char* data;
   KvFormat format;
-  Index pages, kv_heads, page_blocks, half_bytes;
+  Index pages, kv_heads, page_blocks, half_bytes, head_dim;
 
   Index page_tokens() const { return page_blocks * kBlockTokens; }
-  Index scale_bytes() const { return format == KvFormat::kInt8 ? kBlockTokens * sizeof(float) : 0; }
-  Index scales_offset() const { return half_bytes - scale_bytes(); }
-
-  Index padded_dim() const {
-    return scales_offset() / kBlockTokens / (format == KvFormat::kBf16 ? sizeof(Bf16) : 1);
-  }
+  Index padded_dim() const { return round_up(head_dim, kBlockTokens); }
+  Index scales_offset() const { return padded_dim() * kBlockTokens; }
 
   char* block(Index page, Index head, Index index) const {
     return data + ((page * kv_heads + head) * page_blocks + index) * 2 * half_bytes;

@@ -9,27 +9,31 @@ constexpr Index kGroupRows = 48;
 
 }  // namespace
 
-bool LowRank::has_slots_of(Index rows) const {
-  auto is_known = [&](Index slot) { return -1 <= slot && slot < slots; };
+bool LowRank::has_slots_of(Index rows, Index num_experts) const {
+  auto is_known = [&](Index slot) { return -1 <= slot && slot < slots / num_experts; };
   return !row_slots || std::all_of(row_slots, row_slots + rows, is_known);
 }
 
-LowRankChange::LowRankChange(const ThreadPool& pool, Matrix<const Bf16> x, const LowRank& factors)
+LowRankChange::LowRankChange(const ThreadPool& pool, const LeftRows& x, const LowRank& factors)
     : factors_(factors) {
   if (!factors.row_slots) return;
-  by_slot_ = Grouping(factors.row_slots, x.rows, factors.slots, kGroupRows);
+  by_slot_ = Grouping(factors.row_slots, x.count, factors.slots, kGroupRows);
   narrow_.reset(new Bf16[by_slot_.members.size() * narrow().columns]);
 
   Index strips = factors.strips, items = by_slot_.groups.size() * strips;
   auto strip_of = [&](Index item) {
     Index slot = by_slot_.groups[item / strips].key;
-    return factors.shrink + (slot * strips + item % strips) * x.columns * kStripColumns;
+    return factors.shrink + (slot * strips + item % strips) * x.stride * kStripColumns;
   };
   parallel_for(pool, items, [&](Index item) {
     const Group& group = by_slot_.groups[item / strips];
     alignas(64) float sums[kGroupRows][kStripColumns];
-    multiply_panel<kStripColumns>({x.data, x.columns, group.size, &by_slot_.members[group.first]},
-                                  strip_of(item), x.columns,
+    int32_t picks[kGroupRows];
+    for (Index row = 0; row < group.size; ++row) {
+      int32_t member = by_slot_.members[group.first + row];
+      picks[row] = x.picks ? x.picks[member] : member;
+    }
+    multiply_panel<kStripColumns>({x.data, x.stride, group.size, picks}, strip_of(item), x.stride,
                                   strip_of(std::min(item + 1, items - 1)), sums[0]);
     for (Index row = 0; row < group.size; ++row) {
       Bf16* to = narrow()[group.first + row] + item % strips * kStripColumns;

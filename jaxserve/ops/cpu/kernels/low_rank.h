@@ -21,13 +21,13 @@ struct LowRank {
   const Bf16 *shrink, *expand;
   Index slots, strips, panels, rank;
 
-  bool has_slots_of(Index rows) const;
+  bool has_slots_of(Index rows, Index num_experts = 1) const;
 };
 
 class LowRankChange {
  public:
   // Takes the first product, for the rows that have a slot.
-  LowRankChange(const ThreadPool&, Matrix<const Bf16> x, const LowRank&);
+  LowRankChange(const ThreadPool&, const LeftRows& x, const LowRank&);
 
   // Adds the second. `matrices` says which fused matrix each half of the panel belongs to.
   void add_to(Block&, Index first_row, Index panel, const Index (&matrices)[2]) const;

@@ -23,7 +23,7 @@ void multiply(const ThreadPool& pool, const Product& product,
 }  // namespace
 
 void linear(const ThreadPool& pool, const Product& product, const std::vector<Matrix<Bf16>>& outs) {
-  LowRankChange change(pool, product.x, product.low_rank);
+  LowRankChange change(pool, product.rows(), product.low_rank);
   multiply(pool, product, [&](Block& block, Index first_row, Index panel) {
     Index matrix = 0, column = panel * kPanelColumns;
     while (column >= outs[matrix].columns) {
@@ -36,7 +36,7 @@ void linear(const ThreadPool& pool, const Product& product, const std::vector<Ma
 
 void gated_linear(const ThreadPool& pool, const Product& product, Activation activation,
                   Matrix<Bf16> out) {
-  LowRankChange change(pool, product.x, product.low_rank);
+  LowRankChange change(pool, product.rows(), product.low_rank);
   multiply(pool, product, [&](Block& block, Index first_row, Index panel) {
     change.add_to(block, first_row, panel, {0, 1});
     block.store_gated_to(out.from(first_row), panel * kHalfPanel, activation);
@@ -44,7 +44,7 @@ void gated_linear(const ThreadPool& pool, const Product& product, Activation act
 }
 
 void add_linear(const ThreadPool& pool, const Product& product, Matrix<float> residual) {
-  LowRankChange change(pool, product.x, product.low_rank);
+  LowRankChange change(pool, product.rows(), product.low_rank);
   multiply(pool, product, [&](Block& block, Index first_row, Index panel) {
     change.add_to(block, first_row, panel, {0, 0});
     block.add_to(residual.from(first_row), panel * kPanelColumns);

@@ -11,6 +11,8 @@ struct Product {
   Matrix<const Bf16> x;
   PackedWeight weight;
   LowRank low_rank;
+
+  LeftRows rows() const { return {x.data, x.columns, x.rows}; }
 };
 
 // All of these compute `x.rows` rows.
