@@ -127,10 +127,10 @@ def record_narrowed(folder: Path, name: str) -> None:
     blank.save_pretrained(folder / "blank")
     tensors: dict[str, Any] = {name: shapes(folder / "blank" / "model.safetensors")}
     if name in narrowed.ADAPTED:
-        lora = _on_every_product(blank)
-        peft.get_peft_model(blank, peft.LoraConfig(**lora)).save_pretrained(folder / "blank")
+        peft.get_peft_model(blank, _on_every_product(blank)).save_pretrained(folder / "blank")
+        lora = json.loads((folder / "blank" / "adapter_config.json").read_text())
         saved = shapes(folder / "blank" / "adapter_model.safetensors")
-        tensors[f"{name}/lora"] = [{"peft_type": "LORA"} | lora, saved]
+        tensors[f"{name}/lora"] = [{key: value for key, value in lora.items() if value}, saved]
     update("tensors", tensors)
     narrowed.recorded.cache_clear()
 
@@ -144,14 +144,14 @@ def record_narrowed(folder: Path, name: str) -> None:
     update("families", cases)
 
 
-def _on_every_product(model: Any) -> dict[str, Any]:
+def _on_every_product(model: Any) -> Any:
     inside = {name: module for name, module in model.named_modules() if ".layers." in name}
     linear = {name for name, module in inside.items() if isinstance(module, torch.nn.Linear)}
     stacks = {name for name, parameter in model.named_parameters() if parameter.ndim == 3}
     modules = {name.rpartition(".")[2] for name in linear if "router" not in name}
     experts = {"experts." + name.rpartition(".")[2] for name in stacks if ".experts." in name}
-    lora = {"r": 4, "lora_alpha": 3, "target_modules": sorted(modules)}
-    return lora | ({"target_parameters": sorted(experts)} if experts else {})
+    targets = {"target_modules": sorted(modules), "target_parameters": sorted(experts) or None}
+    return peft.LoraConfig(r=4, lora_alpha=3, task_type="CAUSAL_LM", **targets)
 
 
 def record_adapters(folder: Path) -> dict[str, Case]:

@@ -26,19 +26,26 @@ def _gemma4(name, *sizes, **others):
 
 # Each with the count of its text half's parameters, as transformers gives it.
 REAL_SHAPES = {
-    "Phi-3-mini": (_sized("phi3", 32064, 3072, 8192, 32, 32, 32, 96, sliding_window=2047), 3_821_079_552),
+    "Phi-3-mini": (
+        _sized("phi3", 32064, 3072, 8192, 32, 32, 32, 96, sliding_window=2047),
+        3_821_079_552,
+    ),
     "SmolLM3-3B": (
         _sized("smollm3", 128256, 2048, 11008, 36, 16, 4, 128, no_rope_layers=[1, 0] * 18),
         3_075_098_624,
     ),
     "OLMo-2-1B": (_sized("olmo2", 100352, 2048, 8192, 16, 16, 16, 128), 1_484_916_736),
-    "Gemma-2-9B": (_sized("gemma2", 256000, 3584, 14336, 42, 16, 8, 256, sliding_window=4096), 9_241_705_984),
+    "Gemma-2-9B": (
+        _sized("gemma2", 256000, 3584, 14336, 42, 16, 8, 256, sliding_window=4096),
+        9_241_705_984,
+    ),
     "gpt-oss-20b": (
         _sized(
             *("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64),
             sliding_window=128,
             num_local_experts=32,
             num_experts_per_tok=4,
+            rope_scaling={"factor": 32.0, "original_max_position_embeddings": 4096},
         ),
         20_914_757_184,
     ),

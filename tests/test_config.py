@@ -63,3 +63,10 @@ def test_paths_and_numpy_integers_are_taken():
 def test_settings_are_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
         EngineConfig(model="m").seed = 1
+
+
+@pytest.mark.parametrize("dtype", ["half", "float16"])
+def test_half_is_taken_as_auto_with_a_line_in_the_log(dtype, caplog):
+    with caplog.at_level("INFO", "jaxserve"):
+        assert EngineConfig(model="m", dtype=dtype).dtype == "auto"
+    assert f"dtype {dtype} is taken as auto" in caplog.text

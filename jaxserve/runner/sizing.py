@@ -219,7 +219,9 @@ def _num_blocks(
     elif memory.is_cpu:
         one = limits.blocks_at_peak(limits.max_model_len)
         cached = max(one, limits.blocks_for(limits.max_model_len))  # With what a window has left.
-        modest = min(int(memory.total * _CPU_POOL_SHARE) // block_bytes, limits.max_num_seqs * cached)
+        modest = min(
+            int(memory.total * _CPU_POOL_SHARE) // block_bytes, limits.max_num_seqs * cached
+        )
         num_blocks = max(min(max(modest, one), spare // 2 // block_bytes), 1)
     else:
         allowed = int(memory.total * config.gpu_memory_utilization)

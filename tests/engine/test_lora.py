@@ -3,10 +3,14 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from jaxserve import LLM, AsyncLLM, LoRARequest
+from jaxserve.models.registry import read_spec
+from jaxserve.weights.lora import Target, pair_tensors, place_pairs
 from tests.engine.helpers import counting_compiles, greedy, on_engine, prompt
 from tests.engine.test_reference import TINY_BOUND, assert_near_reference, generate
+from tests.narrowed_families import CONFIGS, write_family, write_family_adapter
 from tests.ops.backends import cpu_kernels
 from tests.reference import ADAPTER_CASES, TINY_CASES
 from tests.tiny_adapters import ADAPTERS, adapter_tensors, write_adapter
@@ -117,3 +121,34 @@ def test_an_adapter_may_hold_the_models_own_embeddings(llm, tmp_path):
     trained = write_adapter(tmp_path / "trained", "every", tensors=adapter_tensors("every") | whole)
     with pytest.raises(ValueError, match=r"lm_head\.weight that differs"):
         run(llm, trained)
+
+
+def test_an_adapter_may_name_its_experts_one_by_one(tmp_path):
+    """As PEFT saved them under transformers 4. It must do what the same adapter does as a stack."""
+    folder, spec = write_family(tmp_path / "model", "minimax_m2"), read_spec(CONFIGS["minimax_m2"])
+    stacked = write_family_adapter(tmp_path / "stacked", "minimax_m2")
+    tensors = load_file(stacked / "adapter_model.safetensors")
+    pairs = place_pairs(pair_tensors(tensors, spec), spec, 16)
+    tensors = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for layer, expert in np.ndindex(2, 4):
+        for module, matrix in {"w1": "gate", "w3": "up", "w2": "down"}.items():
+            start = f"base_model.model.model.layers.{layer}.block_sparse_moe.experts.{expert}"
+            for side, factor in zip(
+                "AB", pairs[Target(f"layers.{layer}.expert_{matrix}")], strict=True
+            ):
+                tensors[f"{start}.{module}.lora_{side}.weight"] = factor[expert].copy()
+    apart = write_adapter(tmp_path / "apart", "every", tensors=tensors, r=4, lora_alpha=3)
+    with LLM(folder, **SIZES, enable_prefix_caching=False) as llm:
+        assert run(llm, apart).outputs == run(llm, stacked).outputs != run(llm, None).outputs
+
+
+def test_lora_target_modules_leaves_out_the_other_slots(tmp_path):
+    folder = write_family(tmp_path / "model", "gpt_oss")
+    with LLM(folder, **SIZES, lora_target_modules=["o_proj"]) as llm:
+        assert [list(layer) for layer in llm._core.engine.runner.executor.state.adapters] == [
+            ["output"]
+        ] * 2
+        with pytest.raises(ValueError, match="only those of lora_target_modules"):
+            run(llm, write_family_adapter(tmp_path / "lora", "gpt_oss"))
+    with pytest.raises(ValueError, match=r"'w1', and the model only experts, k_proj"):
+        LLM(folder, **SIZES, lora_target_modules=["w1"])

@@ -7,6 +7,7 @@ from jaxserve.errors import StartupError
 from jaxserve.layers.rope import Llama3Scaling, Rope
 from jaxserve.models.registry import read_spec
 from tests.narrowed_families import CONFIGS
+from tests.real_shapes import REAL_SHAPES
 from tests.reference import CONFIGS_FROM_TRANSFORMERS_5
 from tests.tiny_families import FAMILIES, GEMMA3, QWEN3_MOE, YARN
 from tests.tiny_model import CONFIG
@@ -30,6 +31,12 @@ LLAMA_8B = {
     "max_position_embeddings": 131072,
     "rms_norm_eps": 1e-5,
 }
+
+
+@pytest.mark.parametrize("name", REAL_SHAPES)
+def test_parameters_are_counted_as_transformers_counts_them(name):
+    config, count = REAL_SHAPES[name]
+    assert read_spec(config).num_parameters == count
 
 
 def test_sizes_of_a_known_model():

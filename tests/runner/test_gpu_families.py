@@ -40,7 +40,9 @@ def test_a_step_is_one_graph_on_the_kernels_with_no_copy_of_kv(name, options, kv
     spec = read_spec(apply_overrides(REAL_SHAPES[name][0], {"num_hidden_layers": 2} | options))
     size, kinds = 2048, spec.layer_groups.choose(LIMITS.max_model_len, 16, keeps_all=False)
     sizes = {"max_num_batched_tokens": size, "max_num_seqs": 64, "num_blocks": 60001}
-    limits = dataclasses.replace(LIMITS, kinds=kinds, adapter_slots=adapters, adapter_rank=16, **sizes)
+    limits = dataclasses.replace(
+        LIMITS, kinds=kinds, adapter_slots=adapters, adapter_rank=16, **sizes
+    )
     step = compile_step(runner := absent_runner(spec, limits, kv_dtype), "forward", size)
 
     dtype, pools = runner.model.backend.dtype, runner.executor.state.kv
