@@ -9,6 +9,7 @@ from pallas_kernels.attention import (
 from pallas_kernels.fused import triton_add_norm, triton_rope_and_write
 from pallas_kernels.matmul import triton_expert_matmul, triton_matmul
 from pallas_kernels.problem import HEAD_DIMS, MOSAIC_MAX_HEAD_DIM
+from pallas_kernels.recurrence import triton_recurrence
 from pallas_kernels.sampling import triton_cutoff, triton_summary, triton_verify
 from pallas_kernels.tuning import (
     MosaicTuning,
@@ -38,6 +39,7 @@ __all__ = [
     "triton_cutoff",
     "triton_expert_matmul",
     "triton_matmul",
+    "triton_recurrence",
     "triton_rope_and_write",
     "triton_summary",
     "triton_verify",

@@ -75,13 +75,13 @@ def mosaic_attention(
         raise ValueError(f"the Mosaic kernel needs jax 0.11.2 or later, not {jax.__version__}")
     from pallas_kernels.mosaic.launch import attend
 
-    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales, sinks)
+    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales)
     problem = Problem.of(operands, scale, window, causal, soft_cap)
     if problem.head_dim > MOSAIC_MAX_HEAD_DIM:
         raise ValueError(f"head size {problem.head_dim} needs triton_attention")
     tuning = tuning or default_mosaic_tuning(problem.head_dim, quantised=problem.quantised)
     blocks = tuning.blocks or target_card(interpret).multiprocessors
-    return attend(operands, problem, tuning, blocks, interpret)
+    return attend(operands, sinks, problem, tuning, blocks, interpret)
 
 
 def triton_attention(
@@ -105,8 +105,10 @@ def triton_attention(
     require_triton()
     from pallas_kernels.triton_kernel import attend
 
-    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales, sinks)
+    operands = Operands(q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales)
     problem = Problem.of(operands, scale, window, causal, soft_cap)
     card = target_card(interpret)
     tuning = tuning or default_triton_tuning(problem.head_dim, card.shared_memory)
-    return attend(operands, problem, tuning, tuning.blocks or card.multiprocessors, interpret)
+    return attend(
+        operands, sinks, problem, tuning, tuning.blocks or card.multiprocessors, interpret
+    )

@@ -23,7 +23,6 @@ class Operands(NamedTuple):
     kv_lens: Array
     query_starts: Array
     kv_scales: tuple[Array, Array] | None = None
-    sinks: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,6 @@ class Problem:
             raise ValueError(f"window must be at least 1, not {window}")
         tokens, q_heads, head_dim = operands.q.shape
         _, page_size, kv_heads, _ = operands.k_pages.shape
-        if (sinks := operands.sinks) is not None:
-            check_operand("sinks", sinks, sinks.dtype, (q_heads,))
         if window is not None and window >= operands.page_table.shape[1] * page_size:
             window = None  # It hides nothing, and could overflow the mask's int32 arithmetic.
         sizes = tokens, kv_heads, q_heads // kv_heads, head_dim, page_size
@@ -88,6 +85,7 @@ class Problem:
 
     def sinks_by_row(self, sinks: Array, rows: int) -> Array:
         """`[kv_heads, rows]`, in base 2, for tiles of that height."""
+        check_operand("sinks", sinks, sinks.dtype, (self.q_heads,))
         by_group = sinks.astype(jnp.float32).reshape(self.kv_heads, -1) * math.log2(math.e)
         return jnp.tile(by_group, (1, -(-rows // self.group)))[:, :rows]
 

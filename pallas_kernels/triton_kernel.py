@@ -31,11 +31,16 @@ _KEYS_PER_TOKEN = 4  # Attending to about this many takes a block as long as mer
 _MERGE_BLOCKS = 4  # For each multiprocessor.
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def attend(
-    operands: Operands, problem: Problem, tuning: TritonTuning, blocks: int, interpret: bool
+    operands: Operands,
+    sinks: Array | None,
+    problem: Problem,
+    tuning: TritonTuning,
+    blocks: int,
+    interpret: bool,
 ) -> Array:
-    q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales, sinks = operands
+    q, k_pages, v_pages, page_table, kv_lens, query_starts, kv_scales = operands
     rows = max(tuning.rows, pl.next_power_of_2(problem.group))
     shares = max(blocks * tuning.pieces_per_block // problem.kv_heads, 1)
     tiles, splits = cut_keys(

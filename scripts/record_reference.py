@@ -149,6 +149,8 @@ def _on_every_product(model: Any) -> Any:
     linear = {name for name, module in inside.items() if isinstance(module, torch.nn.Linear)}
     stacks = {name for name, parameter in model.named_parameters() if parameter.ndim == 3}
     modules = {name.rpartition(".")[2] for name in linear if "router" not in name}
+    if model.config.model_type == "nemotron_h":  # PEFT refuses it, as Mamba's kernels skip it.
+        modules.discard("out_proj")
     experts = {"experts." + name.rpartition(".")[2] for name in stacks if ".experts." in name}
     targets = {"target_modules": sorted(modules), "target_parameters": sorted(experts) or None}
     return peft.LoraConfig(r=4, lora_alpha=3, task_type="CAUSAL_LM", **targets)

@@ -74,8 +74,61 @@ _QWEN_VISION |= {"out_hidden_size": 128, "patch_size": 2}
 _QWEN3_VISION = _QWEN_VISION | {"num_position_embeddings": 4, "deepstack_visual_indexes": []}
 _MROPE = {"rope_type": "default", "mrope_section": [12, 10, 10], "mrope_interleaved": True}
 _PHI3 = _text("phi3", "Phi3ForCausalLM", head_dim=32, sliding_window=24)
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", FULL],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_QWEN_EXPERTS |= {"shared_expert_intermediate_size": 32}
+_QWEN35 = _DELTA | {
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": _MROPE
+    | {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.25, "rope_theta": 1e7},
+}
 
 NARROWED = {
+    "qwen3_5": _around(
+        "qwen3_5",
+        "Qwen3_5ForConditionalGeneration",
+        _text("qwen3_5_text", "", **_QWEN35, **TIED),
+        **_QWEN3_VISION,
+    ),
+    "qwen3_5_moe": _around(
+        "qwen3_5_moe",
+        "Qwen3_5MoeForConditionalGeneration",
+        _text("qwen3_5_moe_text", "", **_QWEN35, **_QWEN_EXPERTS),
+        **_QWEN3_VISION,
+    ),
+    "qwen3_next": _text("qwen3_next", "Qwen3NextForCausalLM", **_DELTA, **_QWEN_EXPERTS),
+    "lfm2": _text(
+        "lfm2",
+        "Lfm2ForCausalLM",
+        num_hidden_layers=3,
+        layer_types=["conv", FULL, "conv"],
+        block_ff_dim=130,
+        block_multiple_of=32,
+        **TIED,
+    ),
+    "nemotron_h": _text(
+        "nemotron_h",
+        "NemotronHForCausalLM",
+        num_hidden_layers=5,
+        hybrid_override_pattern="ME*M-",
+        mamba_num_heads=4,
+        mamba_head_dim=32,
+        n_groups=2,
+        ssm_state_size=16,
+        chunk_size=16,
+        n_routed_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=72,
+        moe_shared_expert_intermediate_size=32,
+        routed_scaling_factor=2.5,
+    ),
     "phi3": _PHI3,
     "phi3_longrope": _PHI3
     | TIED
@@ -193,9 +246,11 @@ NARROWED = {
         vocab_size_per_layer_input=512,
     ),
 }
+HYBRIDS = "qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "nemotron_h"
 CONFIGS = {name: CONFIG | options for name, options in FAMILIES.items()} | NARROWED
 
 ADAPTED = "phi3_longrope", "olmo2", "gpt_oss", "glm4_moe", "minimax_m2", "gemma4_moe", "gemma4_e"
+ADAPTED += "qwen3_5", "qwen3_next", "lfm2", "nemotron_h"
 """Those that also have an adapter, on every product of a block that PEFT can change."""
 TENSORS_FILE = Path(__file__).parent / "reference" / "tensors.json"
 
@@ -206,9 +261,11 @@ def recorded():
     return json.loads(TENSORS_FILE.read_text())["cases"]
 
 
-def write_family(folder, name):
+def write_family(folder, name, tokenizer=False):
+    if name in FAMILIES or tokenizer:
+        write_tiny_model(folder, tokenizer=tokenizer, **FAMILIES.get(name, {}))
     if name in FAMILIES:
-        return write_tiny_model(folder, **FAMILIES[name])
+        return folder
     tensors = {key: _tensor(name, key, tuple(shape)) for key, shape in recorded()[name].items()}
     return _write(folder, "config.json", NARROWED[name], "model.safetensors", tensors)
 
@@ -228,14 +285,22 @@ def _write(folder, config_name, config, weights_name, tensors):
 
 def _tensor(family, name, shape):
     is_tied = NARROWED[family]["tie_word_embeddings"]
+    if name.endswith("A_log"):  # From heads that forget at once to ones that hardly do.
+        return np.linspace(-5, 1, shape[0], dtype=np.float32)
     if name.endswith(("bias", "sinks")):
         spread = 0.5 if "correction" in name else 8 if "sinks" in name else 2
         return spread * (random_tensor(name, (np.prod(shape),), 1) - 1).reshape(shape)
     if len(shape) == 1:
-        # Gemma 4's scores aren't scaled, and Gemma 2's norms multiply by 1 + weight.
+        # Gemma 4's scores aren't scaled, and some families' norms multiply by 1 + weight.
         gain = 0.25 if family.startswith("gemma4") and "q_norm" in name else 1
-        return random_tensor(name, shape, gain) - (family == "gemma2")
-    gains = {"embed_tokens": 1.5 if is_tied else shape[1] ** 0.5, "lm_head": 3, "gate": 2}
+        is_qwens = family.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
+        return random_tensor(name, shape, gain) - (family == "gemma2" or is_qwens)
+    gains = {
+        "embed_tokens": 1.5 if is_tied else shape[1] ** 0.5,
+        "embeddings": shape[1] ** 0.5,
+        "lm_head": 3,
+        "gate": 2,
+    }
     gain = gains.get(name.split(".")[-2], 1.25)
     tensor = random_tensor(name, (np.prod(shape[:-1]), shape[-1]), gain).reshape(shape)
     if "lm_head" in name or (is_tied and "embed_tokens." in name):

@@ -14,7 +14,7 @@ from jaxserve.errors import StartupError
     [
         ("model", None),
         ("tokenizer", 1),
-        ("dtype", "float16"),
+        ("dtype", "float64"),
         ("load_format", None),
         ("seed", -1),
         ("max_model_len", 0),

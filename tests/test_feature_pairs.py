@@ -11,6 +11,7 @@ import pytest
 
 from jaxserve import LoRARequest, SamplingParams, StructuredOutputsParams
 from tests.engine.helpers import generate, prompt
+from tests.narrowed_families import write_family, write_family_adapter
 from tests.needs import slow
 from tests.speculation import checkpoints as kinds
 from tests.speculation.conftest import target  # noqa: F401
@@ -38,7 +39,7 @@ FIRST, SECOND, *MIXED = ENGINES
 ROUNDED = {"quantization": "int8", "enable_lora": True, "max_loras": 2}
 VARIANTS = {
     "mimo": (None, ROUNDED | {"kv_cache_dtype": "fp8"}),
-    "hybrid": (
+    "windows": (
         GEMMA3,
         ROUNDED | {"kv_cache_dtype": "int8_per_token_head"} | {"num_gpu_blocks_override": 32},
     ),
@@ -122,8 +123,8 @@ def test_output_is_unchanged(target, plain, tmp_path, drafter, adaptive, engine)
     ("variant", "drafters"),
     [
         slow("mimo", [kinds.mtp]),
-        ("hybrid", [kinds.ngram]),
-        slow("hybrid", [kinds.draft_model, kinds.eagle3, kinds.dflash]),
+        ("windows", [kinds.ngram]),
+        slow("windows", [kinds.draft_model, kinds.eagle3, kinds.dflash]),
         ("experts", [kinds.ngram]),
     ],
 )
@@ -145,6 +146,29 @@ def test_with_quantisation_adapters_offload_and_pacing(target, tmp_path, variant
     for drafter in drafters:
         setting = kinds.write_drafter(drafter, tmp_path / drafter.__name__, None).setting
         with target.engine(setting, kv_offloading_size=0.1, target_itl_ms=2, **settings) as llm:
+            assert run(llm, True, adapters) == run(llm, True, adapters) == alone
+            scheduler = llm._core.engine.scheduler
+        assert scheduler.num_preemptions > 0 and scheduler.cache.host.hit_tokens > 0
+        assert {accepted > 0 for _, accepted in llm.outcomes} == {False, True}
+
+
+@pytest.mark.parametrize(
+    ("family", "drafters", "kv_cache_dtype"),
+    [
+        ("qwen3_5", [kinds.ngram], "int8_per_token_head"),
+        slow("nemotron_h", [kinds.draft_model, kinds.eagle3, kinds.dflash], "auto"),
+        slow("lfm2", [kinds.ngram], "fp8"),
+    ],
+)
+def test_with_recurrent_layers_too(target, tmp_path, family, drafters, kv_cache_dtype):  # noqa: F811
+    target = target._replace(folder=write_family(tmp_path / "model", family, tokenizer=True))
+    adapters = [None, LoRARequest("a", 1, write_family_adapter(tmp_path / "lora", family))]
+    settings = ROUNDED | {"kv_cache_dtype": kv_cache_dtype, "num_gpu_blocks_override": 24}
+    with target.engine(**settings | ENGINES[SECOND]) as llm:
+        alone = run(llm, False, adapters)
+    for drafter in drafters:
+        setting = kinds.write_drafter(drafter, tmp_path / drafter.__name__, None).setting
+        with target.engine(setting, kv_offloading_size=0.1, **settings) as llm:
             assert run(llm, True, adapters) == run(llm, True, adapters) == alone
             scheduler = llm._core.engine.scheduler
         assert scheduler.num_preemptions > 0 and scheduler.cache.host.hit_tokens > 0

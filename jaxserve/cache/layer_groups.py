@@ -12,7 +12,7 @@ Where layers differ in width, a pool's page holds one page of the widest, or sev
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxserve.cache.kinds import CacheKind, FullAttention, SlidingWindow
@@ -31,18 +31,18 @@ class Seat(NamedTuple):
 
 
 class LayerGroups:
-    """For one device's share of each layer."""
+    """For one device's share of each layer that has pages, by its index."""
 
-    def __init__(self, layers: Sequence[PagedKV]) -> None:
+    def __init__(self, layers: Mapping[int, PagedKV]) -> None:
         self._layers = layers
-        self._width = math.lcm(*(layer.width for layer in layers))
-        self.head_dim = math.gcd(*(layer.head_dim for layer in layers))
+        self._width = math.lcm(*(layer.width for layer in layers.values()))
+        self.head_dim = math.gcd(*(layer.head_dim for layer in layers.values()))
         self.kv_heads = self._width // self.head_dim
         """With `head_dim`, the shape of a token in a pool."""
         # The layers' tokens are laid end to end, the full ones first, and cut into pools.
         self._starts: dict[int, int] = {}
         end = full_end = 0
-        for index, layer in sorted(enumerate(layers), key=lambda pair: pair[1].window is not None):
+        for index, layer in sorted(layers.items(), key=lambda pair: pair[1].window is not None):
             if layer.source is None:
                 self._starts[index] = end + -end % layer.width
                 end = self._starts[index] + layer.width
@@ -54,7 +54,7 @@ class LayerGroups:
 
         With `keeps_all`, the first has a block for every position even if no layer needs that.
         """
-        window = max(layer.window or 0 for layer in self._layers)
+        window = max(layer.window or 0 for layer in self._layers.values())
         full, windowed = FullAttention(block_size), SlidingWindow(block_size, window)
         if not 0 < window < max_model_len:
             return (full,)
@@ -71,12 +71,12 @@ class LayerGroups:
     def num_pools(self, num_groups: int = 1) -> int:
         return max(self._num_full, -(-self._num_pools // num_groups))
 
-    def seats(self, num_groups: int) -> list[Seat]:
+    def seats(self, num_groups: int) -> dict[int, Seat]:
         """By layer."""
-        seats = []
-        for index, layer in enumerate(self._layers):
+        seats = {}
+        for index, layer in self._layers.items():
             start = self._starts[index if layer.source is None else layer.source]
             place, offset = divmod(start, self._width)
             group, pool = divmod(place, self.num_pools(num_groups))
-            seats.append(Seat(group, pool, offset // layer.width, self._width // layer.width))
+            seats[index] = Seat(group, pool, offset // layer.width, self._width // layer.width)
         return seats

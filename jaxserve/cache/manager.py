@@ -1,11 +1,12 @@
 """A sequence's blocks from admission to eviction, in every group of layers."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxserve.cache.block_pool import BlockPool
 from jaxserve.cache.host_tier import HostTier
 from jaxserve.cache.kinds import FullAttention
+from jaxserve.cache.kinds.state import Snapshots
 from jaxserve.cache.prefix_cache import Prefix, PrefixCache
 from jaxserve.requests.sequence import NO_BLOCK, Sequence
 
@@ -29,31 +30,43 @@ class CacheManager:
         self.pool = BlockPool(limits.num_blocks)
         self.prefixes = PrefixCache(self.pool, limits, caches_prefixes)
         self.host = HostTier(limits.num_host_blocks, self.pool)
+        self.snapshots = None
+        if limits.snapshot_blocks:
+            self.snapshots = Snapshots(self.pool, limits, self.prefixes.chain, caches_prefixes)
+
+    def hit_length(self, sequence: Sequence, held: Container[bytes]) -> int:
+        """In blocks: the longest that suits its pages, and its recurrent state."""
+        count = sequence.max_reusable // self._limits.block_size
+        while True:
+            count = self.prefixes.hit_length(sequence, held, count)
+            if not self.snapshots:
+                return count
+            count, of_pages = self.snapshots.longest_hit(sequence, count, held), count
+            if count == of_pages:
+                return count
 
     def best_prefix(self, sequence: Sequence, sibling: Sequence | None) -> Prefix:
         """From a sequence of the same prompt, if that has kept it, or else from the cache."""
-        if sibling is None:
-            return self.prefixes.longest_hit(sequence)
-        num_tokens, block_size = sequence.max_reusable, self._limits.block_size
-        count, tables = num_tokens // block_size, []
-        if self._groups != (FullAttention(block_size),):  # Only its part-filled block is copied.
-            num_tokens = count * block_size
-        for kind, table in zip(self._groups, sibling.block_tables, strict=True):
-            first = kind.first_column(num_tokens)
-            if NO_BLOCK in table[first:count]:
-                return self.prefixes.longest_hit(sequence)
-            tables.append([NO_BLOCK] * first + table[first:count])
-        return Prefix(num_tokens, tables)
+        shared = sibling and self._prefix_of(sibling, sequence)
+        return shared or self.prefixes.first_columns(
+            sequence, self.hit_length(sequence, self.pool.cached)
+        )
+
+    def should_wait(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Whether another is about to leave it a better start than that."""
+        return bool(self.snapshots and self.snapshots.is_promised(sequence, prefix.num_tokens))
 
     def restore(self, sequence: Sequence, prefix: Prefix) -> bool:
         """Whether the host has more than `prefix`, and the sequence must now wait for it."""
         limits = self._limits
-        count = self.prefixes.hit_length(sequence, self.host) if limits.num_host_blocks else 0
+        count = self.hit_length(sequence, self.host) if limits.num_host_blocks else 0
         num_tokens = count * limits.block_size
         if num_tokens <= prefix.num_tokens:
             return False
         hashes = self.prefixes.hashes(sequence, count, position=num_tokens)
-        if not self.host.restore(sequence, hashes, limits.blocks_at_peak(len(sequence.token_ids))):
+        hashes += self.snapshots.hashes(sequence, num_tokens) if self.snapshots else []
+        num_blocks = limits.blocks_at_peak(len(sequence.token_ids)) + limits.snapshot_blocks
+        if not self.host.restore(sequence, hashes, num_blocks):
             return False
         sequence.num_restored = num_tokens - prefix.num_tokens
         return True
@@ -71,6 +84,10 @@ class CacheManager:
         peak = self._limits.blocks_at_peak(num_tokens)
         if not self.pool.can_allocate(peak - len(shared), sharing=shared):
             return False
+        if self.snapshots:
+            size = self._limits.block_size
+            branch = self.prefixes.hit_length(sequence, self.host, sequence.max_reusable // size)
+            self.snapshots.admit(self.snapshots.find(sequence, prefix.num_tokens), branch * size)
         self.pool.share(shared)
         sequence.block_tables = prefix.block_tables
         for kind, table in zip(self._groups, sequence.block_tables, strict=True):
@@ -83,6 +100,8 @@ class CacheManager:
         self._free_passed(sequence)
         columns = self._limits.blocks_for(end)
         missing = sum(max(columns - len(table), 0) for table in sequence.block_tables)
+        if self.snapshots and not self.pool.can_allocate(missing):
+            self.snapshots.give_way()
         return self.pool.can_allocate(missing)
 
     def grow(self, sequence: Sequence, end: int) -> list[NewBlock]:
@@ -96,12 +115,15 @@ class CacheManager:
 
     def release(self, sequence: Sequence) -> None:
         self.prefixes.publish(sequence)
+        if self.snapshots:
+            self.snapshots.release(sequence)
         for table in reversed(sequence.block_tables):  # Every hit needs the first group's.
             self.pool.release(_held(table))
         sequence.block_tables, sequence.num_covered, sequence.num_published_blocks = [], 0, 0
 
     def forget(self, sequence: Sequence) -> None:
         hashes = self.prefixes.hashes(sequence, len(sequence.block_hashes), position=0)
+        hashes += self.snapshots.every_hash(sequence, self.host) if self.snapshots else []
         self.pool.forget(hashes)
         self.host.forget(hashes)
 
@@ -111,8 +133,24 @@ class CacheManager:
 
     def check(self, running: Iterable[Sequence]) -> None:
         holdings = [_held(table) for sequence in running for table in sequence.block_tables]
+        holdings += self.snapshots.holdings() if self.snapshots else []
         self.pool.check([*holdings, *(restore.held for restore in self.host.restores)])
         self.host.check()
+
+    def _prefix_of(self, sibling: Sequence, sequence: Sequence) -> Prefix | None:
+        num_tokens, block_size = sequence.max_reusable, self._limits.block_size
+        count, tables = num_tokens // block_size, []
+        # A part-filled block is copied only where it is all that there is to copy.
+        if self.snapshots or self._groups != (FullAttention(block_size),):
+            num_tokens = count * block_size
+        if self.snapshots and not self.snapshots.exists(sequence, num_tokens, self.pool.cached):
+            return None
+        for kind, table in zip(self._groups, sibling.block_tables, strict=True):
+            first = kind.first_column(num_tokens)
+            if NO_BLOCK in table[first:count]:
+                return None
+            tables.append([NO_BLOCK] * first + table[first:count])
+        return Prefix(num_tokens, tables)
 
     def _free_passed(self, sequence: Sequence) -> None:
         """Steps in flight may still read these. Whatever overwrites them is launched later."""

@@ -38,22 +38,22 @@ class PrefixCache:
         self.queried_tokens = 0
         self.hit_tokens = 0
 
-    def longest_hit(self, sequence: Sequence) -> Prefix:
-        cached = self._pool.cached
-        count, tables = self.hit_length(sequence, cached), []
+    def first_columns(self, sequence: Sequence, count: int) -> Prefix:
+        """For a hit of that length."""
+        cached, tables = self._pool.cached, []
         for group, kind in enumerate(self._groups):
             first = kind.first_column(count * self._block_size)
             found = [cached[self._hash(sequence, group, column)] for column in range(first, count)]
             tables.append([NO_BLOCK] * first + found)
         return Prefix(count * self._block_size, tables)
 
-    def hit_length(self, sequence: Sequence, held: Container[bytes]) -> int:
-        """In blocks: the longest that suits every group."""
+    def hit_length(self, sequence: Sequence, held: Container[bytes], most: int) -> int:
+        """In blocks: the longest, up to `most`, that suits every group."""
 
         def is_held(group: int, column: int) -> bool:
             return self._hash(sequence, group, column) in held
 
-        count = sequence.max_reusable // self._block_size if self._enabled else 0
+        count = most if self._enabled else 0
         group = num_agreed = 0
         while num_agreed < len(self._groups):  # A shorter hit may not suit those that had agreed.
             own = self._groups[group].longest_hit(count, partial(is_held, group))
@@ -91,13 +91,18 @@ class PrefixCache:
             sequence.num_published_blocks = num_full
 
     def _hash(self, sequence: Sequence, group: int, column: int) -> bytes:
+        own = self.chain(sequence, column)
+        return own + bytes([group]) if group else own
+
+    def chain(self, sequence: Sequence, column: int) -> bytes:
+        """The hash of its tokens up to the end of that column."""
         hashes, size = sequence.block_hashes, self._block_size
         while len(hashes) <= column:
             parent = hashes[-1] if hashes else _root(sequence)
             start = len(hashes) * size
             tokens = array("i", sequence.token_ids[start : start + size + self._lookahead])
             hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
-        return hashes[column] + bytes([group]) if group else hashes[column]
+        return hashes[column]
 
 
 def _root(sequence: Sequence) -> bytes:

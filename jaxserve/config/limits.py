@@ -25,6 +25,8 @@ class Limits:
     """The `groups`, unless there is one that keeps every block."""
     short_context: int | None = None
     """The KV of a sequence of up to this many tokens is of no use to a longer one."""
+    snapshot_blocks: int = 0
+    """How many blocks of the pool a copy of a sequence's recurrent state takes, if it has one."""
     num_host_blocks: int = 0
     adapter_slots: int = 0
     adapter_rank: int = 0

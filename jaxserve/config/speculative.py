@@ -24,7 +24,8 @@ _NO_EFFECT: dict[str, tuple[Any, ...]] = {
     "use_local_argmax_reduction": (True, False),
     "revision": ("main",),
 }
-_ALIASES = {"ngram_gpu": "ngram", "mimo_mtp": "mtp"}
+_MTP_SPELLINGS = "mimo_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "glm4_moe_mtp", "deepseek_mtp"
+_ALIASES = {"ngram_gpu": "ngram"} | dict.fromkeys(_MTP_SPELLINGS, "mtp")
 
 
 @dataclass(frozen=True, kw_only=True)

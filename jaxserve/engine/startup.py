@@ -150,10 +150,13 @@ def start_engine(
                 own.has_sinks,
                 spec.rope.share,
             )
-            for own in spec.device_caches
+            for own in spec.device_pages.values()
         )
         stored = kv_dtype(config.kv_cache_dtype)
-        needs = Needs(tuple(layers), stored, spec.needs_matmul_kernel, spec.hidden_size)
+        states = dict.fromkeys(own for own in spec.device_states.values() if own.value_heads)
+        needs = Needs(
+            tuple(layers), stored, spec.needs_matmul_kernel, spec.hidden_size, tuple(states)
+        )
         return choose_backend(device, config.dtype, config.attention_backend, needs)
 
     backend, factory = backend_for(spec), None

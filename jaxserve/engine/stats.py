@@ -31,6 +31,8 @@ class Stats:
     num_running: int = 0
     num_waiting: int = 0
     kv_cache_usage: float = 0
+    num_state_blocks: int = 0
+    """Of the pool, those that hold snapshots of recurrent state."""
     sleep_level: int | None = None
 
     total_preemptions: int = 0

@@ -65,6 +65,7 @@ class StatsRecorder:
         stats, self._stats = self._stats, Stats()
         stats.num_running, stats.num_waiting = len(scheduler.running), len(scheduler.waiting)
         stats.kv_cache_usage, stats.sleep_level = scheduler.cache.pool.usage, sleep_level
+        stats.num_state_blocks = scheduler.cache.pool.num_state_blocks
         stats.total_preemptions = scheduler.num_preemptions
         stats.total_prefix_queries = scheduler.cache.prefixes.queried_tokens
         stats.total_prefix_hits = scheduler.cache.prefixes.hit_tokens

@@ -78,17 +78,18 @@ class TrainerAPI(BaseLLM):
             self._client.call(messages.UpdateAdapter(name, params, scale))
         return LoRARequest(name)
 
-    def token_logprobs(self, params: Any, token_ids: Any) -> Array:
+    def token_logprobs(self, params: Any, token_ids: Any, attention_mask: Any = None) -> Array:
         """The logprob of each next token. It is pure, so it can be jitted and differentiated.
 
         Args:
             params: as for `update_weights`.
-            token_ids: `[batch, length]`, padded on the right with any id.
+            token_ids: `[batch, length]`. With no mask, any padding must be on the right.
+            attention_mask: of that shape, with 0 for padding, which may be on either side.
 
         Returns:
-            float32 `[batch, length - 1]`.
+            float32 `[batch, length - 1]`, with 0 where the token or the one before it is masked.
         """
-        return trainer_forward.token_logprobs(self._spec, params, token_ids)
+        return trainer_forward.token_logprobs(self._spec, params, token_ids, attention_mask)
 
     def sleep(self, level: Literal[0, 1, 2] = 0) -> None:
         """Frees the KV pool, once idle. Level 1 moves the weights to the host; 2 drops them."""

@@ -11,6 +11,7 @@ from jax import Array
 from jaxserve.cache.spec import PagedKV
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.linear import Linear, Vectors, biases_of, column_parallel, row_parallel
+from jaxserve.layers.mixer import Mixer
 from jaxserve.layers.norm import RMSNorm
 from jaxserve.layers.parameter import Parameter
 from jaxserve.layers.residual import Update
@@ -19,8 +20,8 @@ from jaxserve.ops.interface import AttentionOptions, LayerKV
 from jaxserve.ops.rotary import Rotary
 
 
-class Attention(nnx.Module):
-    """A block's mixer of tokens.
+class Attention(Mixer):
+    """Each token draws on the values of those whose keys suit its query.
 
     Args:
         width: that of the residual stream.
@@ -32,6 +33,8 @@ class Attention(nnx.Module):
         head_norms: applied to the queries, the keys and the values in turn, before RoPE.
         input_size: the width of what it reads, if not the stream's.
     """
+
+    cache: PagedKV
 
     def __init__(
         self,
@@ -93,7 +96,7 @@ class Attention(nnx.Module):
 
     def keys_and_values(self, x: Array, context: ForwardContext) -> tuple[Array, Array]:
         """As the KV pool keeps them."""
-        _, keys, values = self._heads(self.project(x, context), context)
+        _, keys, values = self._heads(self.project(x, context)[:3], context)
         rotary = self._rotary(context)
         return rotary(keys) if rotary else keys, values
 

@@ -8,11 +8,9 @@ from flax import nnx
 from jax import Array
 
 from jaxserve.cache.spec import PagedKV
-from jaxserve.layers.attention import Attention
 from jaxserve.layers.context import Attend, ForwardContext
 from jaxserve.layers.embedding import EmbeddingAndHead
-from jaxserve.layers.mlp import GatedMLP
-from jaxserve.layers.moe import MoE
+from jaxserve.layers.mixer import Cache, Mixer
 from jaxserve.layers.residual import Residual
 from jaxserve.ops.interface import LayerKV, LowRank
 
@@ -20,8 +18,7 @@ from jaxserve.ops.interface import LayerKV, LowRank
 class Block(nnx.Module):
     """One layer of a model. A family adds the norms, and says how they all connect."""
 
-    attention: Attention
-    mlp: GatedMLP | MoE
+    attention: Mixer
 
     def __call__(
         self, x: Residual, kv: LayerKV, context: ForwardContext
@@ -29,7 +26,7 @@ class Block(nnx.Module):
         raise NotImplementedError
 
     @property
-    def cache(self) -> PagedKV:
+    def cache(self) -> Cache | None:
         """What it keeps between steps."""
         return self.attention.cache
 
@@ -47,9 +44,9 @@ def run_block(
 
 
 class Place(NamedTuple):
-    """Where a block keeps its KV. Blocks share a pool if they attend through different pages."""
+    """Where a block keeps its KV or state. Blocks share a pool if they use different pages."""
 
-    pool: int
+    pool: int | None
     attend: Attend
 
 
@@ -88,13 +85,20 @@ class Decoder(nnx.Module):
             beside = self.ends.side_inputs(token_ids, x.stream, context.live)
         pools, layer_inputs = list(kv), [x.total()]
         for index, block in enumerate(self.blocks):
-            owner = index if block.cache.source is None else block.cache.source
-            place = places[index] if places else Place(owner, context.attend)
+            place = places[index] if places else Place(_owner(index, block), context.attend)
             own = context._replace(
                 attend=place.attend,
                 lora=lora[index] if lora else None,
                 side_input=beside[index] if beside else None,
             )
-            x, pools[place.pool] = run_block(block, x, pools[place.pool], own)
+            if place.pool is None:
+                x, _ = run_block(block, x, None, own)
+            else:
+                x, pools[place.pool] = run_block(block, x, pools[place.pool], own)
             layer_inputs.append(x.total())
         return Decoded(layer_inputs[-1], pools, layer_inputs)
+
+
+def _owner(index: int, block: Block) -> int:
+    source = block.cache.source if isinstance(block.cache, PagedKV) else None
+    return index if source is None else source

@@ -10,7 +10,26 @@ from jaxserve.layers.residual import Update
 from jaxserve.ops.interface import Activation
 
 
-class GatedMLP(nnx.Module):
+class MLP(nnx.Module):
+    """`down(hidden(x))`."""
+
+    size: int
+    down: Linear
+
+    def hidden(self, x: Array, context: ForwardContext) -> Array:
+        """`[T, size]`."""
+        raise NotImplementedError
+
+    @jax.named_scope("mlp")
+    def __call__(self, x: Array, context: ForwardContext) -> Update:
+        return self.down.update(self.hidden(x, context), context, "mlp")
+
+    def activation_bytes(self, itemsize: int, num_shards: int) -> int:
+        """An upper bound for one token on one device."""
+        return 4 * itemsize * -(-self.size // num_shards)
+
+
+class GatedMLP(MLP):
     """`down(activation(gate(x)) * up(x))`, from `width` through `size` and back.
 
     Args:
@@ -37,10 +56,5 @@ class GatedMLP(nnx.Module):
         )
         self.down = Linear(row_parallel(f"{prefix}down", f"{module}.down_proj.weight", width, size))
 
-    @jax.named_scope("mlp")
-    def __call__(self, x: Array, context: ForwardContext) -> Update:
-        return self.down.update(self.gate_up.gate(x, self.activation, context), context, "mlp")
-
-    def activation_bytes(self, itemsize: int, num_shards: int) -> int:
-        """An upper bound for one token on one device."""
-        return 4 * itemsize * -(-self.size // num_shards)
+    def hidden(self, x: Array, context: ForwardContext) -> Array:
+        return self.gate_up.gate(x, self.activation, context)

@@ -1,5 +1,6 @@
 """A mixture of experts. Routing is plain JAX, and a backend only multiplies by the chosen."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jax import Array, lax
 
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.linear import Linear, Vectors, biases_of
-from jaxserve.layers.mlp import GatedMLP
+from jaxserve.layers.mlp import MLP
 from jaxserve.layers.parameter import INPUTS, OUTPUTS, Parameter, Stored
 from jaxserve.layers.residual import Update
 from jaxserve.layers.sums import sum_in_order
@@ -98,7 +99,7 @@ class SigmoidRouter(Router):
 
 
 class Experts(nnx.Module):
-    """Gated MLPs, of which each token passes through those that it is routed to."""
+    """MLPs, of which a token passes through those that it is routed to. "relu2" takes no gate."""
 
     def __init__(
         self,
@@ -106,25 +107,30 @@ class Experts(nnx.Module):
         mixture: Mixture,
         activation: Activation = "silu",
         has_biases: bool = False,
+        module: str = "mlp.experts",
     ) -> None:
         self.width, self.mixture, self.activation = width, mixture, activation
 
         def matrices(name: str, shape: tuple[int, int], split: int, stack: Stored) -> Parameter:
             return Parameter(
                 f"expert_{name}",
-                f"mlp.experts.{{expert}}.{name}_proj.weight",
+                f"{module}.{{expert}}.{name}_proj.weight",
                 (mixture.num_experts, *shape),
                 split,
                 takes_lora=True,
                 may_be_quantised=True,
-                stack=stack.within("mlp.experts."),
+                stack=stack.within(f"{module}."),
             )
 
         size = mixture.size
         gate = matrices("gate", (size, width), OUTPUTS, Stored("gate_up_proj", 2 * size))
         up = matrices("up", (size, width), OUTPUTS, Stored("gate_up_proj", 2 * size, size))
         down = matrices("down", (width, size), INPUTS, Stored("down_proj"))
-        self.gate_up, self.down = Linear(gate, up, gated=True), Linear(down)
+        if activation == "relu2":
+            self.gate_up = Linear(replace(up, stack=Stored(f"{module}.up_proj")))
+        else:
+            self.gate_up = Linear(gate, up, gated=True)
+        self.down = Linear(down)
         self.gate_up_biases = nnx.data(biases_of(gate, up) if has_biases else None)
         self.down_bias = nnx.data(biases_of(down) if has_biases else None)
 
@@ -155,7 +161,7 @@ class Experts(nnx.Module):
 class MoE(nnx.Module):
     """A router and its experts, and perhaps a dense MLP that every token also passes through."""
 
-    def __init__(self, router: Router, experts: Experts, shared: GatedMLP | None = None) -> None:
+    def __init__(self, router: Router, experts: Experts, shared: MLP | None = None) -> None:
         self.router, self.experts, self.shared = router, experts, nnx.data(shared)
 
     @jax.named_scope("mlp")

@@ -28,9 +28,10 @@ class Stored(NamedTuple):
 
     tensor: str
     length: int | None = None
-    """Of a shared tensor along `axis`. The parameter is each `step`th index from `start` on."""
+    """Of a shared tensor along `axis`. From `start` on, the parameter has `run` of each `step`."""
     start: int = 0
     step: int = 1
+    run: int = 1
     axis: int = OUTPUTS
     is_transposed: bool = False
     """Whether the tensor's last two axes must be swapped before all that."""
@@ -48,19 +49,31 @@ class Stored(NamedTuple):
     def view(self, tensor: Any, shape: tuple[int, ...]) -> Any:
         """The parameter's part of a NumPy or JAX array."""
         tensor = tensor.swapaxes(-1, -2) if self.is_transposed else tensor
-        if not self.length:
-            return tensor
-        index = [slice(None)] * tensor.ndim
-        index[self.axis] = slice(self.start, self.start + self.step * shape[self.axis], self.step)
-        return tensor[tuple(index)]
+        return tensor[self._index(shape)] if self.length else tensor
+
+    def put(self, array: np.ndarray, tensor: np.ndarray) -> None:
+        """Writes the parameter into its part."""
+        tensor = tensor.swapaxes(-1, -2) if self.is_transposed else tensor
+        tensor[self._index(array.shape)] = array
+
+    def _index(self, shape: tuple[int, ...]) -> tuple[Any, ...]:
+        end = self.start + self.step * (shape[self.axis] // self.run)
+        own: Any = slice(self.start, end, self.step)
+        if self.run > 1:
+            own = np.add.outer(np.arange(self.start, end, self.step), np.arange(self.run)).ravel()
+        return ..., own, *[slice(None)] * (-1 - self.axis)
 
 
-def side_by_side(tensor: str, **outputs: int) -> dict[str, Stored]:
-    """For matrices that lie one after another in a tensor, by name."""
-    starts = accumulate(outputs.values(), initial=0)
-    length = sum(outputs.values())
+def side_by_side(
+    tensor: str, *, axis: int = OUTPUTS, turns: int = 1, **lengths: int
+) -> dict[str, Stored]:
+    """For parameters that lie one after another in a tensor, perhaps a share at a time, by name."""
+    total, starts = sum(lengths.values()), accumulate(lengths.values(), initial=0)
+    if turns == 1:
+        return {name: Stored(tensor, total, next(starts), axis=axis) for name in lengths}
     return {
-        name: Stored(tensor, length, start) for name, start in zip(outputs, starts, strict=False)
+        name: Stored(tensor, total, next(starts) // turns, total // turns, length // turns, axis)
+        for name, length in lengths.items()
     }
 
 
@@ -91,7 +104,7 @@ class Parameter:
     @property
     def has_experts(self) -> bool:
         """Whether it is a matrix for each index of its first axis."""
-        return len(self.shape) == 3
+        return len(self.shape) == 3 and "{expert}" in self.tensor
 
     def dtype(self, usual: np.dtype) -> np.dtype:
         return np.dtype(np.float32) if self.is_float32 else usual

@@ -97,6 +97,21 @@ class ConfigJson:
             )
         return groups
 
+    def layer_types(self, *allowed: str, key: str = "layer_types") -> tuple[str, ...]:
+        """For a hybrid. Its snapshots lie in the KV pool, so some layer must have pages."""
+        kinds = tuple(self.entries[key])
+        if others := [kind for kind in kinds if kind not in allowed]:
+            raise StartupError(f"config.json: {key} of {brief(others[0])} are not implemented")
+        if len(kinds) != self.entries.get("num_hidden_layers", len(kinds)) or FULL not in kinds:
+            raise StartupError(f"config.json: {key} must list every layer, and some {FULL}")
+        return kinds
+
+    def with_entries(self, **entries: Any) -> "ConfigJson":
+        """For a family that names some of the usual ones otherwise."""
+        changed = copy.copy(self)
+        changed.entries = self.entries | entries
+        return changed
+
     def within(self, key: str) -> "ConfigJson":
         """The entries of an object within it."""
         inner = copy.copy(self)

@@ -1,13 +1,14 @@
 """GLM-4.5: partial RoPE, and after a few dense layers, routed experts beside a shared one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from jaxserve.layers.attention import Attention
-from jaxserve.layers.mlp import GatedMLP
+from jaxserve.layers.mlp import MLP, GatedMLP
 from jaxserve.layers.moe import Experts, Groups, Mixture, MoE, SigmoidRouter
 from jaxserve.models.config_json import ANY, ConfigJson, Options
 from jaxserve.models.llama import Llama
+from jaxserve.models.spec import Mtp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,7 @@ class Glm4MoE(Llama):
             input_size=input_size,
         )
 
-    def mlp(self, index: int) -> GatedMLP | MoE:
+    def mlp(self, index: int) -> MLP | MoE:
         if index < self.num_dense_layers:
             return super().mlp(index)
         width, shared_size = self.hidden_size, self.mixture.size * self.num_shared_experts
@@ -69,6 +70,18 @@ class Glm4MoE(Llama):
             SigmoidRouter(width, self.mixture, self.groups, self.routed_scale),
             Experts(width, self.mixture),
             GatedMLP(width, shared_size, module="mlp.shared_experts", prefix="shared_"),
+        )
+
+    def mtp(self) -> Mtp:
+        sparse = replace(self, num_dense_layers=0)
+        return Mtp(
+            prefix=self.unused_tensors()[0],
+            token_norm=self.norm("token_norm", "enorm"),
+            state_norm=self.norm("state_norm", "hnorm"),
+            mix="eh_proj",
+            block=sparse.block(0),
+            final_norm=self.norm("final_norm", "shared_head.norm"),
+            blanks_first_token=True,
         )
 
     def unused_tensors(self) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """Llama: a norm before attention, a norm before a gated MLP, and RoPE. Many families vary it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from jax import Array
@@ -9,20 +9,20 @@ from jaxserve.layers.attention import Attention
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.decoder import Block
 from jaxserve.layers.embedding import EmbeddingAndHead
-from jaxserve.layers.mlp import GatedMLP
+from jaxserve.layers.mixer import Mixer
+from jaxserve.layers.mlp import MLP, GatedMLP
 from jaxserve.layers.moe import MoE
 from jaxserve.layers.norm import RMSNorm
 from jaxserve.layers.residual import Residual
 from jaxserve.models.config_json import ConfigJson, Options
-from jaxserve.models.spec import ModelSpec
+from jaxserve.models.spec import ModelSpec, Mtp
 from jaxserve.ops.interface import LayerKV
 
-MTP_PREFIX = "model.mtp_layers."
-"""Of the tensors of a head for multi-token prediction, which only a drafter loads."""
+_MTP_PREFIX = "model.mtp_layers."  # As in MiMo-7B.
 
 
 class LlamaBlock(Block):
-    def __init__(self, spec: "Llama", attention: Attention, mlp: GatedMLP | MoE) -> None:
+    def __init__(self, spec: "Llama", attention: Mixer, mlp: MLP | MoE) -> None:
         self.attention_norm = spec.norm("attention_norm", "input_layernorm")
         self.attention = attention
         self.mlp_norm = spec.norm("mlp_norm", "post_attention_layernorm")
@@ -49,7 +49,7 @@ class Llama(ModelSpec):
     architecture = "LlamaForCausalLM"
     config_class = "LlamaConfig"
     implemented: ClassVar[Options] = {"hidden_act": "silu", "attention_bias": False}
-    ignored_tensors: ClassVar[tuple[str, ...]] = (MTP_PREFIX,)
+    ignored_tensors: ClassVar[tuple[str, ...]] = (_MTP_PREFIX,)
     has_windows: ClassVar[bool] = False
 
     @classmethod
@@ -68,11 +68,27 @@ class Llama(ModelSpec):
     def attention(self, index: int, input_size: int | None = None) -> Attention:
         return Attention(self.hidden_size, self.paged_kv(index), self.rope, input_size=input_size)
 
-    def mlp(self, index: int) -> GatedMLP | MoE:
+    def mlp(self, index: int) -> MLP | MoE:
         return GatedMLP(self.hidden_size, self.mlp_size)
 
     def norm(self, name: str, module: str, size: int | None = None) -> RMSNorm:
         return RMSNorm(name, module, size or self.hidden_size, self.norm_epsilon)
+
+    def mtp(self) -> Mtp | None:
+        if _MTP_PREFIX not in self.ignored_tensors:
+            return None
+        unwindowed = replace(self, windows=(None,))
+        return Mtp(
+            prefix=f"{_MTP_PREFIX}0.",
+            token_norm=self.norm("token_norm", "token_layernorm"),
+            state_norm=self.norm("state_norm", "hidden_layernorm"),
+            mix="input_proj",
+            block=unwindowed.block(0),
+            final_norm=self.norm("final_norm", "final_layernorm"),
+            token_is_first=False,
+            blanks_first_token=True,
+            reads_normed=False,
+        )
 
     def embedding_and_head(self) -> EmbeddingAndHead:
         norm = self.norm("final_norm", "norm")

@@ -16,12 +16,26 @@ _FULL, _WINDOWED = "full_attention", "sliding_attention"
 _ROPE_KEYS = "rope_theta", "rope_local_base_freq", "rope_parameters", "rope_scaling"
 _OF_THE_WHOLE = "model_type", "architectures"
 _NOT_SCALING = "rope_theta", "partial_rotary_factor"
+_BESIDE_ROPE = "partial_rotary_factor", "original_max_position_embeddings"  # Or within it.
+_OF_FULL_LAYERS = {
+    "head_dim": "global_head_dim",
+    "num_key_value_heads": "num_global_key_value_heads",
+}
+_SHAPING_LAYERS = {*_OF_FULL_LAYERS.values(), "num_hidden_layers", "layer_types"}
 _HIDDEN_BY = {
     "num_experts": ["num_local_experts"],
     "num_local_experts": ["num_experts"],
     "sliding_window_pattern": ["layer_types", "_sliding_window_pattern"],
     "use_sliding_window": ["layer_types"],
     "max_window_layers": ["layer_types"],
+    "full_attention_interval": ["layer_types"],
+    "full_attn_idxs": ["layer_types"],
+    "hybrid_override_pattern": ["layers_block_type"],
+    "no_rope_layer_interval": ["no_rope_layers"],
+    "intermediate_size": ["block_ff_dim"],
+    "tie_word_embeddings": ["tie_embedding"],
+    "partial_rotary_factor": ["rotary_dim"],
+    "rotary_dim": ["partial_rotary_factor"],
 }
 
 
@@ -58,7 +72,14 @@ def with_one_rope_spelling(config: Options) -> Options:
 def _override(config: Options, overrides: Options) -> Options:
     others = {key: value for key, value in overrides.items() if key not in _ROPE_KEYS}
     config = _without_what_would_hide(config, others) | others
-    return config if len(others) == len(overrides) else _with_rope(config, overrides)
+    if len(others) == len(overrides):
+        return config
+    config = _with_rope(config, overrides)
+    named = {key for rope in overrides.values() if isinstance(rope, dict) for key in rope}
+    rope = config["rope_parameters"]
+    return config | {
+        key: rope[key] for key in _BESIDE_ROPE if key in named & rope.keys() & config.keys()
+    }
 
 
 def _without_what_would_hide(config: Options, overrides: Options) -> Options:
@@ -68,7 +89,24 @@ def _without_what_would_hide(config: Options, overrides: Options) -> Options:
     depth, kinds = overrides.get("num_hidden_layers"), config.get("layer_types")
     if isinstance(depth, int) and isinstance(kinds, list):
         config["layer_types"] = kinds[:depth] if depth <= len(kinds) else None
-    return config
+    stale = {key for key in _BESIDE_ROPE if key in hiding or key in overrides}
+    for key in ("rope_parameters", "rope_scaling"):
+        if isinstance(rope := config.get(key), dict) and stale & rope.keys():
+            config[key] = {name: value for name, value in rope.items() if name not in stale}
+            config[key] |= {name: overrides[name] for name in stale & overrides.keys()}
+    return _with_layer_sizes_named(config) if overrides.keys() & _SHAPING_LAYERS else config
+
+
+def _with_layer_sizes_named(config: Options) -> Options:
+    """transformers 5 saves the sizes of Gemma 4's full layers layer by layer."""
+    if not isinstance(by_layer := config.get("per_layer_config"), dict) or not by_layer:
+        return config
+    first, *others = by_layer.values()
+    if any(own != first for own in others) or not first.keys() <= _OF_FULL_LAYERS.keys():
+        raise StartupError("hf_overrides can't reshape a model whose per_layer_config is irregular")
+    rest = {key: value for key, value in config.items() if key != "per_layer_config"}
+    sizes = {"head_dim": config.get("head_dim")} | first
+    return rest | {_OF_FULL_LAYERS[key]: value for key, value in sizes.items()}
 
 
 def _with_rope(config: Options, overrides: Options) -> Options:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from jaxserve.layers.attention import Attention
-from jaxserve.layers.mlp import GatedMLP
+from jaxserve.layers.mlp import MLP
 from jaxserve.layers.moe import Experts, Mixture, MoE, Router
 from jaxserve.layers.parameter import Stored, side_by_side
 from jaxserve.models.config_json import ConfigJson, Options
@@ -52,7 +52,7 @@ class Qwen3MoE(Qwen3):
             "expert_layers": sparse - set(entries["mlp_only_layers"]),
         }
 
-    def mlp(self, index: int) -> GatedMLP | MoE:
+    def mlp(self, index: int) -> MLP | MoE:
         if index not in self.expert_layers:
             return super().mlp(index)
         return MoE(Router(self.hidden_size, self.mixture), Experts(self.hidden_size, self.mixture))

@@ -9,14 +9,23 @@ from jaxserve.models.gemma4 import Gemma4, Gemma4WithVision
 from jaxserve.models.glm4_moe import Glm4MoE
 from jaxserve.models.gpt_oss import GptOss
 from jaxserve.models.granite import Granite
+from jaxserve.models.lfm2 import Lfm2
 from jaxserve.models.llama import Llama
 from jaxserve.models.minimax_m2 import MiniMaxM2
 from jaxserve.models.mistral import Ministral3, Ministral3WithVision, Mistral, Mistral3
 from jaxserve.models.mixtral import Mixtral
+from jaxserve.models.nemotron_h import NemotronH
 from jaxserve.models.olmo2 import Olmo2
 from jaxserve.models.phi3 import Phi3
 from jaxserve.models.qwen2 import MiMo, Qwen2, Qwen25VL
 from jaxserve.models.qwen3 import Qwen3, Qwen3MoE, Qwen3VL, Qwen3VLMoE
+from jaxserve.models.qwen3_next import (
+    Qwen3Next,
+    Qwen35,
+    Qwen35MoE,
+    Qwen35MoEWithVision,
+    Qwen35WithVision,
+)
 from jaxserve.models.smollm3 import SmolLM3
 from jaxserve.models.spec import ModelSpec
 
@@ -25,11 +34,8 @@ FAMILIES: list[type[ModelSpec]] = [
     *(Mistral, Mixtral, Ministral3, Mistral3, Ministral3WithVision),
     *(Qwen2, MiMo, Qwen25VL, Qwen3, Qwen3MoE, Qwen3VL, Qwen3VLMoE),
     *(Gemma2, Gemma3, Gemma3WithVision, Gemma4, Gemma4WithVision),
+    *(Qwen3Next, Qwen35, Qwen35MoE, Qwen35WithVision, Qwen35MoEWithVision, Lfm2, NemotronH),
 ]
-_STATE_SPACE_TYPES = (
-    *("mamba", "jamba", "bamba", "zamba", "falcon_h1", "nemotron_h", "granitemoehybrid"),
-    *("qwen3_next", "qwen3_5", "lfm2", "recurrent_gemma", "rwkv", "kimi_linear", "olmo_hybrid"),
-)
 
 
 def read_spec(config_json: dict[str, Any]) -> ModelSpec:
@@ -42,9 +48,5 @@ def read_spec(config_json: dict[str, Any]) -> ModelSpec:
     model = f"architectures={architectures!r} with model_type={model_type!r}"
     if isinstance(text := config_json.get("text_config"), dict) and "model_type" in text:
         model += f" around {text['model_type']!r}"
-    if any(name in str(model_type) for name in _STATE_SPACE_TYPES):
-        raise StartupError(
-            f"{model} has state-space or recurrent layers, which are not implemented"
-        )
     served = ", ".join(sorted({family.architecture for family in FAMILIES}))
     raise StartupError(f"{model} is not implemented; these are: {served}")

@@ -10,11 +10,13 @@ import jax
 from jax import Array
 
 from jaxserve.cache.layer_groups import LayerGroups
-from jaxserve.cache.spec import PagedKV
+from jaxserve.cache.spec import PagedKV, RecurrentState
 from jaxserve.errors import StartupError
 from jaxserve.layers.decoder import Block, Decoder
 from jaxserve.layers.embedding import HEAD_TENSOR, EmbeddingAndHead
 from jaxserve.layers.linear import Linear
+from jaxserve.layers.mixer import Cache
+from jaxserve.layers.norm import RMSNorm
 from jaxserve.layers.parameter import Loader, Parameter, Stored, declared, load, weighted_layers
 from jaxserve.layers.rope import Rope
 from jaxserve.models.config_json import ConfigJson, Options
@@ -23,6 +25,28 @@ from jaxserve.ops.interface import DenseOps
 from jaxserve.utils.checks import brief
 
 Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mtp:
+    """A head for multi-token prediction: one more block, over a mix of a state and the next token.
+
+    Its parts are new, with no arrays yet.
+    """
+
+    prefix: str
+    """Of its tensors, with `block_prefix` after it for the block's."""
+    block_prefix: str = ""
+    token_norm: RMSNorm
+    state_norm: RMSNorm
+    mix: str
+    """The module that mixes the two."""
+    block: Block
+    final_norm: RMSNorm
+    token_is_first: bool = True
+    blanks_first_token: bool = False
+    reads_normed: bool = True
+    """Whether the state is the target's after its final norm, or before."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +119,10 @@ class ModelSpec(ABC):
         """`ignored_tensors`, and those that depend on this model's sizes."""
         return self.ignored_tensors
 
+    def mtp(self) -> Mtp | None:
+        """Its checkpoint's own draft head, if the family has one."""
+        return None
+
     def paged_kv(self, index: int) -> PagedKV:
         return PagedKV(self.num_heads, self.num_kv_heads, self.head_dim, self.windows[index])
 
@@ -126,18 +154,25 @@ class ModelSpec(ABC):
         return [firsts.setdefault(structure, index) for index, structure in enumerate(structures)]
 
     @cached_property
-    def caches(self) -> list[PagedKV]:
+    def caches(self) -> list[Cache | None]:
         """What each layer keeps between steps."""
         return [block.cache for block in self.outline.blocks]
 
     @property
-    def device_caches(self) -> list[PagedKV]:
-        """One device's share of each."""
-        return [cache.on_device(self.num_shards) for cache in self.caches]
+    def device_pages(self) -> dict[int, PagedKV]:
+        """One device's share of each layer that has pages, by its index."""
+        layers = enumerate(self.caches)
+        return {n: own.on_device(self.num_shards) for n, own in layers if isinstance(own, PagedKV)}
+
+    @property
+    def device_states(self) -> dict[int, RecurrentState]:
+        """The same for the recurrent ones."""
+        layers = ((n, own) for n, own in enumerate(self.caches) if isinstance(own, RecurrentState))
+        return {n: own.on_device(self.num_shards) for n, own in layers}
 
     @cached_property
     def layer_groups(self) -> LayerGroups:
-        return LayerGroups(self.device_caches)
+        return LayerGroups(self.device_pages)
 
     def adapting(self, modules: Sequence[str] | None) -> Self:
         """With `lora_modules`, each of which must be a word of some matrix's name on the Hub."""
@@ -187,7 +222,8 @@ class ModelSpec(ABC):
 
     @property
     def kv_values_per_token(self) -> int:
-        return sum(2 * cache.width for cache in self.caches if cache.source is None)
+        pages = (cache for cache in self.caches if isinstance(cache, PagedKV))
+        return sum(2 * cache.width for cache in pages if cache.source is None)
 
     def parameter_shapes(self) -> Shapes:
         return {name: parameter.shape for name, parameter in self.parameters.items()}
@@ -196,8 +232,9 @@ class ModelSpec(ABC):
         """Where a checkpoint may keep it. The Hub's place is first."""
         scope, dot, name = parameter.name.rpartition(".")
         moved = self.hub_tensors().get(name)
-        places = moved and moved.within(scope + dot), Stored(parameter.tensor), parameter.stack
-        return [place for place in places if place]
+        own = moved.within(scope + dot) if moved else Stored(parameter.tensor)
+        usual = Stored(parameter.tensor) if parameter.tensor != own.tensor else None
+        return [place for place in (own, usual, parameter.stack) if place]
 
     def tensor_name(self, tensor: str, present: Container[str] = ()) -> str:
         """A declared tensor's whole name: the Hub's, unless transformers 5's is `present`."""

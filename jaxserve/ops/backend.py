@@ -14,16 +14,16 @@ import pallas_kernels
 from jaxserve.errors import StartupError
 from jaxserve.ops.checks.faults import Kernel, Needs, find_fault
 from jaxserve.ops.checks.verdicts import Verdict, judge
-from jaxserve.ops.interface import AttentionOps, ChoiceOps, DenseOps
-from jaxserve.ops.pallas import PallasAttention, PallasChoice, PallasDense
-from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense
+from jaxserve.ops.interface import AttentionOps, ChoiceOps, DenseOps, RecurrenceOps
+from jaxserve.ops.pallas import PallasAttention, PallasChoice, PallasDense, PallasRecurrence
+from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense, XlaRecurrence
 
 logger = logging.getLogger(__name__)
 
 _BFLOAT16, _FLOAT32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 _GPU_ITEMS_PER_PASS = 256
 _ATTENTION_KERNELS: tuple[Kernel, ...] = "mosaic", "triton"  # The faster first.
-TRITON_HELPERS: tuple[Kernel, ...] = "rope", "norm", "matmul", "sampling"
+TRITON_HELPERS: tuple[Kernel, ...] = "rope", "norm", "matmul", "sampling", "recurrence"
 """The kernels that serve beside either of those."""
 
 
@@ -32,6 +32,7 @@ class Backend:
     attention: AttentionOps
     dense: DenseOps
     choice: ChoiceOps
+    recurrence: RecurrenceOps
     dtype: np.dtype
     skips_padding: bool = False
     """Whether the rows that pad a batch to its bucket are free."""
@@ -75,6 +76,8 @@ def choose_backend(
         choose = _choose_for_cpu
     backend = replace(choose(device, dtype, name, needs), kv_dtype=needs.kv_dtype)
     logger.info("Backend: %s, in %s on %s", backend, backend.dtype, device.device_kind)
+    if needs.recurrences:
+        logger.info("Recurrent layers: %s", backend.recurrence.name)
     if isinstance(attention := backend.attention, PallasAttention):
         for size in {layer.page.head_dim for layer in needs.layers}:
             if attention.kernel_for(size) != attention.name:
@@ -98,7 +101,10 @@ def gpu_backend(
         multiplies="matmul" in kernels,
     )
     choice = PallasChoice(interpret=interpret) if "sampling" in kernels else XlaChoice()
-    return Backend(attention, dense, choice, dtype)
+    recurrence = (
+        PallasRecurrence(interpret=interpret) if "recurrence" in kernels else XlaRecurrence()
+    )
+    return Backend(attention, dense, choice, recurrence, dtype)
 
 
 def _choose_for_cpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> Backend:
@@ -122,14 +128,16 @@ def _choose_for_cpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> 
             for layer in needs.layers:
                 cpu.check_page(layer.page)
             dense, choice = cpu.CpuDense(kernels), cpu.CpuChoice(kernels)
-            return Backend(attention, dense, choice, _BFLOAT16, skips_padding=True)
+            return Backend(
+                attention, dense, choice, cpu.CpuRecurrence(kernels), _BFLOAT16, skips_padding=True
+            )
         except (cpu.BuildError, ValueError) as error:
             if name == "cpu":
                 raise StartupError(f"attention_backend 'cpu' can't be used: {error}") from error
             logger.warning("Serving on plain XLA, which is slower: %s", error)
     # XLA's own bfloat16 is slower on a CPU than its float32.
     chosen_dtype = _BFLOAT16 if dtype == "bfloat16" else _FLOAT32
-    return Backend(XlaAttention(), XlaDense(), XlaChoice(), chosen_dtype)
+    return Backend(XlaAttention(), XlaDense(), XlaChoice(), XlaRecurrence(), chosen_dtype)
 
 
 def _xla_threads() -> int:
@@ -178,7 +186,11 @@ def _choose_for_gpu(device: jax.Device, dtype: str, name: str, needs: Needs) -> 
 
 
 def _helpers(needs: Needs) -> list[Kernel]:
-    is_useless = {"matmul": not needs.matmul_kernel, "rope": needs.kv_dtype is not None}
+    is_useless = {
+        "matmul": not needs.matmul_kernel,
+        "rope": needs.kv_dtype is not None,
+        "recurrence": not needs.recurrences,
+    }
     return [kernel for kernel in TRITON_HELPERS if not is_useless.get(kernel)]
 
 

@@ -1,4 +1,4 @@
-"""What a backend provides: attention, the dense layers, and the choice of a token.
+"""What a backend provides: attention, recurrence, the dense layers, and the choice of a token.
 
 Shapes: T tokens of a flat batch, S requests, R rows of logits, V vocabulary, D head size.
 Batches are padded to a bucket. Padding rows of an input may hold anything, NaN too, and those of
@@ -86,6 +86,59 @@ class AttentionOps(Protocol):
         """For `[T, heads, D]`. Pages wholly before a request's first window may hold anything."""
 
 
+class RowBatch(NamedTuple):
+    """Each request's tokens in a flat batch, and its row of state. All are int32 `[S]`."""
+
+    rows: Array
+    starts: Array
+    lengths: Array  # 0 for padding, whose other fields may hold anything
+    kept: (
+        Array  # how many of its tokens the stored matrices take in: 1 or more; the rest are drafts
+    )
+    positions: Array  # of its first token. At 0, whatever its row holds is ignored
+
+
+class Writes(NamedTuple):
+    """How each token changes a head's matrix: `M = exp(log_decay) * M + rate * outer(key, value)`.
+
+    Under the delta rule, `value` first loses what the decayed matrix gives for `key`.
+    """
+
+    keys: Array  # [T, key heads, K]
+    values: Array  # [T, heads, V]
+    log_decays: Array  # float32[T, heads]
+    rates: Array  # float32[T, heads]
+
+
+class RecurrenceOps(Protocol):
+    """Both update float32 state in place, and leave the rows of other requests as they are."""
+
+    @property
+    def name(self) -> str: ...
+
+    def convolve(
+        self, windows: Array, x: Array, taps: Array, bias: Array | None, batch: RowBatch, silu: bool
+    ) -> tuple[Array, Array]:
+        """A causal convolution of each channel of `[T, C]`, by `[taps, C]` with the latest last.
+
+        `windows`, `[rows, W, C]`, has the input of position p at p % W. `batch.starts` must rise.
+        """
+
+    def scan(
+        self,
+        matrices: Array,
+        queries: Array,
+        writes: Writes,
+        batch: RowBatch,
+        is_delta: bool,
+        max_drafts: int,
+    ) -> tuple[Array, Array]:
+        """Each token's `query @ M` just after its write, `[T, heads, V]`, and the new matrices.
+
+        Those are `[rows, heads, K, V]`. A request with drafts has at most `1 + max_drafts` tokens.
+        """
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PackedWeight:
@@ -123,8 +176,8 @@ class ClampedSwiGLU(NamedTuple):
     limit: float
 
 
-Activation = Literal["silu", "gelu"] | ClampedSwiGLU
-"""GELU is its tanh approximation."""
+Activation = Literal["silu", "gelu", "relu2"] | ClampedSwiGLU
+"""GELU is its tanh approximation. Squared ReLU is only for experts that have no gate."""
 
 
 class DenseOps(Protocol):

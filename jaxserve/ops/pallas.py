@@ -1,4 +1,4 @@
-"""Attention, matmuls and token choice on NVIDIA GPUs, through the kernels of `pallas_kernels`."""
+"""Attention, recurrence, matmuls and token choice on NVIDIA GPUs, through `pallas_kernels`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,12 +16,14 @@ from jaxserve.ops.interface import (
     PackedWeight,
     PageShape,
     RaggedBatch,
+    RowBatch,
     Summary,
     Truncation,
+    Writes,
 )
 from jaxserve.ops.pages import Pages, allocate_pages, recut_pages, write_pages
 from jaxserve.ops.rotary import Rotary, rotate_then_write
-from jaxserve.ops.xla import XlaDense
+from jaxserve.ops.xla import XlaDense, XlaRecurrence
 from jaxserve.ops.xla.experts import Routes
 from jaxserve.ops.xla.top_tokens import SPAN, top_tokens
 
@@ -92,6 +94,33 @@ class PallasAttention:
 def _padded(heads: Array, kv: Pages) -> Array:
     missing = kv.keys.shape[3] - heads.shape[2]
     return jnp.pad(heads, ((0, 0), (0, 0), (0, missing))) if missing else heads
+
+
+@dataclass(frozen=True)
+class PallasRecurrence(XlaRecurrence):
+    """The convolution is XLA's."""
+
+    name: str = "triton"
+    interpret: bool = False
+
+    def scan(
+        self,
+        matrices: Array,
+        queries: Array,
+        writes: Writes,
+        batch: RowBatch,
+        is_delta: bool,
+        max_drafts: int,
+    ) -> tuple[Array, Array]:
+        return pallas_kernels.triton_recurrence(
+            matrices,
+            queries,
+            *writes,
+            jnp.stack(batch, axis=1),
+            is_delta=is_delta,
+            most_short=1 + max_drafts,
+            interpret=self.interpret,
+        )
 
 
 @dataclass(frozen=True)

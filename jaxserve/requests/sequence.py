@@ -77,6 +77,8 @@ class Sequence:
     """Whether earlier weights computed some of its KV, which no other prompt may then take."""
     is_long: bool = False
     """Whether its KV is that of a sequence past `Limits.short_context`."""
+    cuts: list[int] = field(default_factory=list)
+    """The positions ahead at which a chunk must end, for a snapshot of its recurrent state."""
     num_computed: int = 0
     num_pending: int = 0
     """Tokens that launched steps will sample, at most. The device knows them before the host."""
@@ -105,6 +107,8 @@ class Sequence:
 
     def gap(self, start: int) -> int:
         """The most tokens that one step may compute for it, from position `start` on."""
+        if self.cuts:
+            return self.cuts[0] - start
         last = self.prompt_len - 1
         if self.siblings and start < last and self.max_len <= self.prompt_len + 1:
             return last - start  # Its first token ends it, so it lets its siblings join first.

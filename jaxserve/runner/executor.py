@@ -28,7 +28,7 @@ Payload = TypeVar("Payload")
 logger = logging.getLogger(__name__)
 
 _WHOLE, _SPLIT = jax.P(), jax.P(AXIS)
-_SPLIT_STATE = ("weights", "adapters", "kv")
+_SPLIT_STATE = ("weights", "adapters", "kv", "states")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxserve.config import EngineConfig
+from jaxserve.config import EngineConfig, Limits
 from jaxserve.layers.parameter import Parameter
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.formats import FLOATS
@@ -30,6 +30,18 @@ def pool_token_bytes(spec: ModelSpec, kv_dtype: np.dtype, is_cpu: bool) -> int:
     heads, size = spec.layer_groups.kv_heads, spec.layer_groups.head_dim
     values = size + -size % _CPU_HEAD_ALIGNMENT if is_cpu else padded_head_dim(size)
     return 2 * heads * (values * kv_dtype.itemsize + 4 * (kv_dtype == np.int8))
+
+
+def state_bytes(spec: ModelSpec, max_drafts: int) -> int:
+    """Of one sequence's recurrent state."""
+    return 4 * sum(state.size(max_drafts) for state in spec.device_states.values())
+
+
+def recurrent_bytes(spec: ModelSpec, limits: Limits) -> int:
+    """The rows' states, room for a snapshot on its way, and what a step's drafts would write."""
+    drafted = 4 * sum(state.input_size for state in spec.device_states.values())
+    states = (limits.max_num_seqs + 2) * state_bytes(spec, limits.max_drafts)
+    return states + (limits.max_logits * drafted if limits.max_drafts else 0)
 
 
 def adapter_bytes(config: EngineConfig, spec: ModelSpec, dtype: np.dtype, budget: int) -> int:

@@ -17,6 +17,7 @@ from jaxserve.ops.rotary import Rotary
 from jaxserve.runner.adapters import lora_of
 from jaxserve.runner.batch import Batch, BatchLayout
 from jaxserve.runner.model import Model
+from jaxserve.runner.recurrent import RowRecur
 from jaxserve.runner.state import Activations, DeviceState, Rows, with_new_blocks
 
 
@@ -70,14 +71,19 @@ class RecutAttend:
 
 
 def places_of(model: Model, contexts: Sequence[ForwardContext]) -> list[Place]:
-    """For `Decoder`, from each group's context."""
-    places, pool = [], model.page
-    seats = model.spec.layer_groups.seats(model.num_groups)
-    for seat, cache in zip(seats, model.spec.device_caches, strict=True):
-        attend = cast(PagedAttend, contexts[seat.group].attend)
+    """For `Decoder`, from each group's context. The recurrent layers' states follow the pools."""
+    spec, pool = model.spec, model.page
+    places = [Place(None, contexts[0].attend)] * spec.num_layers
+    seats = spec.layer_groups.seats(model.num_groups)
+    for layer, cache in spec.device_pages.items():
+        attend = cast(PagedAttend, contexts[seats[layer].group].attend)
         own = PageShape(pool.tokens, cache.kv_heads, cache.head_dim)
-        recut: Attend = attend if own == pool else RecutAttend.of(attend, seat, own, pool)
-        places.append(Place(seat.pool, recut))
+        recut: Attend = attend if own == pool else RecutAttend.of(attend, seats[layer], own, pool)
+        places[layer] = Place(seats[layer].pool, recut)
+    for index, layer in enumerate(
+        spec.device_states, spec.layer_groups.num_pools(model.num_groups)
+    ):
+        places[layer] = Place(index, contexts[0].attend)
     return places
 
 
@@ -95,9 +101,17 @@ def forward(
             paged_context(model, batch, rows, kv_lens, group) for group in range(model.num_groups)
         ]
 
-    places = places_of(model, contexts)
+    places, context = places_of(model, contexts), contexts[0]
+    if state.states:
+        context = context._replace(recur=(recur := RowRecur.of(model, batch, kv_lens)))
+        absorbed = recur.batch.positions + recur.batch.kept
+        rows = rows._replace(
+            num_absorbed=rows.num_absorbed.at[batch.rows].set(absorbed, mode="drop")
+        )
     lora = lora_of(state.adapters, rows.adapter_slots[token_rows])
-    decoded = model.decoder(state.weights)(token_ids, state.kv, contexts[0], places, lora)
+    decoded = model.decoder(state.weights)(
+        token_ids, state.kv + state.states, context, places, lora
+    )
 
     aux_states = [decoded.layer_inputs[layer] for layer in model.aux_layers]
     latest = Activations(
@@ -112,7 +126,8 @@ def forward(
     )
     activations = jax.tree.map(_overwrite_start, state.activations, latest)
     rows = rows._replace(num_computed=rows.num_computed.at[batch.rows].set(kv_lens, mode="drop"))
-    return state._replace(kv=decoded.kv, rows=rows, activations=activations), None
+    kv, states = decoded.kv[: len(state.kv)], decoded.kv[len(state.kv) :]
+    return state._replace(kv=kv, states=states, rows=rows, activations=activations), None
 
 
 def lengths_after(batch: Batch[Array], rows: Rows[Array]) -> Array:

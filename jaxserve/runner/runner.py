@@ -18,8 +18,10 @@ from jaxserve.runner.forward import forward
 from jaxserve.runner.hidden_states import HiddenStates
 from jaxserve.runner.mask_loader import MaskLoader
 from jaxserve.runner.model import Model
+from jaxserve.runner.recurrent import blank_states
 from jaxserve.runner.results import LaunchedStep
 from jaxserve.runner.sample import sample, score
+from jaxserve.runner.snapshots import RecurrentStates
 from jaxserve.runner.state import Activations, Part, Rows
 from jaxserve.runner.step_timer import StepTimer
 from jaxserve.runner.weights import Weights
@@ -51,7 +53,7 @@ class Runner:
                 partial(forward, model),
                 idle_payloads={size: layout.pack([]) for size, layout in self.layouts.items()},
                 reads=("weights", "adapters"),
-                updates=("kv", "rows", "activations"),
+                updates=("kv", "states", "rows", "activations"),
             ),
         )
         self._sample = executor.add(
@@ -74,6 +76,9 @@ class Runner:
         self._admitter = Admitter(executor, model)
         self._mask_loader = MaskLoader(executor, model.spec.vocab_size, limits.max_drafts > 0)
         self._adapters = Adapters(executor, model)
+        self._states = None
+        if limits.snapshot_blocks:
+            self._states = RecurrentStates(executor, model, self._logit_buckets)
         self._hidden_states = HiddenStates(executor, model, self._score_size)
         self.weights = Weights(executor, model)
         self.weight_version, self.timer = 0, StepTimer(executor)
@@ -84,6 +89,8 @@ class Runner:
         for slot, adapter in plan.adapter_loads.items():
             self._adapters.load(slot, cast(Adapter, adapter))
         self._admitter.admit(plan.admissions)
+        if self._states:
+            self._states.before_forward(plan)
         num_tokens = sum([chunk.length for chunk in plan.chunks])
         size = self.token_buckets.fit(num_tokens)
         samples, sampled = None, [chunk for chunk in plan.chunks if chunk.is_sampled]
@@ -95,6 +102,8 @@ class Runner:
         if num_logits := sum([1 + len(chunk.drafts) for chunk in sampled]):
             samples = self._sample(self._logit_buckets.fit(num_logits), None)
             samples.copy_to_host_async()
+        if self._states:
+            self._states.after_sample(plan, num_logits)
         scorings = [part for scoring in plan.scorings for part in self._score(scoring)]
         states = self._hidden_states.read(plan)
         self._previous = LaunchedStep(
@@ -123,6 +132,7 @@ class Runner:
         num_rows, vocab_size = limits.max_num_seqs, model.spec.vocab_size
         return {
             "kv": model.allocate_kv(),
+            "states": blank_states(model),
             "rows": Rows.blank(num_rows, limits, jnp.zeros),
             "settings": jax.tree.map(jnp.zeros_like, Settings.blank(num_rows)),
             "tables": TokenTables.blank(num_rows, vocab_size, zeros=jnp.zeros),

@@ -17,7 +17,9 @@ from jaxserve.runner.footprint import (
     adapter_bytes,
     more_logprobs_bytes,
     pool_token_bytes,
+    recurrent_bytes,
     sampling_bytes,
+    state_bytes,
     weight_bytes,
 )
 from jaxserve.runner.host_pool import STAGING_BYTES
@@ -28,6 +30,8 @@ _GIB = 2**30
 _CPU_POOL_SHARE = 0.1
 _GPU_RESERVE = OUTSIDE_POOL + _GIB // 4  # The rest is for the allocator's gaps.
 _LEAST_STEP_DRAFTS = 384
+_CPU_STATES_SHARE, _GPU_STATES_SHARE = 0.05, 0.35  # Of what the weights leave, by default.
+_SNAPSHOTS_EACH = 3
 
 
 class DrafterRequirements(NamedTuple):
@@ -47,6 +51,8 @@ class Footprint:
     weights: int
     drafter: int
     adapters: int
+    states: int
+    """The running sequences' recurrent ones. Snapshots of them lie in the pool."""
     working: int
 
 
@@ -64,9 +70,26 @@ class Sizing:
 
     @cached_property
     def without_pool(self) -> Limits:
-        return _without_pool(
-            self.config, self.spec, self.memory, self.favours_latency, self.requirements
+        config, spec, memory = self.config, self.spec, self.memory
+        max_drafts = (
+            config.speculative_config.num_speculative_tokens if config.speculative_config else 0
         )
+        if not (state := state_bytes(spec, max_drafts)):
+            return _without_pool(config, spec, memory, self.favours_latency, self.requirements)
+        spare = memory.total * config.gpu_memory_utilization - weight_bytes(spec, self.dtype)
+        most_seqs = (
+            int(spare * (_CPU_STATES_SHARE if memory.is_cpu else _GPU_STATES_SHARE)) // state
+        )
+        limits = _without_pool(
+            config, spec, memory, self.favours_latency, self.requirements, most_seqs
+        )
+        # A snapshot counts on none of the padding and scales that a backend may add to a page.
+        groups, itemsize = (
+            spec.layer_groups,
+            (kv_dtype(config.kv_cache_dtype) or self.dtype).itemsize,
+        )
+        values = 2 * groups.num_pools(len(limits.groups)) * groups.kv_heads * groups.head_dim
+        return replace(limits, snapshot_blocks=-(-state // (config.block_size * values * itemsize)))
 
     @property
     def footprint(self) -> Footprint:
@@ -79,6 +102,7 @@ class Sizing:
             weights=weight_bytes(spec, dtype),
             drafter=requirements.num_parameters * dtype.itemsize + aux_states,
             adapters=adapter_bytes(self.config, spec, dtype, budget),
+            states=recurrent_bytes(spec, self.without_pool),
             working=working + (0 if self.memory.is_cpu else _GPU_RESERVE),
         )
 
@@ -141,6 +165,7 @@ def _without_pool(
     memory: DeviceMemory,
     favours_latency: bool,
     requirements: DrafterRequirements,
+    most_seqs: int = 2**31,
 ) -> Limits:
     length = max(config.max_model_len or 0, 0) or spec.max_positions
     if length > spec.max_positions:
@@ -151,7 +176,7 @@ def _without_pool(
     if not config.enable_chunked_prefill:
         default_budget = max(default_budget, length)
     budget = config.max_num_batched_tokens or default_budget
-    num_seqs = min(config.max_num_seqs or default_seqs, budget)
+    num_seqs = min(config.max_num_seqs or max(min(default_seqs, most_seqs), 1), budget)
     speculation = config.speculative_config
     max_drafts = speculation.num_speculative_tokens if speculation else 0
     return Limits(
@@ -219,6 +244,7 @@ def _num_blocks(
     elif memory.is_cpu:
         one = limits.blocks_at_peak(limits.max_model_len)
         cached = max(one, limits.blocks_for(limits.max_model_len))  # With what a window has left.
+        cached += _SNAPSHOTS_EACH * limits.snapshot_blocks
         modest = min(
             int(memory.total * _CPU_POOL_SHARE) // block_bytes, limits.max_num_seqs * cached
         )

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxserve.config import Limits
-from jaxserve.ops.interface import LayerKV
+from jaxserve.ops.interface import LayerKV, Writes
 from jaxserve.sampling.adjustments import TokenTables
 from jaxserve.sampling.settings import Settings
 
@@ -40,6 +40,7 @@ class Rows(NamedTuple, Generic[A]):
 
     block_tables: A  # int32[R, G, P]; entries that have been freed are left as they were
     num_computed: A  # int32[R]
+    num_absorbed: A  # int32[R]: how many of those its recurrent matrices have taken in
     tokens: A  # int32[R, 2 + drafts]: the last two, then those of a drafter on the device
     adapter_slots: A  # int32[R]
     is_long: A  # bool[R]: as in `Sequence`
@@ -50,6 +51,7 @@ class Rows(NamedTuple, Generic[A]):
         return Rows(
             block_tables=zeros((count, len(limits.groups), max_pages), np.int32),
             num_computed=zeros(count, np.int32),
+            num_absorbed=zeros(count, np.int32),
             tokens=zeros((count, FIRST_DRAFT + limits.max_drafts), np.int32),
             adapter_slots=zeros(count, np.int32),
             is_long=zeros(count, bool),
@@ -90,6 +92,14 @@ class Activations(NamedTuple):
         )
 
 
+class LayerState(NamedTuple):
+    """A recurrent layer's, as `RecurrenceOps` lays it out."""
+
+    windows: Array  # float32[R, W, channels]
+    matrices: Array | None  # float32[R, heads, K, V]
+    drafted: Writes | None  # float32, with L rows: those of the last step's `logit_indices`
+
+
 Factors = list[dict[str, Any]]
 """For each block and product, `LowRank.factors`. Empty without LoRA."""
 
@@ -102,6 +112,7 @@ class DeviceState(NamedTuple):
     weights: list[Array] = _ABSENT  # the decoder's leaves
     adapters: Factors = _ABSENT
     kv: list[LayerKV] = _ABSENT  # by pool
+    states: list[LayerState] = _ABSENT  # by recurrent layer
     rows: Rows[Array] = _ABSENT
     settings: Settings[Array] = _ABSENT  # by row
     tables: TokenTables[Array] = _ABSENT  # by row
@@ -120,7 +131,7 @@ class DeviceState(NamedTuple):
 
 
 Part = Literal[
-    "weights", "adapters", "kv", "rows", "settings", "tables", "masks", "activations",
+    "weights", "adapters", "kv", "states", "rows", "settings", "tables", "masks", "activations",
     "draft_weights", "draft_columns", "draft_kv", "draft_states",
 ]  # fmt: skip
 """The name of a field of `DeviceState`."""

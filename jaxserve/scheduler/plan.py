@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxserve.cache.host_tier import Restore
+from jaxserve.cache.kinds.state import Snapshot
 from jaxserve.cache.manager import NewBlock
 from jaxserve.requests.sequence import Adapter, Sequence
 
@@ -31,6 +32,7 @@ class ScheduledChunk:
     new_blocks: abc.Sequence[NewBlock] = ()
     drafts: abc.Sequence[int] = ()
     """The last of its tokens. While earlier drafts are in flight, `start` assumes they all pass."""
+    snapshot: Snapshot | None = None
 
     @property
     def grew(self) -> bool:
@@ -56,3 +58,7 @@ class StepPlan(NamedTuple):
     saves: Mapping[int, int]
     """By slot of host memory, evicted blocks. They must be read before anything is written."""
     restores: abc.Sequence[Restore]
+    resumes: abc.Sequence[Snapshot] = ()
+    """Recurrent states to read into the admitted sequences' rows, before the step."""
+    snapshots: abc.Sequence[Snapshot] = ()
+    """Those to write after it. One is skipped if its sequence doesn't pass its position."""

@@ -45,7 +45,7 @@ def _admissible(
             if (start := sequence.max_reusable) > sibling.num_computed:
                 continue
         else:
-            start = cache.prefixes.hit_length(sequence, cache.host) * limits.block_size
+            start = cache.hit_length(sequence, cache.host) * limits.block_size
         shared.update(own := cache.best_prefix(sequence, sibling).all_blocks)
         needed += limits.blocks_at_peak(len(sequence.token_ids)) - len(own)
         if not cache.pool.can_allocate(needed, sharing=list(shared)):

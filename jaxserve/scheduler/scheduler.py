@@ -3,6 +3,7 @@
 import itertools
 from collections import abc
 
+from jaxserve.cache.kinds.state import Snapshot, Snapshots
 from jaxserve.cache.manager import CacheManager
 from jaxserve.cache.prefix_cache import Prefix
 from jaxserve.config import EngineConfig, Limits
@@ -86,8 +87,12 @@ class Scheduler:
         admissions = []
         if self.num_preemptions == preemptions_before:
             admissions = self._admit_waiting(budget, chunks, quotas)
+        resumes = self.cache.snapshots.take_resumes() if self.cache.snapshots else ()
+        snapshots = _plan_snapshots(self.cache.snapshots, chunks) if self.cache.snapshots else ()
         loads, transfers = self._adapters.take_loads(), self.cache.host.take_transfers()
-        return StepPlan(admissions, chunks, _take_scorings(chunks), loads, *transfers)
+        return StepPlan(
+            admissions, chunks, _take_scorings(chunks), loads, *transfers, resumes, snapshots
+        )
 
     def commit(self, chunk: ScheduledChunk, token_ids: abc.Sequence[int]) -> None:
         """Take the tokens that a step sampled for a sequence that hasn't finished."""
@@ -95,9 +100,14 @@ class Scheduler:
         sequence.num_pending -= most
         if sequence.row is not None:  # The slots of rejected drafts will be written again.
             sequence.num_computed -= most - len(token_ids)
+        reason = None
         for token_id in token_ids:
             if reason := sequence.append(token_id):
-                return self.finish(sequence, reason)
+                break
+        if self.cache.snapshots:
+            self.cache.snapshots.commit(sequence, chunk.snapshot)
+        if reason:
+            return self.finish(sequence, reason)
         self.cache.prefixes.publish(sequence)
 
     def finish(self, sequence: Sequence, reason: FinishReason) -> None:
@@ -139,14 +149,14 @@ class Scheduler:
                 self.waiting.push(sequence)
 
     def _continue_running(self, quotas: Quotas | None) -> list[ScheduledChunk]:
-        budget = self._limits.max_num_batched_tokens
+        budget, short_context = self._limits.max_num_batched_tokens, self._limits.short_context
         chunks: dict[Sequence, ScheduledChunk] = {}
         for sequence in list(self.running):
             start, num_known = sequence.num_computed, len(sequence.token_ids) + sequence.num_pending
             ends_in_flight = sequence.num_pending and num_known >= sequence.max_len
             if ends_in_flight or sequence.row is None:
                 continue
-            if self._limits.is_long(num_known) != sequence.is_long:
+            if short_context and num_known > short_context and not sequence.is_long:
                 continue  # The step in flight may take it past the short context.
             length = 1
             if not sequence.is_decoding:
@@ -201,6 +211,9 @@ class Scheduler:
                 passed_over.append(sequence)  # Its prompt is being computed for it.
                 continue
             prefix = self.cache.best_prefix(sequence, sibling)
+            if self.cache.should_wait(sequence, prefix):
+                passed_over.append(sequence)
+                continue
             if not sibling and self.cache.restore(sequence, prefix):
                 self.waiting.park(sequence)
                 continue
@@ -268,6 +281,18 @@ class Scheduler:
         self._free_rows.append(sequence.row)
         del self.running[sequence]
         sequence.row, sequence.num_computed, sequence.is_decoding = None, 0, False
+
+
+def _plan_snapshots(snapshots: Snapshots, chunks: list[ScheduledChunk]) -> list[Snapshot]:
+    for chunk in chunks:
+        sequence, end = chunk.sequence, chunk.start + chunk.length
+        if sequence.cuts and end == sequence.cuts[0]:
+            chunk.snapshot = snapshots.after_prefill(sequence)
+        elif chunk.is_sampled and chunk.start >= (last := len(sequence.token_ids) - 1):
+            is_ahead = chunk.start > last  # Of a step in flight, which keeps at least one token.
+            chunk.snapshot = snapshots.after_decode(sequence, last + is_ahead, end)
+    snapshots.end_step()
+    return [chunk.snapshot for chunk in chunks if chunk.snapshot]
 
 
 def _take_scorings(chunks: list[ScheduledChunk]) -> list[Scoring]:

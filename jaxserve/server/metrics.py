@@ -62,6 +62,10 @@ class _Page(Collector):
         yield gauge("num_requests_running", "Samples being run.", {(): now.num_running})
         yield gauge("num_requests_waiting", "Samples in the queue.", {(): now.num_waiting})
         yield gauge("kv_cache_usage_perc", "KV pool in use, from 0 to 1.", {(): now.kv_cache_usage})
+        if size := limits.snapshot_blocks:
+            count, share = now.num_state_blocks // size, now.num_state_blocks / limits.num_blocks
+            yield gauge("state_snapshots", "Recurrent states in the pool.", {(): count})
+            yield gauge("state_snapshot_usage_perc", "Their share of it, from 0 to 1.", {(): share})
         pool = {
             "block_size": limits.block_size,
             "cache_dtype": config.kv_cache_dtype,

@@ -41,6 +41,10 @@ def open_draft_model(target: Target) -> DrafterFactory:
             f"the draft model's vocabulary has {spec.vocab_size} tokens, "
             f"and the target's {target.spec.vocab_size}"
         )
+    if spec.device_states:
+        raise StartupError(
+            "a draft model with recurrent layers is not implemented: use mtp, ngram or eagle3"
+        )
     _check_spellings(files.folder, target.files.folder)
     backend = target.backend_for(spec)
     is_dummy = target.config.load_format == "dummy"

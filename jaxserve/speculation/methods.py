@@ -7,7 +7,7 @@ from jaxserve.speculation.draft_model import open_draft_model
 from jaxserve.speculation.drafter import DrafterFactory, Target
 from jaxserve.speculation.heads.dflash import open_dflash
 from jaxserve.speculation.heads.eagle3 import open_eagle3
-from jaxserve.speculation.heads.mtp import open_mtp
+from jaxserve.speculation.heads.mtp import open_mtp, states_a_head
 from jaxserve.speculation.ngram import open_ngram
 
 _OPENERS: dict[str, Callable[[Target], DrafterFactory]] = {
@@ -27,7 +27,7 @@ def open_drafter(target: Target) -> DrafterFactory:
 def _method_of(model: str) -> str:
     config = read_json(locate(model, SMALL_FILES) / "config.json")
     kind = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
-    if config.get("num_nextn_predict_layers"):
+    if states_a_head(config):
         return "mtp"
     if "dflash" in kind or "dflash_config" in config:
         return "dflash"

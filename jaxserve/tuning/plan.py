@@ -105,6 +105,7 @@ class Planner:
             "cards": cards,
             "bytes": asdict(sizing.footprint) | {"kv_cache": 0},
             "kv_bytes_per_token": sizing.token_bytes(),
+            "snapshot_bytes": sizing.without_pool.snapshot_blocks * sizing.block_bytes,
             "kv_cache_tokens": 0,
             "max_num_seqs": sizing.without_pool.max_num_seqs,
             "requests_that_fit": dict.fromkeys(lengths, 0),
@@ -117,9 +118,12 @@ class Planner:
         option["kv_cache_tokens"] = limits.pool_tokens
         for name, length in lengths.items():
             if length <= limits.max_model_len:
-                option["requests_that_fit"][name] = limits.num_blocks // limits.blocks_at_peak(
-                    length
+                count = limits.num_blocks // (
+                    limits.blocks_at_peak(length) + limits.snapshot_blocks
                 )
+                if limits.snapshot_blocks:  # Each needs a row's state too.
+                    count = min(max(count, 1), limits.max_num_seqs)
+                option["requests_that_fit"][name] = count
         longest, most = lengths["max"], limits.max_model_len
         problem = f"the longest request has {longest:,} tokens, and at most {most:,} fit"
         return option | {"fits": longest <= most, "problem": problem if longest > most else None}

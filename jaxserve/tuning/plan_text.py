@@ -12,6 +12,7 @@ _PARTS = {
     "weights": "Weights",
     "drafter": "Drafter",
     "adapters": "Adapters",
+    "states": "Recurrent states",
     "working": "Working memory",
     "kv_cache": "KV pool",
 }
@@ -26,7 +27,8 @@ def print_plan(plan: Plan) -> None:
     print(f"It has {plan['parameters']:,} parameters.\n")
     memory = _table("Memory", "GiB")
     for key, label in _PARTS.items():
-        memory.add_row(label, _gib(plan["bytes"][key]))
+        if key != "states" or plan["snapshot_bytes"]:
+            memory.add_row(label, _gib(plan["bytes"][key]))
     lengths = _table("Tokens", "p50", "p95", "Longest")
     for label in ("input", "output", "total"):
         lengths.add_row(label.title(), *(f"{n:,}" for n in plan[f"{label}_length"].values()))
@@ -44,6 +46,11 @@ def print_plan(plan: Plan) -> None:
 
 def _advice(plan: Plan) -> list[str]:
     lines = [f"At most {plan['max_num_seqs']:,} run at once, unless --max-num-seqs says otherwise."]
+    if size := plan["snapshot_bytes"]:
+        lines.append(
+            f"A snapshot of a request's state takes {size / 2**20:.1f} MiB of the KV pool, as "
+            f"{size // plan['kv_bytes_per_token']:,} tokens do. Each request is counted with one."
+        )
     if any(option["cards"] > 1 for option in (plan, *plan["alternatives"])):
         lines.append("Bytes are for each card. N replicas hold N times as many requests.")
     if plan["concurrency"] and not plan["meets_concurrency"]:

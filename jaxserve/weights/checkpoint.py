@@ -24,7 +24,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.files = files = TensorFiles(folder)
-        self._layout = Layout(spec, files.shapes)
+        self._layout = Layout.of(spec, files.shapes)
         expected = dict(self._layout.shapes)
         embedding = spec.tensor_name(spec.parameters["embedding"].tensor, files)
         head = spec.tensor_name(HEAD_TENSOR, files)

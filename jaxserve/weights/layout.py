@@ -28,15 +28,29 @@ class _InTensor:
 class Layout:
     """The Hub's tensors, or those of transformers 5's modules where they are `present`."""
 
-    def __init__(self, spec: ModelSpec, present: Shapes | None = None) -> None:
-        self._parameters = spec.parameters
+    def __init__(
+        self,
+        parameters: Mapping[str, Parameter],
+        locate: Callable[[Parameter], list[Stored]],
+        present: Shapes,
+    ) -> None:
+        """`locate` gives a parameter's possible places under their whole names."""
+        self._parameters = parameters
         self.stored: dict[str, Stored] = {}
         """By parameter, with whole names."""
         self.shapes: Shapes = {}
         """By tensor."""
-        for name, parameter in spec.parameters.items():
-            self.stored[name] = stored = _find(spec, parameter, present or {})
+        for name, parameter in parameters.items():
+            self.stored[name] = stored = _find(locate(parameter), parameter.shape, present)
             self.shapes |= _tensors(stored, parameter.shape)
+
+    @staticmethod
+    def of(spec: ModelSpec, present: Shapes) -> "Layout":
+        def locate(parameter: Parameter) -> list[Stored]:
+            places = spec.locations(parameter)
+            return [own._replace(tensor=spec.tensor_name(own.tensor, present)) for own in places]
+
+        return Layout(spec.parameters, locate, present)
 
     def take(self, parameter: str, read: Callable[[str, slice], Any], experts: slice = ALL) -> Any:
         """A pytree of the tensors as they are, for `whole`. `read` slices a tensor's first axis."""
@@ -59,7 +73,7 @@ class Layout:
                 tensors[stored.tensor] = array
             else:
                 empty = np.empty(self.shapes[stored.tensor], array.dtype)
-                stored.view(tensors.setdefault(stored.tensor, empty), array.shape)[...] = array
+                stored.put(array, tensors.setdefault(stored.tensor, empty))
         return tensors
 
 
@@ -70,18 +84,14 @@ def whole(taken: Any, numpy: ModuleType = jnp) -> Any:
     return numpy.stack(taken) if isinstance(taken, list) else taken
 
 
-def _find(spec: ModelSpec, parameter: Parameter, present: Shapes) -> Stored:
+def _find(places: list[Stored], shape: tuple[int, ...], present: Shapes) -> Stored:
     """The first of its locations that is there. Two may differ in nothing but their shapes."""
 
     def likeness(stored: Stored) -> tuple[bool, bool]:
         name = stored.tensor.format(expert=0)
-        return name in present, present.get(name) == stored.tensor_shape(parameter.shape)
+        return name in present, present.get(name) == stored.tensor_shape(shape)
 
-    named = [
-        stored._replace(tensor=spec.tensor_name(stored.tensor, present))
-        for stored in spec.locations(parameter)
-    ]
-    return max(named, key=likeness)
+    return max(places, key=likeness)
 
 
 def _tensors(stored: Stored, shape: tuple[int, ...]) -> Shapes:

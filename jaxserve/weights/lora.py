@@ -113,14 +113,17 @@ def _by_expert(module: str, a: np.ndarray, b: np.ndarray, places: _Places) -> di
 
     It names a pair by the experts' module alone, so only the shapes tell which stack it is for.
     """
-    for name in (f"{module}.gate_up_proj", f"{module}.down_proj"):
+    for name in (f"{module}.{stack}_proj" for stack in ("gate_up", "up", "down")):
         for matrix, stored in places.get(name.rpartition("layers.")[2], ()):
             count, outputs, inputs = stored.tensor_shape(matrix.shape)
             folded = len(a) // count * count
             if (a.shape, b.shape) == ((folded, inputs), (outputs, folded)):
                 expand = b.reshape(outputs, -1, count).transpose(2, 0, 1)
                 return {name: (a.reshape(count, -1, inputs), expand)}
-    raise AdapterError(f"is for another model: {b.shape} by {a.shape} fits no stack of {module}")
+    raise AdapterError(
+        f"changes {module} by {b.shape} and {a.shape}, which fit no stack of experts: "
+        "it is for another model, or lora_target_modules leaves them out"
+    )
 
 
 def _places(spec: ModelSpec) -> _Places:

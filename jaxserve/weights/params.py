@@ -36,7 +36,7 @@ def check_params(params: Any, spec: ModelSpec) -> Flat:
     if not isinstance(params, Mapping):
         raise RequestError("params", f"must be a dict like llm.params, not {brief(params)}")
     flat = flatten(params)
-    layout = Layout(spec, {name: getattr(leaf, "shape", ()) for name, leaf in flat.items()})
+    layout = Layout.of(spec, {name: getattr(leaf, "shape", ()) for name, leaf in flat.items()})
     if flat.keys().isdisjoint(layout.shapes):
         _check_leaves(flat, spec.parameter_shapes())
         return flat
@@ -50,7 +50,7 @@ def check_params(params: Any, spec: ModelSpec) -> Flat:
 
 def as_tensors(params: Params, spec: ModelSpec) -> Flat:
     """Under the Hub's names."""
-    return Layout(spec).tensors(flatten(params))
+    return Layout.of(spec, {}).tensors(flatten(params))
 
 
 def check_array(field: str, name: str, leaf: Any) -> None:

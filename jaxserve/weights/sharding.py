@@ -26,7 +26,7 @@ def check_size(spec: ModelSpec, size: int) -> None:
 
 
 def sizes_that_work(spec: ModelSpec) -> list[int]:
-    caches = set(spec.caches)
+    caches = {cache for cache in spec.caches if cache}
     sizes = range(1, spec.num_heads + 1)
     return [size for size in sizes if all(cache.splits_over(size) for cache in caches)]
 

@@ -33,9 +33,14 @@ from pallas_kernels.work_list import (
 _KEYS_PER_TOKEN = 16  # Attending to about this many takes a block as long as merging a token.
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def attend(
-    operands: Operands, problem: Problem, tuning: MosaicTuning, blocks: int, interpret: bool
+    operands: Operands,
+    sinks: Array | None,
+    problem: Problem,
+    tuning: MosaicTuning,
+    blocks: int,
+    interpret: bool,
 ) -> Array:
     for tiling in (tuning.prefill, tuning.decode):
         if not tiling.fits(problem.head_dim, quantised=problem.quantised):
@@ -45,6 +50,7 @@ def attend(
     prefill = Plan(problem, tuning.prefill, blocks, interpret, shares, decode.end_piece)
     has_prefill = problem.tokens > decode.tile_tokens
 
+    sinks = None if sinks is None else problem.sinks_by_row(sinks, ROWS).ravel()
     out = jax.new_ref(lax.empty(operands.q.shape, operands.q.dtype))
     partials = _empty_partials(prefill if has_prefill else decode)
 
@@ -57,7 +63,7 @@ def attend(
             max_pieces=merge.MAX_PIECES,
             keys_per_token=keys_per_token,
         )
-        arrays = _arrays(operands, problem, list_tiles(tiles))
+        arrays = _arrays(operands, sinks, list_tiles(tiles))
         run_tiles(plan, arrays, out, partials, name=f"mosaic_attention_{name}")
         return [_share_of(plan, consumer, splits) for consumer in range(plan.tiling.consumers)]
 
@@ -94,10 +100,9 @@ def _share_of(plan: Plan, consumer: int, splits: Split) -> Split:
     )
 
 
-def _arrays(operands: Operands, problem: Problem, work: WorkList) -> Arrays:
+def _arrays(operands: Operands, sinks: Array | None, work: WorkList) -> Arrays:
     pages, page_size, _, _ = operands.k_pages.shape
     k_scales, v_scales = map(jnp.ravel, operands.kv_scales) if operands.kv_scales else (None, None)
     k = Pool(operands.k_pages.reshape(pages * page_size, -1), k_scales)
     v = Pool(operands.v_pages.reshape(pages * page_size, -1), v_scales)
-    sinks = None if operands.sinks is None else problem.sinks_by_row(operands.sinks, ROWS).ravel()
     return Arrays(work, operands.page_table, operands.q, k, v, sinks)

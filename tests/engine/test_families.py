@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve import LLM, LoRARequest
 from jaxserve.models.registry import read_spec
+from jaxserve.runner.executor import Command
 from jaxserve.weights import loading
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.params import as_tensors
@@ -19,12 +20,12 @@ from jaxserve.weights.tensor_files import TensorFiles
 from tests.engine import helpers
 from tests.engine.helpers import greedy, prompt, token_ids
 from tests.engine.test_reference import assert_near_reference, generate, prompt_logprobs
-from tests.narrowed_families import ADAPTED, CONFIGS, write_family, write_family_adapter
+from tests.narrowed_families import ADAPTED, CONFIGS, HYBRIDS, write_family, write_family_adapter
 from tests.needs import slow
 from tests.ops.backends import cpu_kernels
 from tests.reference import FAMILY_CASES
 from tests.tiny_families import GEMMA3
-from tests.tiny_model import CONFIG, tiny_tensors
+from tests.tiny_model import CONFIG, tiny_tensors, write_tiny_model
 
 ONE_BUCKET = {"max_num_batched_tokens": 8, "max_num_seqs": 2}
 
@@ -60,7 +61,8 @@ def test_float32(tmp_path, name):
         cold, cached = generate(llm, cases, scores_prompt=True), generate(llm, cases)
         with preempting_once(llm):
             preempted = generate(llm, cases)
-    assert [output.num_cached_tokens for output in cached] == [16, 80]
+    hits = [output.num_cached_tokens for output in cached]
+    assert hits == ([0, 64] if name in HYBRIDS else [16, 80])
     for output, case in zip(cold + cached + preempted, cases * 3, strict=True):
         assert_near_reference(output, case, 1e-3, same_tokens=True)
 
@@ -69,6 +71,7 @@ def test_float32(tmp_path, name):
     ("name", "settings", "bound"),
     [
         *((name, {}, 0.04) for name in ("qwen3_moe", "gemma3", "gpt_oss", "gemma4_e")),
+        *((name, {}, 0.04) for name in ("qwen3_5_moe", "nemotron_h")),
         *(slow(name, {}, 0.04) for name in ("mistral", "qwen2", "qwen3", "gemma2", "devstral")),
         *(slow(name, {}, 0.04) for name in ("granite", "smollm3", "phi3")),
         ("qwen2", {"kv_cache_dtype": "fp8"}, 0.2),
@@ -91,6 +94,8 @@ def test_on_the_cpu_kernels_an_adapter_and_drafts_and_batch_mates_change_no_bit(
     cases, folder = cases_of(f"{name}+lora") + cases_of(name), write_family(tmp_path, name)
     adapters = [LoRARequest("a", 1, write_family_adapter(tmp_path / "lora", name)), None, None]
     drafter = {"model": str(folder), "num_speculative_tokens": 3, "adaptive": False}
+    if name in HYBRIDS:
+        drafter["model"] = str(write_tiny_model(tmp_path / "drafter"))
     settings = ONE_BUCKET | {"enable_lora": True, "speculative_config": drafter}
     with LLM(folder, **settings, attention_backend="cpu") as llm:
         together = generate(llm, cases, scores_prompt=True, lora_request=adapters)
@@ -117,7 +122,7 @@ def test_everything_else_follows_from_the_declarations(tmp_path, name):
         speculative_config={"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1},
         kv_offloading_size=0.05,
         max_model_len=100,
-        num_gpu_blocks_override=16,
+        num_gpu_blocks_override=24 if name in HYBRIDS else 16,
     ) as llm:
         params = llm.params
         llm.update_weights(jax.tree.map(lambda array: 0 * np.asarray(array), params))
@@ -126,11 +131,16 @@ def test_everything_else_follows_from_the_declarations(tmp_path, name):
         helpers.generate(llm, [prompt(96, seed) for seed in range(3)], greedy(max_tokens=1))
         restored = generate(llm, cases, lora_request=adapters)
         assert llm._core.engine.scheduler.cache.host.hit_tokens
-        scored = llm.token_logprobs(jax.device_get(params), [cases[-1].prompt_token_ids])
+        short, long = (case.prompt_token_ids for case in cases[1:])
+        padded = np.array([[-1] * 70 + short, short + [-1] * 70, long])
+        scored = llm.token_logprobs(jax.device_get(params), padded, padded >= 0)
         llm.save_checkpoint(tmp_path / "saved")
     for output, case in zip(outputs + restored, cases * 2, strict=True):
         assert_near_reference(output, case, 1e-3, same_tokens=True)
-    np.testing.assert_allclose(scored[0], cases[-1].prompt_logprobs, rtol=0, atol=1e-3)
+    short, long = (case.prompt_logprobs for case in cases[1:])
+    np.testing.assert_allclose(
+        scored, [[0] * 70 + short, short + [0] * 70, long], rtol=0, atol=1e-3
+    )
     saved = TensorFiles(tmp_path / "saved")
     assert saved.shapes == {key: tensor.shape for key, tensor in tensors.items()}
     for key in {re.sub(r"\d+", "", key): key for key in tensors}.values():
@@ -139,7 +149,7 @@ def test_everything_else_follows_from_the_declarations(tmp_path, name):
 
 @pytest.mark.pallas
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_e", "smollm3", "phi3_longrope"])
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_e", "smollm3", "phi3_longrope", "qwen3_next"])
 def test_the_interpreted_triton_kernels_stay_near(tmp_path, name):
     case, folder = cases_of(name)[0], write_family(tmp_path, name)
     settings = {"max_num_batched_tokens": 32, "max_num_seqs": 1, "max_model_len": 32}
@@ -147,6 +157,24 @@ def test_the_interpreted_triton_kernels_stay_near(tmp_path, name):
         params = greedy(max_tokens=1, prompt_logprobs=0)
         [output] = helpers.generate(llm, [{"prompt_token_ids": case.prompt_token_ids}], params)
     assert scoring_error(output, case) < 0.05
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("name", ["gemma4_e", "qwen3_5"])
+@pytest.mark.parametrize("dtype", ["bfloat16", slow("float32")])
+def test_no_program_copies_a_pool_or_a_layers_states(tmp_path, name, dtype):
+    ngram = {"method": "ngram", "num_speculative_tokens": 2}
+    sizes = {"num_gpu_blocks_override": 2000, "max_num_seqs": 1000, "max_num_batched_tokens": 1000}
+    with LLM(write_family(tmp_path, name), dtype=dtype, speculative_config=ngram, **sizes) as llm:
+        executor = llm._core.engine.runner.executor
+        pools = [
+            *jax.tree.leaves(executor.state.kv),
+            *(own.matrices for own in executor.state.states),
+        ]
+        for program in {"forward", "snapshot", "resume", "absorb"} & executor.programs.keys():
+            size, payload = min(executor.programs[program].idle_payloads.items())
+            memory = executor.compiled(Command(program, size, payload)).memory_analysis()
+            assert memory.temp_size_in_bytes < min(pool.nbytes for pool in pools) / 2, program
 
 
 @pytest.mark.parametrize("devices", [1, slow(2)])

@@ -148,7 +148,7 @@ def test_lora_target_modules_leaves_out_the_other_slots(tmp_path):
         assert [list(layer) for layer in llm._core.engine.runner.executor.state.adapters] == [
             ["output"]
         ] * 2
-        with pytest.raises(ValueError, match="only those of lora_target_modules"):
+        with pytest.raises(ValueError, match="lora_target_modules"):
             run(llm, write_family_adapter(tmp_path / "lora", "gpt_oss"))
     with pytest.raises(ValueError, match=r"'w1', and the model only experts, k_proj"):
         LLM(folder, **SIZES, lora_target_modules=["w1"])

@@ -106,8 +106,7 @@ def test_options_that_change_nothing_are_taken():
     ("options", "named"),
     [
         ({"architectures": ["PhiForCausalLM"], "model_type": "phi"}, "PhiForCausalLM"),
-        ({"architectures": ["JambaForCausalLM"], "model_type": "jamba"}, "jamba.* state-space"),
-        ({"architectures": None, "model_type": "qwen3_next"}, "qwen3_next.* state-space"),
+        ({"architectures": ["JambaForCausalLM"], "model_type": "jamba"}, "JambaForCausalLM"),
         ({"layer_types": ["linear_attention"] * 32}, "linear_attention"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         (GEMMA3 | {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
@@ -153,6 +152,13 @@ def test_what_would_run_wrongly_is_refused_by_name(options, named):
 @pytest.mark.parametrize(
     ("name", "options", "named"),
     [
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
+        ("lfm2", {"layer_types": ["conv"] * 3}, "some full_attention"),
+        ("nemotron_h", {"moe_latent_size": 64}, "moe_latent_size"),
+        ("nemotron_h", {"time_step_limit": [0.001, 100.0]}, "time_step_limit"),
+        ("qwen3_next", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
         ("granite", {"mlp_bias": True}, "mlp_bias"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("olmo2", {"attention_bias": True}, "attention_bias"),

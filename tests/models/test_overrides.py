@@ -5,6 +5,7 @@ import pytest
 from jaxserve.errors import StartupError
 from jaxserve.models.overrides import apply_overrides
 from jaxserve.models.registry import read_spec
+from tests.narrowed_families import CONFIGS
 from tests.reference import CONFIGS_FROM_TRANSFORMERS_5
 from tests.tiny_families import FAMILIES, GEMMA3
 from tests.tiny_model import CONFIG
@@ -79,3 +80,28 @@ def test_an_override_means_the_same_in_a_config_of_transformers_5(family, change
     saved = CONFIGS_FROM_TRANSFORMERS_5[family]
     expected = read_spec(CONFIG | FAMILIES[family] | change)
     assert overridden(saved, change) == expected != read_spec(saved)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("glm4_moe", {"partial_rotary_factor": 0.25}),
+        ("minimax_m2", {"rotary_dim": 16}),
+        ("minimax_m2", {"partial_rotary_factor": 0.25}),
+        ("gemma4", {"global_head_dim": 256}),
+        ("gemma4", {"num_global_key_value_heads": 2}),
+        ("gemma4_e", {"num_hidden_layers": 3, "num_kv_shared_layers": 0}),
+        ("smollm3", {"no_rope_layer_interval": 1}),
+        ("phi3_longrope", {"rope_scaling": {"original_max_position_embeddings": 32}}),
+        ("phi3_longrope", {"original_max_position_embeddings": 32}),
+        ("devstral", {"original_max_position_embeddings": 64}),
+        ("qwen3_5", {"full_attention_interval": 2}),
+        ("lfm2", {"intermediate_size": 300}),
+        ("lfm2", {"tie_word_embeddings": False}),
+        ("nemotron_h", {"hybrid_override_pattern": "M*"}),
+    ],
+)
+def test_nothing_that_transformers_derived_hides_an_override(name, overrides):
+    configs = CONFIGS[name], CONFIGS_FROM_TRANSFORMERS_5[name]
+    as_published, as_saved = (read_spec(apply_overrides(config, overrides)) for config in configs)
+    assert as_published == as_saved != read_spec(CONFIGS[name])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense
+from jaxserve.ops.xla import XlaAttention, XlaChoice, XlaDense, XlaRecurrence
 from tests.needs import give_up
 
 HOST_BACKENDS = ["xla", "cpu", "portable"]
@@ -52,6 +52,18 @@ def dense_backend(name):
     from jaxserve.ops import cpu
 
     return cpu.CpuDense(cpu_kernels(name))
+
+
+def recurrence_backend(name):
+    if name == "xla":
+        return XlaRecurrence()
+    if name == "triton":
+        from jaxserve.ops.pallas import PallasRecurrence
+
+        return PallasRecurrence(interpret=True)
+    from jaxserve.ops import cpu
+
+    return cpu.CpuRecurrence(cpu_kernels(name))
 
 
 def choice_backend(name):

@@ -261,7 +261,7 @@ def test_a_slot_outside_the_pool_is_refused():
         (PAGE, jnp.float32, "bfloat16"),
         (PageShape(24, 1, 64), jnp.bfloat16, "multiple of 16"),
         (PageShape(16, 1, 63), jnp.bfloat16, "even head size"),
-        (PageShape(16, 1, 258), jnp.bfloat16, "up to 256"),
+        (PageShape(16, 1, 514), jnp.bfloat16, "up to 512"),
     ],
 )
 def test_unsupported_pages(page, dtype, message):

@@ -38,12 +38,17 @@ class Row:
     tables: list[dict[int, int]]
     adapter_slot: int
     is_long: bool
+    state: object = None
     drafts: list[int] = field(default_factory=list)
 
     def kv(self, position, table):
         """Stands for everything that the KV at a position depends on."""
         text = (self.token_ids + self.drafts)[: position + 1]
         return self.sequence.cache_salt, self.sequence.adapter, self.is_long, table, text
+
+    def state_at(self, position):
+        """Likewise for the recurrent state after so many tokens."""
+        return self.kv(position - 1, "state") if position else None
 
     def block(self, index, table):
         return self.tables[table][index]
@@ -80,6 +85,15 @@ class Device:
         for slot, adapter in plan.adapter_loads.items():
             self.adapters[slot] = adapter
         self._admit(plan.admissions)
+        for sequence, _, blocks in plan.resumes:
+            parts = [self.blocks[block][0] for block in blocks]
+            assert parts == [(n, parts[0][1]) for n in range(self.limits.snapshot_blocks)]
+            self.rows[sequence.row].state = parts[0][1]
+        starts = {
+            chunk.sequence: self.rows[chunk.sequence.row].num_computed for chunk in plan.chunks
+        }
+        for sequence, start in starts.items() if self.limits.snapshot_blocks else ():
+            assert self.rows[sequence.row].state == self.rows[sequence.row].state_at(start)
         batch = [token for chunk in plan.chunks for token in self._write(chunk)]
         for chunk in plan.chunks:
             self._read(self.rows[chunk.sequence.row], chunk.length)
@@ -87,7 +101,16 @@ class Device:
             positions = range(start, start + length)
             assert batch[offset : offset + length] == [(sequence, p - 1) for p in positions]
             self.scored[sequence] += positions
-        return [(g, self._sample(self.rows[g.sequence.row])) for g in plan.chunks if g.is_sampled]
+        drawn = [(g, self._sample(self.rows[g.sequence.row])) for g in plan.chunks if g.is_sampled]
+        for sequence, position, blocks in plan.snapshots:
+            row = self.rows[sequence.row]
+            first_end = (starts[sequence] // self.block_size + 1) * self.block_size
+            stored = min(first_end, row.num_computed) if sequence.is_decoding else row.num_computed
+            for n, block in enumerate(blocks if stored == position else ()):
+                self.blocks[block] = [(n, row.state_at(position))] * self.block_size
+        for row in (self.rows[sequence.row] for sequence in starts):
+            row.state = row.state_at(row.num_computed)
+        return drawn
 
     def _admit(self, admissions):
         copies = [admission.copy_block for admission in admissions if admission.copy_block]
@@ -160,6 +183,8 @@ class Simulation:
         window_groups=0,
         has_full_group=True,
         short_context=None,
+        snapshot_blocks=0,
+        spare_blocks=0,
         num_host_blocks=0,
         adapter_slots=0,
         target_seconds=None,
@@ -179,12 +204,13 @@ class Simulation:
             kinds=(FullAttention(block_size),) * has_full_group
             + (SlidingWindow(block_size, window),) * window_groups,
             short_context=short_context,
+            snapshot_blocks=snapshot_blocks,
             num_host_blocks=num_host_blocks,
             adapter_slots=adapter_slots,
         )
         # The least that holds one request of the longest kind.
         num_blocks = self.limits.blocks_at_peak(self.limits.max_model_len)
-        self.limits = replace(self.limits, num_blocks=num_blocks)
+        self.limits = replace(self.limits, num_blocks=num_blocks + spare_blocks)
         self.pacer = target_seconds and Pacer(target_seconds, self.limits, padded_sizes)
         self.scheduler = Scheduler(self.config, self.limits, self.pacer)
         self.device = Device(self.limits)

@@ -13,9 +13,9 @@ def test_no_two_layers_share_memory_and_no_full_layer_is_freed():
             for window in (None, 32)
         ]
         layers = rng.choices(kinds, k=rng.randint(1, 30))
-        groups, taken = LayerGroups(layers), set()
+        groups, taken = LayerGroups(dict(enumerate(layers))), set()
         chosen = groups.choose(1000, 16, keeps_all=False)
-        for layer, seat in zip(layers, groups.seats(len(chosen)), strict=True):
+        for layer, seat in zip(layers, groups.seats(len(chosen)).values(), strict=True):
             assert seat.parts * layer.width == groups.kv_heads * groups.head_dim
             assert seat.pool < groups.num_pools(len(chosen)) and seat.part < seat.parts
             assert layer.window or isinstance(chosen[seat.group], FullAttention)
@@ -28,11 +28,11 @@ def test_no_two_layers_share_memory_and_no_full_layer_is_freed():
 def test_narrow_full_layers_go_two_to_a_pool():
     """As in Gemma 4 31B."""
     layers = ([PagedKV(32, 16, 256, 1024)] * 5 + [PagedKV(32, 4, 512)]) * 10
-    groups = LayerGroups(layers)
+    groups = LayerGroups(dict(enumerate(layers)))
     assert (len(groups.choose(2**18, 16, keeps_all=False)), groups.num_pools(11)) == (11, 5)
 
 
 def test_layers_that_are_all_windowed_keep_every_block_only_for_a_drafter():
-    groups = LayerGroups([PagedKV(4, 2, 64, 32)] * 3)
+    groups = LayerGroups(dict.fromkeys(range(3), PagedKV(4, 2, 64, 32)))
     assert groups.choose(1000, 16, keeps_all=False) == (SlidingWindow(16, 32),)
     assert groups.choose(1000, 16, keeps_all=True) == (FullAttention(16),)

@@ -104,6 +104,11 @@ def play(seed, **settings):
             if hasattr(simulation.limits.groups[-1], "window")
         ),
         long_ones=sum(sequence.is_long for sequence in simulation.sequences),
+        **(
+            {"resumes": sum(len(plan.resumes) for plan in simulation.plans)}
+            if scheduler.cache.snapshots
+            else {}
+        ),
         scorings=sum(len(plan.scorings) for plan in simulation.plans),
     )
 
@@ -119,3 +124,16 @@ def test_every_request_ends_as_it_would_alone(overlaps, policy):
             error.add_note(f"seed {seed}")
             raise
     assert min(events.values()) > 50, f"the traffic is too gentle to prove much: {events}"
+
+
+@pytest.mark.parametrize("overlaps", [False, True], ids=["sync", "async"])
+def test_every_resume_finds_its_own_recurrent_state(overlaps):
+    events = Counter()
+    for seed in range(300):
+        sizes = {"snapshot_blocks": 1 + seed % 3, "spare_blocks": seed % 5 * 6}
+        try:
+            events.update(play(seed, async_scheduling=overlaps, kv_lookahead=seed % 2, **sizes))
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert min(events[name] for name in ("resumes", "restores", "preemptions", "drafts")) > 50

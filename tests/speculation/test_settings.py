@@ -5,9 +5,12 @@ import pytest
 
 from jaxserve import LLM
 from jaxserve.config.speculative import SpeculativeConfig
+from jaxserve.models.registry import read_spec
 from jaxserve.speculation.heads.drafter import HeadDrafter
 from jaxserve.speculation.heads.eagle3 import default_aux_layers
+from jaxserve.speculation.heads.head import read_head_spec
 from tests.engine.helpers import generate, greedy, prompt
+from tests.real_shapes import REAL_SHAPES
 from tests.server.servers import force, server_thread
 from tests.speculation import checkpoints as kinds
 from tests.tiny_model import write_tiny_model
@@ -121,3 +124,10 @@ def test_metrics_count_drafts_under_vllms_names(tiny_folder):
         found
         == {"drafts_total": 2, "draft_tokens_total": 6, "accepted_tokens_total": 6} | by_position
     )
+
+
+def test_a_heads_heads_need_not_divide_its_width():
+    target = read_spec(REAL_SHAPES["GLM-4.5-Air"][0])
+    config = {"vocab_size": target.vocab_size, "num_attention_heads": 96, "head_dim": 128}
+    spec = read_head_spec(config, target)
+    assert (spec.hidden_size, spec.num_kv_heads, spec.windows[0]) == (4096, 96, None)

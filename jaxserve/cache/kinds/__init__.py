@@ -1,4 +1,4 @@
-"""The kinds of cache, one file each. Every group of layers is of one kind."""
+"""The kinds of cache, one file each. Every group of layers with pages is of one kind."""
 
 from jaxserve.cache.kinds.base import CacheKind
 from jaxserve.cache.kinds.full import FullAttention

@@ -6,14 +6,16 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxserve.cache.spec import RecurrentState
 from jaxserve.ops.checks.attention_case import AttentionCase
 from jaxserve.ops.checks.choice_case import ChoiceCase
 from jaxserve.ops.checks.dense_case import dense_error
 from jaxserve.ops.checks.fused_case import norm_error, rope_error
+from jaxserve.ops.checks.recurrence_case import RecurrenceCase
 from jaxserve.ops.interface import PageShape
-from jaxserve.ops.pallas import PallasAttention, PallasChoice, PallasDense
+from jaxserve.ops.pallas import PallasAttention, PallasChoice, PallasDense, PallasRecurrence
 
-Kernel = Literal["mosaic", "triton", "rope", "norm", "matmul", "sampling"]
+Kernel = Literal["mosaic", "triton", "rope", "norm", "matmul", "sampling", "recurrence"]
 
 _TOLERANCE = 0.05  # Rounding to bfloat16 gives about 0.01; a wrong key gives about 1.
 # Queries and keys of each request. Decodes alone, then mixed with prefills, since a kernel may tile
@@ -42,6 +44,8 @@ class Needs(NamedTuple):
     matmul_kernel: bool = False
     """For int8 weights or experts."""
     hidden_size: int = 4096
+    recurrences: tuple[RecurrentState, ...] = ()
+    """Each kind that has matrices, once."""
 
 
 def find_fault(kernel: Kernel, needs: Needs, interpret: bool = False) -> str | None:
@@ -66,6 +70,10 @@ def _wrong_rows(ops: PallasChoice) -> int:
 def _largest_error(kernel: Kernel, needs: Needs, interpret: bool) -> float:
     if kernel == "mosaic" or kernel == "triton":
         return _attention_error(PallasAttention(kernel, interpret), needs)
+    if kernel == "recurrence":
+        lengths = [3, 1] if interpret else [70, 1, 3, 33, 1]
+        cases = (RecurrenceCase.random(lengths, state) for state in needs.recurrences)
+        return float(np.max([case.error(PallasRecurrence(interpret=interpret)) for case in cases]))
     if kernel == "rope":
         attention = PallasAttention("triton", interpret)
         shapes = {(own.num_heads, own.page, own.rotary_share) for own in needs.layers}

@@ -5,5 +5,14 @@ from jaxserve.ops.cpu.build import BuildError
 from jaxserve.ops.cpu.choice import CpuChoice
 from jaxserve.ops.cpu.dense import CpuDense
 from jaxserve.ops.cpu.library import load_kernels
+from jaxserve.ops.cpu.recurrence import CpuRecurrence
 
-__all__ = ["BuildError", "CpuAttention", "CpuChoice", "CpuDense", "check_page", "load_kernels"]
+__all__ = [
+    "BuildError",
+    "CpuAttention",
+    "CpuChoice",
+    "CpuDense",
+    "CpuRecurrence",
+    "check_page",
+    "load_kernels",
+]

@@ -1,6 +1,7 @@
 """Paged attention on the CPU kernels."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,15 @@ _STORAGE = {
 class CpuPages:
     blocks: Array  # [pages, kv_heads, blocks, keys and values, 16 tokens' worth]
     page: PageShape = field(metadata={"static": True})
+    parts: int = field(default=1, metadata={"static": True})
+    """The kernels see each page of `blocks` as this many. XLA would copy it to reshape it."""
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        return {
+            "pages": np.int64(len(self.blocks) * self.parts),
+            "heads": np.int64(self.page.kv_heads),
+        }
 
 
 def check_page(page: PageShape) -> None:
@@ -65,16 +75,24 @@ class CpuAttention:
         return CpuPages(self.kernels.call("allocate_kv", pool), page)
 
     def recut(self, kv: CpuPages, num_pages: int, page: PageShape) -> CpuPages:
-        return CpuPages(
-            kv.blocks.reshape(num_pages, page.kv_heads, page.tokens // _BLOCK, 2, -1), page
-        )
+        parts, rest = divmod(num_pages, len(kv.blocks))
+        width = parts * page.kv_heads * page.head_dim
+        if (
+            rest
+            or width != kv.parts * kv.page.kv_heads * kv.page.head_dim
+            or kv.page.head_dim % _BLOCK
+        ):
+            raise ValueError(f"the CPU kernels can't recut {kv.page} as {parts} of {page}")
+        return CpuPages(kv.blocks, page, parts)
 
     def write_kv(self, kv: CpuPages, keys: Array, values: Array, slots: Array) -> CpuPages:
         check_shape("keys", keys, len(slots), kv.page.kv_heads, kv.page.head_dim)
         check_shape("values", values, *keys.shape)
         pool = ShapeDtypeStruct(kv.blocks.shape, kv.blocks.dtype)
         operands = kv.blocks, keys.astype(jnp.bfloat16), values.astype(jnp.bfloat16), slots
-        return CpuPages(self.kernels.call("write_kv", pool, *operands, in_place=True), kv.page)
+        return replace(
+            kv, blocks=self.kernels.call("write_kv", pool, *operands, in_place=True, **kv.layout)
+        )
 
     rotate_and_write = rotate_then_write
 
@@ -102,5 +120,6 @@ class CpuAttention:
             scale=np.float32(scale),
             window=np.int64(window or 0),
             causal=causal,
+            **kv.layout,
             soft_cap=np.float32(soft_cap or 0),
         )

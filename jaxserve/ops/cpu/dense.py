@@ -16,7 +16,7 @@ from jaxserve.ops.cpu.low_rank import CpuFactors, low_rank_operands, pack_factor
 from jaxserve.ops.formats import FLOATS, INT8, WeightFormat
 from jaxserve.ops.interface import Activation, ClampedSwiGLU, LowRank, PackedWeight, Routing
 
-_ACTIVATIONS = "silu", "gelu", "clamped"  # As in kernels/block.h.
+_ACTIVATIONS = "silu", "gelu", "clamped", "relu2"  # As in kernels/block.h.
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,8 @@ class CpuDense:
     ) -> Array:
         if gate_up.data.ndim != 5 or gate_up.data.shape[:-4] != down.data.shape[:-4]:
             raise ValueError("the weights must be stacked along one first axis of experts")
-        if down.gated or gate_up.outputs != (down.inputs, down.inputs):
+        has_gate = activation != "relu2"
+        if down.gated or gate_up.outputs != (down.inputs,) * (1 + has_gate):
             raise ValueError("down must be ungated, and take what gate_up gives")
         check_shape("experts", routing.experts, len(x), routing.weights.shape[-1])
         check_shape("weights", routing.weights, *routing.experts.shape)
@@ -149,7 +150,7 @@ class CpuDense:
             "add_experts",
             ShapeDtypeStruct(residual.shape, jnp.float32),
             residual.astype(jnp.float32),
-            _left_side(x, gate_up, gated=True),
+            _left_side(x, gate_up, has_gate),
             routing.experts.astype(jnp.int32),
             routing.weights.astype(jnp.float32),
             live,

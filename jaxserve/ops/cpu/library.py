@@ -15,7 +15,7 @@ from jaxserve.utils.container import usable_cores
 _HANDLERS = (
     *("embed", "rms_norm", "rotate"),
     *("linear", "gated_linear", "add_linear", "add_experts", "logits"),
-    *("allocate_kv", "write_kv", "attend"),
+    *("allocate_kv", "write_kv", "attend", "convolve", "scan"),
     *("cutoff", "draw", "log_normalizer"),
 )
 _loading = threading.Lock()

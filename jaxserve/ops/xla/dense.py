@@ -134,8 +134,13 @@ class XlaDense:
         hidden = multiply(x.astype(gate_up.dtype)[routes.tokens], gate_up, low_ranks[0])
         for index, bias in enumerate(biases):
             hidden[index] += bias[routes.experts][:, None]
-        gated = _gate(hidden[0], hidden[1], activation).astype(down.dtype)
-        return residual + routes.combine(*multiply(gated, down, low_ranks[1]))
+        if activation == "relu2":
+            activated = jnp.square(jax.nn.relu(hidden[0]))
+        else:
+            activated = _gate(hidden[0], hidden[1], activation)
+        return residual + routes.combine(
+            *multiply(activated.astype(down.dtype), down, low_ranks[1])
+        )
 
     def _routes(
         self, routing: Routing, num_experts: int, live: Array, low_rank: LowRank | None

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from jaxserve.errors import StartupError
+from jaxserve.layers.attention import Attention
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.decoder import run_block
 from jaxserve.layers.residual import Residual
@@ -62,14 +63,18 @@ class DFlashHead(head.Head):
         self, embedded: Array, state: Array, context: ForwardContext
     ) -> list[tuple[Array, Array]]:
         """The target's positions never run through the blocks: each projects the same state."""
-        return [block.attention.keys_and_values(state, context) for block in self.blocks]
+        layers = (cast(Attention, block.attention) for block in self.blocks)
+        return [attention.keys_and_values(state, context) for attention in layers]
 
     def __call__(
         self, embedded: Array, state: Array, kv: list[LayerKV], context: ForwardContext
     ) -> tuple[Array, Array, list[LayerKV]]:
         x, kv = Residual(embedded), list(kv)
         for index, block in enumerate(self.blocks):
-            is_causal = self.has_causal_windows and block.attention.cache.window is not None
+            is_causal = (
+                self.has_causal_windows
+                and cast(Attention, block.attention).cache.window is not None
+            )
             attend = replace(cast(PagedAttend, context.attend), causal=is_causal)
             x, kv[index] = run_block(block, x, kv[index], context._replace(attend=attend))
         return self.final_norm(x.total(), context.live), state, kv
@@ -143,6 +148,10 @@ def open_dflash(target: Target) -> DrafterFactory:
     if files:
         files.check(outline.shapes, ignored=("d2t", "t2d"))
     layout = head.HeadLayout(
-        spec=spec, aux_layers=aux_layers, outline=outline, files=files, columns=columns
+        spec=spec,
+        aux_layers=aux_layers,
+        outline=outline,
+        read=files.read if files else None,
+        columns=columns,
     )
     return DFlashDrafter.factory(target, layout)

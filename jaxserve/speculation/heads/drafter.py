@@ -43,7 +43,7 @@ class HeadDrafter(Drafter, ABC):
             aux_layers=layout.aux_layers,
             kv_lookahead=cls.kv_lookahead,
         )
-        backend = target.backend_for(layout.spec)
+        backend = target.backend_for(layout.kernels_of or layout.spec)
         build = partial(cls, layout, backend, target.config.seed or 0)
         return DrafterFactory(
             build=build, requirements=requirements, facts=(cls, layout.outline, backend)
@@ -51,10 +51,7 @@ class HeadDrafter(Drafter, ABC):
 
     def __init__(self, layout: HeadLayout, backend: Backend, seed: int, runner: Runner) -> None:
         executor, limits, outline = runner.executor, runner.model.limits, layout.outline
-        create, read = (
-            partial(outline.load, backend.dense),
-            layout.files.read if layout.files else None,
-        )
+        create, read = partial(outline.load, backend.dense), layout.read
         module = load_whole(create, outline.parameters, read, backend.dtype, executor.mesh, seed)
         leaves, structure = jax.tree.flatten(module)
         self._runner, self._model = runner, Model(layout.spec, backend, limits, structure)
@@ -136,7 +133,10 @@ class HeadDrafter(Drafter, ABC):
         following = jnp.where(known < 0, rows.tokens[batch.rows, FIRST_DRAFT - 1], known)
         next_ids = jnp.roll(activations.token_ids[:size], -1)
         next_ids = next_ids.at[last_kept].set(following, mode="drop")
-        own_states = head.start(activations.aux_states[:size], context.live)
+        aux_states = activations.aux_states[:size]
+        if head.reads_normed:
+            aux_states = target.ends.norm(aux_states, context.live).astype(jnp.float32)
+        own_states = head.start(aux_states, context.live)
         new = head.keys_and_values(head.vocabulary.embed(next_ids, target), own_states, context)
 
         write, slots = model.backend.attention.write_kv, cast(PagedAttend, context.attend).slots

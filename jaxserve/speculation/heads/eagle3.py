@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from jaxserve.errors import StartupError
+from jaxserve.layers.attention import Attention
 from jaxserve.layers.context import ForwardContext
 from jaxserve.models.llama import Llama, LlamaBlock
 from jaxserve.models.spec import ModelSpec, Shapes
@@ -71,7 +72,7 @@ class Eagle3Head(head.Head):
         self, embedded: Array, state: Array, context: ForwardContext
     ) -> list[tuple[Array, Array]]:
         _, inputs = self._inputs(embedded, state, context.live)
-        return [self.block.attention.keys_and_values(inputs, context)]
+        return [cast(Attention, self.block.attention).keys_and_values(inputs, context)]
 
     def __call__(
         self, embedded: Array, state: Array, kv: list[LayerKV], context: ForwardContext
@@ -122,6 +123,10 @@ def open_eagle3(target: Target) -> DrafterFactory:
     if files:
         files.check(outline.shapes, ignored=("d2t", "t2d"))
     layout = head.HeadLayout(
-        spec=spec, aux_layers=aux_layers, outline=outline, files=files, columns=columns
+        spec=spec,
+        aux_layers=aux_layers,
+        outline=outline,
+        read=files.read if files else None,
+        columns=columns,
     )
     return ChainedDrafter.factory(target, layout)

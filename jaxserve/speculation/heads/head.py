@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +23,7 @@ from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.ops.interface import DenseOps, LayerKV
 from jaxserve.speculation.drafter import Target
 from jaxserve.utils.checks import brief, is_integer
+from jaxserve.weights.checkpoint import Reader
 from jaxserve.weights.tensor_files import TensorFiles
 
 _MASK_EMBEDDING = "mask_embedding.pt"
@@ -57,6 +58,8 @@ class Vocabulary(nnx.Module):
 
 class Head(nnx.Module):
     vocabulary: Vocabulary
+    reads_normed = False
+    """Whether `start` takes the target's states after its final norm."""
 
     def start(self, aux_states: Array, live: Array) -> Array:
         """Its state at each position, from the target's hidden states there."""
@@ -77,21 +80,26 @@ class Head(nnx.Module):
 
 @dataclass(frozen=True)
 class HeadOutline:
-    """A head with no arrays. Its parameters go by their names in its checkpoint."""
+    """A head with no arrays."""
 
     create: Callable[[], Head]
     """Its `repr` keys the head's stored programs."""
+    by_tensor: bool = True
+    """Whether its parameters go by their names in its checkpoint, where each has a tensor."""
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        return {parameter.tensor: parameter for parameter in declared(self.create())}
+        return {self._key(parameter): parameter for parameter in declared(self.create())}
 
     @property
     def shapes(self) -> Shapes:
         return {name: parameter.shape for name, parameter in self.parameters.items()}
 
     def load(self, ops: DenseOps, read: Callable[[str], Array]) -> Head:
-        return load(self.create(), lambda parameter: read(parameter.tensor), Loader(ops))
+        return load(self.create(), lambda parameter: read(self._key(parameter)), Loader(ops))
+
+    def _key(self, parameter: Parameter) -> str:
+        return parameter.tensor if self.by_tensor else parameter.name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,8 +109,10 @@ class HeadLayout:
     spec: ModelSpec
     aux_layers: tuple[int, ...]
     outline: HeadOutline
-    files: TensorFiles | None
+    read: Reader | None
     """None for dummy weights."""
+    kernels_of: ModelSpec | None = None
+    """A model with blocks like its own, if `spec` gives only their sizes."""
     columns: np.ndarray | None = None
     """For each target token, its column in a reduced vocabulary, or -1."""
 
@@ -116,14 +126,24 @@ class HeadLayout:
 
 class _WindowedLlama(Llama):
     has_windows = True
+    config_class = "MistralConfig"  # Llama's refuses heads that don't divide the width, as GLM's.
+
+    @classmethod
+    def read(cls, config_json: dict[str, Any]) -> Self:
+        llamas = {
+            "num_key_value_heads": config_json.get("num_attention_heads", 32),
+            "sliding_window": None,
+            "intermediate_size": 11008,
+        }
+        return super().read(llamas | {"max_position_embeddings": 2048} | config_json)
 
 
-def one_layer_like(target: ModelSpec, family: type[Llama] = Llama) -> Llama:
+def one_layer_like(target: ModelSpec) -> Llama:
     """The spec of a head that has the target's sizes, and one layer that sees everything."""
     sizes = {field.name: getattr(target, field.name) for field in fields(ModelSpec)}
     del sizes["weight_format"], sizes["num_shards"], sizes["lora_modules"]
     sizes.update(num_layers=1, windows=(None,))
-    return family(**sizes)
+    return Llama(**sizes)
 
 
 def open_head(target: Target) -> tuple[dict[str, Any], TensorFiles | None]:

@@ -1,46 +1,57 @@
-"""Multi-token prediction as in MiMo-7B: one more layer, inside the target's own checkpoint."""
+"""Multi-token prediction: one more block, inside the target's own checkpoint."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxserve.errors import StartupError
+from jaxserve.layers.attention import Attention
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.residual import Residual
 from jaxserve.models.files import read_json
-from jaxserve.models.llama import MTP_PREFIX, Llama, LlamaBlock
+from jaxserve.models.llama import LlamaBlock
+from jaxserve.models.spec import ModelSpec, Mtp
+from jaxserve.ops.formats import FLOATS
 from jaxserve.ops.interface import LayerKV
 from jaxserve.speculation.drafter import DrafterFactory, Target
 from jaxserve.speculation.heads import head
 from jaxserve.speculation.heads.chained import ChainedDrafter
+from jaxserve.weights.checkpoint import Reader
+from jaxserve.weights.layout import ALL, Layout, whole
 from jaxserve.weights.tensor_files import TensorFiles
+
+_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
 
 
 class MtpHead(head.Head):
-    scopes = tuple(
-        (part, f"{MTP_PREFIX}0.")
-        for part in ("state_norm", "token_norm", "mix", "block", "final_norm")
-    )
-
-    def __init__(self, spec: Llama) -> None:
+    def __init__(self, target: ModelSpec) -> None:
+        own, width = cast(Mtp, target.mtp()), target.hidden_size
+        outer = "token_norm", "state_norm", "mix", "final_norm"
+        self.scopes = (
+            *((part, own.prefix) for part in outer),
+            ("block", own.prefix + own.block_prefix),
+        )
         self.vocabulary = head.Vocabulary({})
-        self.state_norm = spec.norm("state_norm", "hidden_layernorm")
-        self.token_norm = spec.norm("token_norm", "token_layernorm")
-        self.mix = head.matrix("input_proj.weight", (spec.hidden_size, 2 * spec.hidden_size))
-        self.block = LlamaBlock(spec, spec.attention(0), spec.mlp(0))
-        self.final_norm = spec.norm("final_norm", "final_layernorm")
+        self.token_norm, self.state_norm = own.token_norm, own.state_norm
+        self.mix = head.matrix(f"{own.mix}.weight", (width, 2 * width))
+        self.block, self.final_norm = cast(LlamaBlock, own.block), own.final_norm
+        self.token_is_first, self.blanks_first_token = own.token_is_first, own.blanks_first_token
+        self.reads_normed = own.reads_normed
 
     def start(self, aux_states: Array, live: Array) -> Array:
-        """The last layer's output, from before the target's final norm."""
+        """The last layer's output."""
         return aux_states
 
     def keys_and_values(
         self, embedded: Array, state: Array, context: ForwardContext
     ) -> list[tuple[Array, Array]]:
         normed = self.block.attention_norm(self._stream(embedded, state, context), context.live)
-        return [self.block.attention.keys_and_values(normed, context)]
+        return [cast(Attention, self.block.attention).keys_and_values(normed, context)]
 
     def __call__(
         self, embedded: Array, state: Array, kv: list[LayerKV], context: ForwardContext
@@ -50,24 +61,47 @@ class MtpHead(head.Head):
         return normed, normed, [layer_kv]
 
     def _stream(self, embedded: Array, state: Array, context: ForwardContext) -> Array:
-        live, embedded = context.live, jnp.where(context.positions[:, None] == 0, 0, embedded)
-        both = jnp.hstack([self.state_norm(state, live), self.token_norm(embedded, live)])
-        return self.mix.in_float32(both, live)
+        if self.blanks_first_token:
+            embedded = jnp.where(context.positions[:, None] == 0, 0, embedded)
+        both = [self.token_norm(embedded, context.live), self.state_norm(state, context.live)]
+        return self.mix.in_float32(
+            jnp.hstack(both if self.token_is_first else both[::-1]), context.live
+        )
+
+
+def states_a_head(config_json: dict[str, Any]) -> bool:
+    """Qwen3-Next has one without saying so."""
+    entries = (config_json.get("text_config") or {}) | config_json
+    return any(map(entries.get, _COUNTS)) or entries.get("model_type") == "qwen3_next"
 
 
 def open_mtp(target: Target) -> DrafterFactory:
     if Path(target.speculation.model or target.config.model) != Path(target.config.model):
         raise StartupError("mtp takes no model: its head is in the target's checkpoint")
-    has_head = read_json(target.files.folder / "config.json").get("num_nextn_predict_layers")
-    if not (
-        has_head and isinstance(target.spec, Llama) and MTP_PREFIX in target.spec.ignored_tensors
-    ):
-        raise StartupError("mtp needs a model with num_nextn_predict_layers, such as MiMo-7B")
-    spec = head.one_layer_like(target.spec, type(target.spec))
-    outline, files = head.HeadOutline(partial(MtpHead, spec)), None
-    if target.config.load_format != "dummy":
-        files = TensorFiles(target.files.with_weights())
-        files.check(outline.shapes, ignored=("",))  # The rest is the target's.
-    aux_layers = (target.spec.num_layers,)
-    layout = head.HeadLayout(spec=spec, aux_layers=aux_layers, outline=outline, files=files)
+    if not (states_a_head(read_json(target.files.folder / "config.json")) and target.spec.mtp()):
+        raise StartupError(
+            "mtp needs a MiMo, Qwen3.5, Qwen3-Next or GLM-4.5 with a head for it: "
+            f"see num_nextn_predict_layers or {_COUNTS[-1]} in its config.json"
+        )
+    unsplit = replace(target.spec, weight_format=FLOATS, num_shards=1)
+    outline = head.HeadOutline(partial(MtpHead, unsplit), by_tensor=False)
+    layout = head.HeadLayout(
+        spec=head.one_layer_like(unsplit),
+        aux_layers=(unsplit.num_layers,),
+        outline=outline,
+        read=None if target.config.load_format == "dummy" else _reader(target, outline),
+        kernels_of=unsplit,
+    )
     return ChainedDrafter.factory(target, layout)
+
+
+def _reader(target: Target, outline: head.HeadOutline) -> Reader:
+    """Its block's tensors are laid out as those of the target's blocks."""
+    files = TensorFiles(target.files.with_weights())
+    layout = Layout(outline.parameters, target.spec.locations, files.shapes)
+    files.check(layout.shapes, ignored=("",))  # The rest is the target's.
+
+    def read(name: str, part: slice = ALL) -> np.ndarray:
+        return whole(layout.take(name, files.read, part), np)
+
+    return read

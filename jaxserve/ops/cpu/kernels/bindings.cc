@@ -5,6 +5,7 @@
 #include "choice.h"
 #include "experts.h"
 #include "matmul.h"
+#include "recurrence.h"
 #include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -93,14 +94,14 @@ Error with_product(Bf16Array x, IntArray live, ffi::RemainingArgs rest, Multiply
   return Error::Success();
 }
 
-KvPool kv_pool(KvArray kv, Index head_dim) {
-  auto shape = kv.dimensions();
+KvPool kv_pool(KvArray kv, Index pages, Index heads, Index head_dim) {
+  Index page_blocks = kv.dimensions()[2];
   KvFormat format = kv.element_type() == ffi::S8   ? KvFormat::kInt8
                     : kv.element_type() == ffi::U8 ? KvFormat::kFp8
                                                    : KvFormat::kBf16;
-  Index half_bytes = shape[4] * ffi::ByteWidth(kv.element_type());
+  Index half_bytes = kv.size_bytes() / (pages * heads * page_blocks * 2);
   char* data = static_cast<char*>(kv.untyped_data());
-  return {data, format, shape[0], shape[1], shape[2], half_bytes, head_dim};
+  return {data, format, pages, heads, page_blocks, half_bytes, head_dim};
 }
 
 // Sets `out[row] = choose(row, its logits)` for the live rows, and zero for the others.
@@ -200,13 +201,13 @@ Error ComputeLogits(ffi::ThreadPool pool, Bf16Array x, IntArray live, ffi::Remai
 }
 
 Error AllocateKv(ffi::ThreadPool pool, Out<KvArray> out) {
-  clear_kv(Threads(pool), kv_pool(*out, 0));
+  clear_kv(Threads(pool), kv_pool(*out, out->dimensions()[0], out->dimensions()[1], 0));
   return Error::Success();
 }
 
 Error WriteKv(ffi::ThreadPool pool, KvArray, Bf16Array keys, Bf16Array values, IntArray slots,
-              Out<KvArray> out) {
-  KvPool kv = kv_pool(*out, keys.dimensions()[2]);
+              Out<KvArray> out, int64_t pages, int64_t heads) {
+  KvPool kv = kv_pool(*out, pages, heads, keys.dimensions()[2]);
   const int32_t* first = slots.typed_data();
   auto is_outside = [&](Index slot) { return slot >= kv.pages * kv.page_tokens(); };
   if (std::any_of(first, first + slots.element_count(), is_outside)) {
@@ -218,14 +219,15 @@ Error WriteKv(ffi::ThreadPool pool, KvArray, Bf16Array keys, Bf16Array values, I
 
 Error Attend(ffi::ThreadPool pool, Bf16Array queries, KvArray kv, IntArray page_table,
              IntArray kv_lens, IntArray query_starts, ffi::RemainingArgs sinks,
-             Out<Bf16Array> out, float scale, int64_t window, bool causal, float soft_cap) {
+             Out<Bf16Array> out, float scale, int64_t window, bool causal, float soft_cap,
+             int64_t pages, int64_t heads) {
   auto shape = queries.dimensions();
   Attention problem{queries.typed_data(),
                     out->typed_data(),
                     shape[0],
                     shape[1],
                     shape[2],
-                    kv_pool(kv, shape[2]),
+                    kv_pool(kv, pages, heads, shape[2]),
                     matrix<const int32_t>(page_table),
                     kv_lens.typed_data(),
                     query_starts.typed_data(),
@@ -237,6 +239,50 @@ Error Attend(ffi::ThreadPool pool, Bf16Array queries, KvArray kv, IntArray page_
   if (const char* fault = find_fault(problem)) return Error::InvalidArgument(fault);
   attend(Threads(pool), problem);
   return Error::Success();
+}
+
+// Calls `run` on the requests that have tokens, if they all lie within the batch and the state.
+template <class Run>
+Error with_spans(IntArray batch, Index tokens, Index rows, Run run) {
+  const Span* first = reinterpret_cast<const Span*>(batch.typed_data());
+  std::vector<Span> spans;
+  for (const Span* span = first; span < first + batch.dimensions()[0]; ++span) {
+    if (span->length == 0) continue;
+    if (span->row < 0 || span->row >= rows || span->start < 0 || span->position < 0 ||
+        span->kept < 1 || span->kept > span->length || span->start > tokens - span->length) {
+      return Error::InvalidArgument("a request is outside the batch or the recurrent state");
+    }
+    spans.push_back(*span);
+  }
+  run(spans);
+  return Error::Success();
+}
+
+Error Convolve(ffi::ThreadPool pool, FloatArray, FloatArray x, Bf16Array taps, IntArray batch,
+               ffi::RemainingArgs bias, Out<FloatArray> windows, Out<FloatArray> out, bool silu) {
+  auto shape = windows->dimensions();
+  Convolution problem{windows->typed_data(),
+                      shape[1],
+                      matrix<const float>(x),
+                      matrix<const Bf16>(taps),
+                      Operands(bias).rows().data,
+                      silu,
+                      matrix<float>(*out)};
+  return with_spans(batch, problem.x.rows, shape[0],
+                    [&](const auto& spans) { convolve(Threads(pool), problem, spans); });
+}
+
+Error RunScan(ffi::ThreadPool pool, FloatArray, FloatArray queries, FloatArray keys,
+              FloatArray values, FloatArray log_decays, FloatArray rates, IntArray batch,
+              Out<FloatArray> matrices, Out<FloatArray> out, bool is_delta) {
+  auto shape = matrices->dimensions();
+  auto rows = matrix<const float, FloatArray>;
+  Scan problem{matrices->typed_data(), shape[1],    keys.dimensions()[1],
+               shape[2],               shape[3],    rows(queries),
+               rows(keys),             rows(values), rows(log_decays),
+               rows(rates),            is_delta,    matrix<float>(*out)};
+  return with_spans(batch, problem.keys.rows, shape[0],
+                    [&](const auto& spans) { scan(Threads(pool), problem, spans); });
 }
 
 Error Cutoff(ffi::ThreadPool pool, FloatArray logits, FloatArray temperature, FloatArray min_p,
@@ -313,7 +359,11 @@ EXPORT(add_experts, AddExperts,
                            .Attr<bool>("changes_gate_up")));
 EXPORT(logits, ComputeLogits, takes<Bf16Array, IntArray>().RemainingArgs().Ret<FloatArray>());
 EXPORT(allocate_kv, AllocateKv, takes_pool().Ret<KvArray>());
-EXPORT(write_kv, WriteKv, takes<KvArray, Bf16Array, Bf16Array, IntArray>().Ret<KvArray>());
+EXPORT(write_kv, WriteKv,
+       takes<KvArray, Bf16Array, Bf16Array, IntArray>()
+           .Ret<KvArray>()
+           .Attr<int64_t>("pages")
+           .Attr<int64_t>("heads"));
 EXPORT(attend, Attend,
        takes<Bf16Array, KvArray, IntArray, IntArray, IntArray>()
            .RemainingArgs()
@@ -321,7 +371,20 @@ EXPORT(attend, Attend,
            .Attr<float>("scale")
            .Attr<int64_t>("window")
            .Attr<bool>("causal")
-           .Attr<float>("soft_cap"));
+           .Attr<float>("soft_cap")
+           .Attr<int64_t>("pages")
+           .Attr<int64_t>("heads"));
+EXPORT(convolve, Convolve,
+       takes<FloatArray, FloatArray, Bf16Array, IntArray>()
+           .RemainingArgs()
+           .Ret<FloatArray>()
+           .Ret<FloatArray>()
+           .Attr<bool>("silu"));
+EXPORT(scan, RunScan,
+       takes<FloatArray, FloatArray, FloatArray, FloatArray, FloatArray, FloatArray, IntArray>()
+           .Ret<FloatArray>()
+           .Ret<FloatArray>()
+           .Attr<bool>("is_delta"));
 EXPORT(
     cutoff, Cutoff,
     takes<FloatArray, FloatArray, FloatArray, IntArray, FloatArray, IntArray>().Ret<FloatArray>());

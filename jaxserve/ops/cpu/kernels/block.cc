@@ -7,10 +7,6 @@
 namespace jaxserve {
 namespace {
 
-ALWAYS_INLINE Floats times_sigmoid(Floats x, Floats z) {
-  return x / (1 + power_of_two(minimum(z * -kLog2E, splat(127))));
-}
-
 ALWAYS_INLINE Floats activate(Floats gate, Floats up, Activation activation) {
   if (activation.kind == Activation::kSilu) return times_sigmoid(gate, gate) * up;
   if (activation.kind == Activation::kGelu) {  // (1 + tanh(y)) / 2 is sigmoid(2 * y).
@@ -75,6 +71,13 @@ template void Block::store_to(Matrix<float>, Index) const;
 void Block::store_gated_to(Matrix<Bf16> out, Index first, Activation activation) const {
   write_rows(out, first, kHalfPanel, [=](const float* gate, Bf16*, int) {
     return activate(load(gate), load(gate + kHalfPanel), activation);
+  });
+}
+
+void Block::store_squared_relu_to(Matrix<Bf16> out, Index first) const {
+  write_rows(out, first, kPanelColumns, [](const float* sums, Bf16*, int) {
+    Floats positive = maximum(load(sums), Floats{});
+    return positive * positive;
   });
 }
 

@@ -22,7 +22,7 @@ struct PackedWeight {
 };
 
 struct Activation {
-  enum Kind { kSilu, kGelu, kClamped } kind;
+  enum Kind { kSilu, kGelu, kClamped, kRelu2 } kind;
   float alpha, limit;  // Of kClamped, which is `ClampedSwiGLU` in interface.py.
 };
 
@@ -42,6 +42,7 @@ class Block {
   template <class T>
   void store_to(Matrix<T> out, Index first) const;
   void store_gated_to(Matrix<Bf16> out, Index first, Activation) const;
+  void store_squared_relu_to(Matrix<Bf16> out, Index first) const;
   void add_to(Matrix<float> out, Index first) const;
 
  private:

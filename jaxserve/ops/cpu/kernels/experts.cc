@@ -70,8 +70,10 @@ struct Wave {
       const Group& group = groups[item / panels];
       LeftRows x{mixture.x.data, mixture.x.columns, group.size, &routes.tokens[group.first]};
       Block block(x, mixture.gate_up, panel_of(item), panel_of(std::min(item + 1, items - 1)));
+      bool has_gate = mixture.activation.kind != Activation::kRelu2;
+      change.add_to(block, group.first - first_route(), item % panels, {0, has_gate});
       Index column = item % panels * kHalfPanel;
-      change.add_to(block, group.first - first_route(), item % panels, {0, 1});
+      if (!has_gate) return block.store_squared_relu_to(hidden_of(group), 2 * column);
       if (mixture.gate_biases.data) {
         Index count = mixture.gate_biases.columns - column;
         block.add_bias(mixture.gate_biases[group.key] + column, count, 0);

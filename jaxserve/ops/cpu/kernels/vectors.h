@@ -87,4 +87,8 @@ ALWAYS_INLINE Floats power_of_two(Floats x) {
   return series * Floats(Words(rounded) << 23);
 }
 
+ALWAYS_INLINE Floats times_sigmoid(Floats x, Floats z) {
+  return x / (1 + power_of_two(minimum(z * -kLog2E, splat(127))));
+}
+
 }  // namespace jaxserve
