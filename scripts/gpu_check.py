@@ -13,6 +13,7 @@ from benchmarks.gpu import (
     fused_check,
     invariance,
     kernel_check,
+    recurrence_check,
     verify_check,
 )
 from benchmarks.gpu.command import MODEL, TIMINGS, main
@@ -25,6 +26,7 @@ CHECKS = [
     Check("engine", engine_check.check, seconds=180),
     Check("verify", verify_check.check, seconds=90),
     Check("fused", fused_check.check, seconds=60),
+    Check("recurrence", recurrence_check.check, seconds=120),
     Check("triton", partial(kernel_check.check, "triton"), seconds=120),
     *(check for check in TIMINGS if check is not MODEL),
     Check("features", feature_check.check, seconds=240, is_extra=True),

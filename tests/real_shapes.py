@@ -24,8 +24,45 @@ def _gemma4(name, *sizes, **others):
     return _sized(name, *sizes, **usual | others)
 
 
+_DELTA = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "layer_types": None}
+_DELTA |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+
 # Each with the count of its text half's parameters, as transformers gives it.
 REAL_SHAPES = {
+    "Qwen3.5-35B": (
+        _sized(
+            *("qwen3_5_moe", 248320, 2048, 512, 40, 16, 2, 256),
+            **_DELTA,
+            num_experts=256,
+            num_experts_per_tok=8,
+            moe_intermediate_size=512,
+            shared_expert_intermediate_size=512,
+        ),
+        34_660_610_688,
+    ),
+    "LFM2.5-1.2B": (
+        _sized(
+            *("lfm2", 65536, 2048, 12288, 16, 32, 8, 64),
+            layer_types=[FULL if n in (2, 5, 8, 10, 12, 14) else "conv" for n in range(16)],
+            block_multiple_of=256,
+        ),
+        1_170_340_608,
+    ),
+    "Nemotron-3-Nano": (
+        _sized(
+            *("nemotron_h", 131072, 2688, 1856, 52, 32, 2, 128),
+            hybrid_override_pattern="M" * 23 + "E" * 23 + "*" * 6,
+            mamba_num_heads=64,
+            mamba_head_dim=64,
+            n_groups=8,
+            ssm_state_size=128,
+            n_routed_experts=128,
+            num_experts_per_tok=6,
+            moe_intermediate_size=1856,
+            moe_shared_expert_intermediate_size=3712,
+        ),
+        31_577_937_344,
+    ),
     "Phi-3-mini": (
         _sized("phi3", 32064, 3072, 8192, 32, 32, 32, 96, sliding_window=2047),
         3_821_079_552,

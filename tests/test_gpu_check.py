@@ -20,6 +20,7 @@ WITH_KERNELS = [
     "triton",
     "verify",
     "fused",
+    "recurrence",
     "engine",
     "attention",
     "model",

@@ -15,6 +15,7 @@ from benchmarks.gpu.workloads import Operands, Workload
 from jaxserve.ops.backend import gpu_backend
 from jaxserve.ops.interface import AttentionOptions, RaggedBatch
 from jaxserve.ops.pages import Pages
+from jaxserve.ops.xla.attention import XlaPages
 
 
 class Contender(NamedTuple):
@@ -35,7 +36,13 @@ def pallas(kernel: Kernel, tuning: Any, work: Workload, operands: Operands, toy:
 
 def xla(work: Workload, operands: Operands) -> Contender:
     """As the engine sets it up on a GPU."""
-    return _paged(gpu_backend(kernels=()).attention.attend, work, operands)
+
+    def attend(queries: Array, kv: Pages, batch: RaggedBatch, options: AttentionOptions) -> Array:
+        return gpu_backend(kernels=()).attention.attend(
+            queries, XlaPages(kv, work.page), batch, options
+        )
+
+    return _paged(attend, work, operands)
 
 
 def cudnn(work: Workload, operands: Operands, toy: bool) -> Contender:

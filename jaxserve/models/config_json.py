@@ -189,9 +189,18 @@ def _with_defaults(config_json: Options, class_name: str) -> Options:
     }
     try:
         config_class = getattr(transformers, class_name)
-        return config_class.from_dict(copy.deepcopy(options)).to_dict()
+        return config_class.from_dict(_with_floats(options)).to_dict()
     except Exception as error:  # Its validators raise types of their own.
         raise StartupError(f"config.json: {' '.join(str(error).split())}") from error
+
+
+def _with_floats(value: Any) -> Any:
+    """A copy. JSON has no infinity, so transformers 5 saves `{"__float__": "Infinity"}`."""
+    if isinstance(value, dict) and value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    if isinstance(value, dict):
+        return {key: _with_floats(item) for key, item in value.items()}
+    return list(map(_with_floats, value)) if isinstance(value, list) else value
 
 
 def _read_rope(options: Options, config: Options) -> Rope:

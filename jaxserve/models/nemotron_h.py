@@ -134,8 +134,7 @@ class NemotronH(Llama):
     def read_fields(cls, config: ConfigJson) -> Options:
         entries = config.entries
         kinds = config.layer_types(FULL, _MAMBA, "mlp", "moe", key="layers_block_type")
-        least, most = entries["time_step_limit"]
-        if least or most not in (math.inf, {"__float__": "Infinity"}):
+        if tuple(entries["time_step_limit"]) != (0, math.inf):
             config.refuse_others({"time_step_limit": None})
         usual = config.with_entries(
             num_hidden_layers=len(kinds),

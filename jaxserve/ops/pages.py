@@ -35,18 +35,30 @@ def recut_pages(pages: Pages, num_pages: int, page: PageShape) -> Pages:
 
 
 def write_pages(
-    pages: Pages, keys: Array, values: Array, slots: Array, dtype: DTypeLike | None = None
+    pages: Pages,
+    keys: Array,
+    values: Array,
+    slots: Array,
+    dtype: DTypeLike | None = None,
+    heads: Array | None = None,
 ) -> Pages:
-    """`dtype` is the type whose bits the pages hold, if it isn't their own."""
+    """`dtype` is the type whose bits the pages hold, if it isn't their own. `heads` says for each
+    token which of a page's it has, if not the first."""
     dtype, page_size = jnp.dtype(dtype or pages.keys.dtype), pages.keys.shape[1]
+    page, offset = jnp.divmod(slots, page_size)
 
     def write(pool: Array, new: Array) -> Array:
-        flat = pool.reshape(-1, *pool.shape[2:])
         new = (to_fp8(new) if dtype == FP8 else new.astype(dtype)).view(pool.dtype)
-        return flat.at[slots].set(new, mode="drop", wrap_negative_indices=False).reshape(pool.shape)
+        at = (
+            pool.at[page, offset]
+            if heads is None
+            else pool.at[page[:, None], offset[:, None], heads]
+        )
+        return at.set(new, mode="drop", wrap_negative_indices=False)
 
     def write_scales(pool: Array, new: Array) -> Array:
-        at = pool.at[slots // page_size, : new.shape[1], slots % page_size]
+        own = jnp.arange(new.shape[1])[None] if heads is None else heads
+        at = pool.at[page[:, None], own, offset[:, None]]
         return at.set(new, mode="drop", wrap_negative_indices=False)
 
     scales = None

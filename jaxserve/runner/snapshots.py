@@ -112,4 +112,5 @@ def _page_words(pool: Array) -> int:
 
 def _bits(pool: Array) -> Array:
     """XLA may move narrow floats by way of float32, which would change those that are NaN."""
-    return pool.view(f"uint{8 * pool.itemsize}")
+    is_narrow_float = jnp.issubdtype(pool.dtype, jnp.floating) and pool.itemsize < 4
+    return pool.view(f"uint{8 * pool.itemsize}") if is_narrow_float else pool

@@ -30,6 +30,9 @@ class Tokenizer:
         except Exception as error:  # Each file format's parser raises types of its own.
             reason = " ".join(str(error).split())
             raise StartupError(f"can't load the tokenizer in {folder}: {reason}") from error
+        # Some multimodal models keep their template only where transformers' processors read it.
+        if not self.hugging_face.chat_template and (path := folder / "chat_template.json").exists():
+            self.hugging_face.chat_template = _read_template(path)
         # A copy: transformers leaves a caller's truncation and padding switched on in its own.
         self._backend = copy.deepcopy(self.hugging_face.backend_tokenizer)
         self._backend.no_truncation()
@@ -127,3 +130,10 @@ def _check_unicode(field: str, text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise RequestError(field, f"has a lone surrogate at index {error.start}") from error
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return str(json.loads(path.read_bytes())["chat_template"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StartupError(f"{path} holds no chat_template: {error}") from error

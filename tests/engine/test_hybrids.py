@@ -1,4 +1,4 @@
-"""Models with recurrent layers, through the engine: resuming, slots, drafts, and their own heads."""
+"""Recurrent layers through the engine: resuming, rows, drafts, and checkpoints' own heads."""
 
 import json
 import re

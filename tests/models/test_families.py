@@ -75,7 +75,7 @@ def test_unscaled_rope(options, theta):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_transformers_4_and_5_describe_the_same_model(name):
-    assert "rope_parameters" in str(CONFIGS_FROM_TRANSFORMERS_5[name])
+    assert CONFIGS_FROM_TRANSFORMERS_5[name]["transformers_version"].startswith("5.")
     assert read_spec(CONFIGS_FROM_TRANSFORMERS_5[name]) == read_spec(CONFIGS[name])
 
 

@@ -20,6 +20,7 @@ from jaxserve.ops.cuda_driver import CardMemory
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.pallas import PallasAttention, PallasChoice
 from jaxserve.ops.xla import XlaAttention, XlaChoice
+from jaxserve.ops.xla.attention import XlaPages
 
 ROOT = Path(__file__).parents[2]
 NEEDS = Needs((AttentionNeeds(2, PageShape(16, 1, 64)),))
@@ -97,8 +98,9 @@ def test_a_named_kernel_is_never_replaced(choose):
         choose("triton", dtype="float32")
 
 
-def sound(self, *args, **options):
-    return XlaAttention().attend(*args, **options)
+def sound(self, queries, kv, *rest, **options):
+    pages = XlaPages(kv, PageShape(*kv.keys.shape[1:]))
+    return XlaAttention().attend(queries, pages, *rest, **options)
 
 
 def broken(self, *args, **options):

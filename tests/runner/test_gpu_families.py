@@ -53,3 +53,31 @@ def test_a_step_is_one_graph_on_the_kernels_with_no_copy_of_kv(name, options, kv
     assert ("triton_matmul" in step.text) == spec.needs_matmul_kernel
     assert step.memory.alias_size_in_bytes >= size_of(pools)
     assert step.memory.temp_size_in_bytes <= allowed
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "kv_dtype"),
+    [
+        ("Qwen3.5-35B", {"layer_types": ["linear_attention", FULL]}, None),
+        ("Nemotron-3-Nano", {"hybrid_override_pattern": "M*"}, jnp.dtype("float8_e4m3fn")),
+    ],
+    ids=["Qwen3.5", "Nemotron"],
+)
+def test_each_program_of_a_hybrid_is_one_graph_and_updates_in_place(name, options, kv_dtype):
+    require_cuda_compiler()
+    spec = read_spec(apply_overrides(REAL_SHAPES[name][0], {"num_hidden_layers": 2} | options))
+    sizes = {"max_num_batched_tokens": 256, "max_num_seqs": 4000, "num_blocks": 60001}
+    limits = dataclasses.replace(
+        LIMITS, max_drafts=3, max_step_drafts=9, snapshot_blocks=400, **sizes
+    )
+    runner = absent_runner(spec, limits, kv_dtype)
+    state = runner.executor.state
+    [(windows, matrices, _)], [pool] = state.states, state.kv
+    for program, size in ("forward", 256), ("absorb", 256), ("snapshot", 1), ("resume", 1):
+        step = compile_step(runner, program, size)
+        assert step.host_launches == ["kCommandBuffer"], program
+        assert step.memory.temp_size_in_bytes < min(map(size_of, (windows, matrices, pool.keys))), (
+            program
+        )
+        assert ("triton_recurrence_tokens" in step.text) == (size > 1)
+        assert ("triton_recurrence_chunks" in step.text) == (program == "forward")

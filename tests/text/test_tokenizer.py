@@ -6,6 +6,7 @@ import sentencepiece
 
 from jaxserve.text import long_text
 from jaxserve.text.tokenizer import Tokenizer
+from tests.tiny_model import write_tiny_model
 
 SCRAPS = ["the ", "cat", "  ", "\n", "1", "é", "🦩", "鑫", "<|im_end|>", "<s>", "'s", "-" * 40]
 
@@ -45,3 +46,12 @@ def test_a_long_text_has_the_same_tokens_in_windows_as_whole(folder, request, mo
 def test_tokenising_stops_soon_after_a_limit(tiny_folder):
     found = Tokenizer(tiny_folder).encode("1 " * 5_000_000, most=10)
     assert 10 < len(found) <= long_text.WINDOW
+
+
+def test_a_template_that_only_processors_read_is_found(tmp_path):
+    path = write_tiny_model(tmp_path, tokenizer=True) / "tokenizer_config.json"
+    options = json.loads(path.read_text())
+    template = {"chat_template": options.pop("chat_template")}
+    path.write_text(json.dumps(options))
+    (tmp_path / "chat_template.json").write_text(json.dumps(template))
+    assert Tokenizer(tmp_path).hugging_face.chat_template == template["chat_template"]

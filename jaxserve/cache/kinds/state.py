@@ -124,7 +124,7 @@ class Snapshots:
         return self._planned[-1] if blocks else None
 
     def end_step(self) -> None:
-        """Offers those to later steps. Within this one, an eviction would offload them unwritten."""
+        """Offers those to later steps. In this one, an eviction would offload them unwritten."""
         while self._planned:
             self._publish(*self._planned.pop())
 

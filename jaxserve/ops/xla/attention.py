@@ -5,15 +5,16 @@ with a run-time trip count takes a few live items at a time, and merges each int
 running softmax. Nothing is padded to the longest request.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxserve.ops.interface import AttentionOptions, PageShape, RaggedBatch
-from jaxserve.ops.pages import Pages, allocate_pages, recut_pages, write_pages
+from jaxserve.ops.pages import Pages, allocate_pages, write_pages
 from jaxserve.ops.quantize import FP8
 from jaxserve.ops.rotary import rotate_then_write
 
@@ -24,29 +25,70 @@ _BITS = {jnp.dtype(jnp.bfloat16): jnp.dtype(jnp.uint16), jnp.dtype(FP8): jnp.dty
 _FLOATS = {bits: dtype for dtype, bits in _BITS.items()}
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class XlaPages:
+    """XLA would copy a pool to reshape it. So when one is recut, its page b stays as it is, and
+    each run of its heads stands for a page: `b * parts`, and so on."""
+
+    pool: Pages
+    page: PageShape = field(metadata={"static": True})
+    parts: int = field(default=1, metadata={"static": True})
+
+    @property
+    def dtype(self) -> DTypeLike:
+        return _FLOATS.get(self.pool.keys.dtype, self.pool.keys.dtype)
+
+    def place(self, pages: Array) -> tuple[Array, Array]:
+        """Each one's page in the pool, `[..., 1]`, and its heads there, `[..., heads]`."""
+        whole, part = jnp.divmod(pages[..., None], self.parts)
+        count = self.pool.keys.shape[2] // self.parts
+        return whole, part * count + jnp.arange(count).reshape(*[1] * pages.ndim, -1)
+
+    def read(self, pages: Array) -> list[Array]:
+        """Keys and values, each `[..., tokens, the pool's heads for a page, their size]`."""
+        pool, (whole, heads) = self.pool, self.place(pages)
+
+        def take(array: Array) -> Array:
+            return array[pages] if self.parts == 1 else array[whole, :, heads].swapaxes(-2, -3)
+
+        parts = [take(array).view(self.dtype) for array in (pool.keys, pool.values)]
+        if pool.scales is None:
+            return parts
+        scales = (array[whole, heads].swapaxes(-1, -2)[..., None] for array in pool.scales)
+        return [
+            codes.astype(jnp.float32) * scale for codes, scale in zip(parts, scales, strict=True)
+        ]
+
+
 @dataclass(frozen=True)
 class XlaAttention:
     items_per_pass: int = 8
     name: str = "xla"
 
-    def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> Pages:
-        return allocate_pages(num_pages, page, _BITS.get(jnp.dtype(dtype), dtype))
+    def allocate(self, num_pages: int, page: PageShape, dtype: DTypeLike) -> XlaPages:
+        return XlaPages(allocate_pages(num_pages, page, _BITS.get(jnp.dtype(dtype), dtype)), page)
 
-    def recut(self, kv: Pages, num_pages: int, page: PageShape) -> Pages:
-        return recut_pages(kv, num_pages, page)
+    def recut(self, kv: XlaPages, num_pages: int, page: PageShape) -> XlaPages:
+        return XlaPages(kv.pool, page, num_pages // len(kv.pool.keys))
 
-    def write_kv(self, kv: Pages, keys: Array, values: Array, slots: Array) -> Pages:
-        return write_pages(kv, keys, values, slots, _dtype_of(kv))
+    def write_kv(self, kv: XlaPages, keys: Array, values: Array, slots: Array) -> XlaPages:
+        heads = None
+        if kv.parts > 1:
+            whole, heads = kv.place(slots // kv.page.tokens)
+            slots = whole[:, 0] * kv.page.tokens + slots % kv.page.tokens
+        keys, values = (x.reshape(len(x), -1, kv.pool.keys.shape[3]) for x in (keys, values))
+        return replace(kv, pool=write_pages(kv.pool, keys, values, slots, kv.dtype, heads))
 
     rotate_and_write = rotate_then_write
 
     def attend(
-        self, queries: Array, kv: Pages, batch: RaggedBatch, options: AttentionOptions
+        self, queries: Array, kv: XlaPages, batch: RaggedBatch, options: AttentionOptions
     ) -> Array:
         window, causal = options.window, options.causal
         num_tokens, num_heads, head_dim = queries.shape
-        _, page_size, kv_heads, _ = kv.keys.shape
-        dtype = queries.dtype if kv.keys.dtype.itemsize == 1 else _dtype_of(kv)
+        page_size, kv_heads, _ = kv.page
+        dtype = queries.dtype if kv.pool.keys.itemsize == 1 else kv.dtype
         grouped = queries.astype(dtype).reshape(num_tokens, kv_heads, -1, head_dim)
         pages_per_chunk = -(-_CHUNK_TOKENS // page_size)
         chunk_size = pages_per_chunk * page_size
@@ -80,7 +122,7 @@ class XlaAttention:
             pages = batch.page_table[tile.request[:, None], columns]
             keys, values = (
                 part.reshape(pass_size, chunk_size, kv_heads, head_dim).astype(dtype)
-                for part in _read(kv, pages)
+                for part in kv.read(pages)
             )
             # A weight of zero would not stop a stale NaN.
             values = jnp.where(is_written[:, :, None, None], values, 0)
@@ -162,19 +204,6 @@ class _Softmax(NamedTuple):
 
     def result(self) -> Array:
         return self.weighted / jnp.maximum(self.total, 1e-30)[..., None]
-
-
-def _dtype_of(kv: Pages) -> DTypeLike:
-    return _FLOATS.get(kv.keys.dtype, kv.keys.dtype)
-
-
-def _read(kv: Pages, pages: Array) -> list[Array]:
-    parts = [pool[pages].view(_dtype_of(kv)) for pool in (kv.keys, kv.values)]
-    if kv.scales is None:
-        return parts
-    heads = kv.keys.shape[2]
-    scales = (pool[pages, :heads].swapaxes(-1, -2)[..., None] for pool in kv.scales)
-    return [codes.astype(jnp.float32) * scale for codes, scale in zip(parts, scales, strict=True)]
 
 
 def _segment_of(indices: Array, ends: Array) -> Array:

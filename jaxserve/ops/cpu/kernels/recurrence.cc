@@ -56,7 +56,8 @@ class HeadPass {
         stored_(problem.matrices +
                 (Index{span.row} * problem.heads + head) * problem.key_dim * problem.value_dim) {
     thread_local std::vector<Floats> copy;
-    copy.assign(ceil_div(problem.value_dim, kStripColumns) * problem.key_dim * kStripVectors, {});
+    Index strips = ceil_div(problem.value_dim, kStripColumns);
+    copy.assign(strips * problem.key_dim * kStripVectors, Floats{});
     copy_ = copy.data();
   }
 
