@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxserve import SamplingParams
 from jaxserve.engine.startup import Started
+from jaxserve.runner.footprint import state_bytes
 
 
 class BareStep:
@@ -66,9 +67,10 @@ class BareStep:
 
     @property
     def least_bytes(self) -> float:
-        """Each weight and each cached key and value is read once."""
+        """Each weight and each cached key and value is read once, and a state read and written."""
         kv_values = self.users * self.context * self.spec.kv_values_per_token
-        return (self._layer_weights + self._head_weights + kv_values) * self.itemsize
+        states = 2 * self.users * state_bytes(self.spec, max_drafts=0)
+        return (self._layer_weights + self._head_weights + kv_values) * self.itemsize + states
 
     @property
     def least_flops(self) -> float:

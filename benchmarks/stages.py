@@ -14,7 +14,7 @@ from jaxserve.utils.profiling import profile_into
 
 STAGES = (
     *("unpack", "embed", "norm", "qkv", "rope", "write_kv", "attention", "attention_output"),
-    *("mlp", "logits", "cutoff", "draw"),
+    *("convolution", "recurrence", "mlp", "logits", "cutoff", "draw"),
 )
 _INSTRUCTION = re.compile(r'%?([\w.-]+) = (.*)op_name="([^"]*)"')
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%?([\w.-]+) \(.*\{\n((?: .*\n)*)", re.MULTILINE)

@@ -111,7 +111,7 @@ class Writes(NamedTuple):
 
 
 class RecurrenceOps(Protocol):
-    """Both update float32 state in place, and leave the rows of other requests as they are."""
+    """All update float32 state in place, and leave the rows of other requests as they are."""
 
     @property
     def name(self) -> str: ...
@@ -137,6 +137,19 @@ class RecurrenceOps(Protocol):
 
         Those are `[rows, heads, K, V]`. A request with drafts has at most `1 + max_drafts` tokens.
         """
+
+    def save(
+        self, pools: list[Array], states: list[Array], row: Array, blocks: Array
+    ) -> list[Array]:
+        """Writes the bits of that row of each state into those pages of each pool, end to end.
+
+        A block that is out of range is skipped.
+        """
+
+    def restore(
+        self, states: list[Array], pools: list[Array], row: Array, blocks: Array
+    ) -> list[Array]:
+        """Reads them back, unless the row is out of range."""
 
 
 @jax.tree_util.register_dataclass

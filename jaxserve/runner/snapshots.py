@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
 from jaxserve.cache.kinds.state import Snapshot
+from jaxserve.ops.interface import RecurrenceOps
 from jaxserve.runner.buckets import Buckets
 from jaxserve.runner.executor import Executor, Program
 from jaxserve.runner.model import Model
 from jaxserve.runner.recurrent import absorb
-from jaxserve.runner.state import NO_ROW, DeviceState
+from jaxserve.runner.state import NO_ROW, DeviceState, LayerState
 from jaxserve.scheduler import StepPlan
 
 
@@ -29,11 +28,13 @@ class RecurrentStates:
     """Launches what a step does to them beside its forward pass."""
 
     def __init__(self, executor: Executor, model: Model, logit_buckets: Buckets) -> None:
-        self._buckets = logit_buckets
+        self._buckets, ops = logit_buckets, model.backend.recurrence
         idle = {1: _copy(NO_ROW, 0, [NO_ROW] * model.limits.snapshot_blocks)}
-        self._resume = executor.add("resume", Program(_resume, idle, ("kv",), updates=("states",)))
+        self._resume = executor.add(
+            "resume", Program(partial(_resume, ops), idle, ("kv",), updates=("states",))
+        )
         self._save = executor.add(
-            "snapshot", Program(_save, idle, ("states", "rows"), updates=("kv",))
+            "snapshot", Program(partial(_save, ops), idle, ("states", "rows"), updates=("kv",))
         )
         if model.limits.max_drafts:
             self._absorb = executor.add(
@@ -69,48 +70,27 @@ def _copy(row: int, position: int, blocks: Sequence[int]) -> _Copy:
     return _Copy(np.array(row, np.int32), np.array(position, np.int32), np.array(blocks, np.int32))
 
 
-def _save(size: int, copy: _Copy, state: DeviceState) -> tuple[DeviceState, None]:
+def _save(
+    ops: RecurrenceOps, size: int, copy: _Copy, state: DeviceState
+) -> tuple[DeviceState, None]:
     """Only the device knows if the row's drafts took it to the position."""
     blocks = jnp.where(state.rows.num_absorbed[copy.row] == copy.position, copy.blocks, NO_ROW)
     pools, structure = jax.tree.flatten(state.kv)
-    words = jnp.concatenate([leaf[copy.row].ravel() for leaf in jax.tree.leaves(_lasting(state))])
-    ends = list(accumulate(len(blocks) * _page_words(pool) for pool in pools))
-    parts = jnp.split(jnp.pad(words.view(jnp.uint32), (0, ends[-1] - len(words))), ends[:-1])
-
-    def write(pool: Array, part: Array) -> Array:
-        bits = _bits(pool)
-        pages = lax.bitcast_convert_type(part, bits.dtype).reshape(len(blocks), *pool.shape[1:])
-        return bits.at[blocks].set(pages, mode="drop").view(pool.dtype)
-
-    return state._replace(kv=jax.tree.unflatten(structure, map(write, pools, parts))), None
+    pools = ops.save(pools, jax.tree.leaves(_lasting(state)), jnp.asarray(copy.row), blocks)
+    return state._replace(kv=jax.tree.unflatten(structure, pools)), None
 
 
-def _resume(size: int, copy: _Copy, state: DeviceState) -> tuple[DeviceState, None]:
-    def read(pool: Array) -> Array:
-        pages = _bits(pool)[copy.blocks]
-        pages = pages.ravel() if pool.itemsize == 4 else pages.reshape(-1, 4 // pool.itemsize)
-        return lax.bitcast_convert_type(pages, jnp.float32)
-
-    words = jnp.concatenate([read(pool) for pool in jax.tree.leaves(state.kv)])
+def _resume(
+    ops: RecurrenceOps, size: int, copy: _Copy, state: DeviceState
+) -> tuple[DeviceState, None]:
     leaves, structure = jax.tree.flatten(_lasting(state))
-    parts = jnp.split(words, list(accumulate(leaf.size // len(leaf) for leaf in leaves)))
-    written = (
-        leaf.at[copy.row].set(part.reshape(leaf.shape[1:]), mode="drop")
-        for leaf, part in zip(leaves, parts, strict=False)
+    row, blocks = jnp.asarray(copy.row), jnp.asarray(copy.blocks)
+    restored = jax.tree.unflatten(
+        structure, ops.restore(leaves, jax.tree.leaves(state.kv), row, blocks)
     )
-    pairs = zip(jax.tree.unflatten(structure, written), state.states, strict=True)
+    pairs = zip(restored, state.states, strict=True)
     return state._replace(states=[new._replace(drafted=old.drafted) for new, old in pairs]), None
 
 
-def _lasting(state: DeviceState) -> list[Any]:
+def _lasting(state: DeviceState) -> list[LayerState]:
     return [layer._replace(drafted=None) for layer in state.states]
-
-
-def _page_words(pool: Array) -> int:
-    return pool.size // len(pool) * pool.itemsize // 4
-
-
-def _bits(pool: Array) -> Array:
-    """XLA may move narrow floats by way of float32, which would change those that are NaN."""
-    is_narrow_float = jnp.issubdtype(pool.dtype, jnp.floating) and pool.itemsize < 4
-    return pool.view(f"uint{8 * pool.itemsize}") if is_narrow_float else pool

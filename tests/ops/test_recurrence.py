@@ -95,3 +95,20 @@ def test_the_cpu_refuses_a_row_outside_the_state():
     with pytest.raises(Exception, match="outside the batch or the recurrent state"):
         operands = case.matrices, case.queries, case.writes, batch_of((2, 0, 2, 0))
         jax.block_until_ready(recurrence_backend("cpu").scan(*operands, True, 0))
+
+
+@pytest.mark.parametrize("name", ["xla", "cpu"])
+def test_a_state_comes_back_from_pages_bit_for_bit(name):
+    ops, rng = recurrence_backend(name), np.random.default_rng(0)
+    states = [
+        rng.integers(2**32, size=size, dtype=np.uint32).view(np.float32)
+        for size in ((3, 701), (3, 4, 9))
+    ]
+    pools = [jnp.zeros((9, 16, 20), dtype) for dtype in (jnp.bfloat16, jnp.int8, jnp.float32)]
+    blocks, nowhere = np.int32([7, 2]), np.int32([99, 99])
+    pools = jax.jit(ops.save)(pools, states, np.int32(1), blocks)
+    pools = jax.jit(ops.save)(pools, states, np.int32(0), nowhere)
+    restored = jax.jit(ops.restore)(states, pools, np.int32(2), blocks)
+    for new, old in zip(restored, states, strict=True):
+        assert np.asarray(new).tobytes() == old[[0, 1, 1]].tobytes()
+    assert not any(np.asarray(pool)[[0, 1, 3, 6, 8]].any() for pool in pools)

@@ -91,7 +91,7 @@ class CpuAttention:
         pool = ShapeDtypeStruct(kv.blocks.shape, kv.blocks.dtype)
         operands = kv.blocks, keys.astype(jnp.bfloat16), values.astype(jnp.bfloat16), slots
         return replace(
-            kv, blocks=self.kernels.call("write_kv", pool, *operands, in_place=True, **kv.layout)
+            kv, blocks=self.kernels.call("write_kv", pool, *operands, in_place=1, **kv.layout)
         )
 
     rotate_and_write = rotate_then_write

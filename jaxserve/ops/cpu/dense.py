@@ -118,7 +118,7 @@ class CpuDense:
         check_shape("residual", residual, len(x), size)
         result = ShapeDtypeStruct(residual.shape, jnp.float32)
         operands = residual.astype(jnp.float32), *_product(x, weight, live, low_rank)
-        return self.kernels.call("add_linear", result, *operands, in_place=True)
+        return self.kernels.call("add_linear", result, *operands, in_place=1)
 
     def add_experts(
         self,
@@ -159,7 +159,7 @@ class CpuDense:
             *(bias.astype(jnp.bfloat16) for bias in biases),
             *changes[0],
             *changes[1],
-            in_place=True,
+            in_place=1,
             num_experts=np.int64(len(down.data)),
             has_biases=bool(biases),
             changes_gate_up=bool(changes[0]),

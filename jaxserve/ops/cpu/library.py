@@ -15,7 +15,7 @@ from jaxserve.utils.container import usable_cores
 _HANDLERS = (
     *("embed", "rms_norm", "rotate"),
     *("linear", "gated_linear", "add_linear", "add_experts", "logits"),
-    *("allocate_kv", "write_kv", "attend", "convolve", "scan"),
+    *("allocate_kv", "write_kv", "attend", "convolve", "scan", "copy_state"),
     *("cutoff", "draw", "log_normalizer"),
 )
 _loading = threading.Lock()
@@ -29,10 +29,10 @@ class Kernels:
     prefix: str
 
     def call(
-        self, name: str, results: Any, *operands: Array, in_place: bool = False, **attributes: Any
+        self, name: str, results: Any, *operands: Array, in_place: int = 0, **attributes: Any
     ) -> Any:
-        """`results` has the shapes and types wanted. In place, the first operand is the result."""
-        aliases = {0: 0} if in_place else None
+        """`results` has the shapes and types wanted. The first `in_place` overwrite operands."""
+        aliases = {index: index for index in range(in_place)}
         kernel = jax.ffi.ffi_call(self.prefix + name, results, input_output_aliases=aliases)
         return kernel(*operands, **attributes)
 

@@ -29,7 +29,7 @@ class CpuRecurrence:
             *biases,
         )
         windows, out = self.kernels.call(
-            "convolve", results, windows, *operands, in_place=True, silu=silu
+            "convolve", results, windows, *operands, in_place=1, silu=silu
         )
         return out, windows
 
@@ -55,6 +55,25 @@ class CpuRecurrence:
         ]
         operands = *(x.astype(jnp.float32) for x in (queries, *writes)), jnp.stack(batch, axis=1)
         matrices, out = self.kernels.call(
-            "scan", results, matrices, *operands, in_place=True, is_delta=is_delta
+            "scan", results, matrices, *operands, in_place=1, is_delta=is_delta
         )
         return out, matrices
+
+    def save(
+        self, pools: list[Array], states: list[Array], row: Array, blocks: Array
+    ) -> list[Array]:
+        return self._copy(pools, states, row, blocks, saves=True)
+
+    def restore(
+        self, states: list[Array], pools: list[Array], row: Array, blocks: Array
+    ) -> list[Array]:
+        return self._copy(states, pools, row, blocks, saves=False)
+
+    def _copy(
+        self, targets: list[Array], sources: list[Array], row: Array, blocks: Array, saves: bool
+    ) -> list[Array]:
+        results = [ShapeDtypeStruct(array.shape, array.dtype) for array in targets]
+        operands = *targets, *sources, row, blocks
+        return list(
+            self.kernels.call("copy_state", results, *operands, in_place=len(targets), saves=saves)
+        )

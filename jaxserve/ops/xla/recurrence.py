@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -80,6 +81,41 @@ class XlaRecurrence:
         start = matrices, jnp.zeros(writes.values.shape, jnp.float32)
         matrices, out = lax.fori_loop(0, jnp.count_nonzero(batch.lengths), one_request, start)
         return out.astype(writes.values.dtype), matrices
+
+    def save(
+        self, pools: list[Array], states: list[Array], row: Array, blocks: Array
+    ) -> list[Array]:
+        words = jnp.concatenate([state[row].ravel() for state in states]).view(jnp.uint32)
+        ends = list(accumulate(len(blocks) * pool.nbytes // len(pool) // 4 for pool in pools))
+        parts = jnp.split(jnp.pad(words, (0, ends[-1] - len(words))), ends[:-1])
+
+        def write(pool: Array, part: Array) -> Array:
+            bits = _bits(pool)
+            pages = lax.bitcast_convert_type(part, bits.dtype).reshape(len(blocks), *pool.shape[1:])
+            return bits.at[blocks].set(pages, mode="drop").view(pool.dtype)
+
+        return list(map(write, pools, parts))
+
+    def restore(
+        self, states: list[Array], pools: list[Array], row: Array, blocks: Array
+    ) -> list[Array]:
+        def read(pool: Array) -> Array:
+            pages = _bits(pool)[blocks]
+            pages = pages.ravel() if pool.itemsize == 4 else pages.reshape(-1, 4 // pool.itemsize)
+            return lax.bitcast_convert_type(pages, jnp.float32)
+
+        words = jnp.concatenate([read(pool) for pool in pools])
+        *parts, _ = jnp.split(words, list(accumulate(state.size // len(state) for state in states)))
+        return [
+            state.at[row].set(part.reshape(state.shape[1:]), mode="drop")
+            for state, part in zip(states, parts, strict=True)
+        ]
+
+
+def _bits(pool: Array) -> Array:
+    """XLA may move narrow floats by way of float32, which would change those that are NaN."""
+    is_narrow_float = jnp.issubdtype(pool.dtype, jnp.floating) and pool.itemsize < 4
+    return pool.view(f"uint{8 * pool.itemsize}") if is_narrow_float else pool
 
 
 def tapped(lagged: list[Array], taps: Array, bias: Array | None, silu: bool) -> Array:

@@ -285,6 +285,27 @@ Error RunScan(ffi::ThreadPool pool, FloatArray, FloatArray queries, FloatArray k
                     [&](const auto& spans) { scan(Threads(pool), problem, spans); });
 }
 
+// The operands are the targets, the sources, the row and the blocks.
+Error CopyState(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets targets,
+                bool saves) {
+  size_t count = operands.size() - 2;
+  std::vector<Extent> from, to;
+  for (size_t i = 0; i < count; ++i) {
+    bool is_target = i < targets.size(), is_pool = is_target == saves;
+    auto array = is_target ? **targets.get<ffi::AnyBuffer>(i) : *operands.get<ffi::AnyBuffer>(i);
+    IntArray indices = *operands.get<IntArray>(count + is_pool);
+    Index length = array.dimensions()[0], size = array.size_bytes() / length;
+    for (size_t n = 0; n < indices.element_count(); ++n) {
+      Index index = indices.typed_data()[n];
+      char* data = static_cast<char*>(array.untyped_data());
+      bool exists = index >= 0 && index < length;
+      (is_target ? to : from).push_back({exists ? data + index * size : nullptr, size});
+    }
+  }
+  copy_runs(Threads(pool), from, to);
+  return Error::Success();
+}
+
 Error Cutoff(ffi::ThreadPool pool, FloatArray logits, FloatArray temperature, FloatArray min_p,
              IntArray top_k, FloatArray top_p, IntArray live, Out<FloatArray> out) {
   return for_live_logits(pool, logits, live, out->typed_data(), [&](Index row, Logits values) {
@@ -385,6 +406,7 @@ EXPORT(scan, RunScan,
            .Ret<FloatArray>()
            .Ret<FloatArray>()
            .Attr<bool>("is_delta"));
+EXPORT(copy_state, CopyState, takes_pool().RemainingArgs().RemainingRets().Attr<bool>("saves"));
 EXPORT(
     cutoff, Cutoff,
     takes<FloatArray, FloatArray, FloatArray, IntArray, FloatArray, IntArray>().Ret<FloatArray>());

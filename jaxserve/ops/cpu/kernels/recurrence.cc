@@ -143,4 +143,20 @@ void scan(const ThreadPool& pool, const Scan& problem, const std::vector<Span>& 
                [&](Index item) { HeadPass(problem, spans[item % count], item / count).run(); });
 }
 
+void copy_runs(const ThreadPool& pool, std::vector<Extent> from, std::vector<Extent> to) {
+  std::vector<std::pair<Extent, char*>> copies;
+  for (auto source = from.begin(), target = to.begin(); source != from.end() && target != to.end();) {
+    Index size = std::min(source->size, target->size);
+    if (source->data && target->data) copies.push_back({{source->data, size}, target->data});
+    for (auto* run : {&source, &target}) {
+      if ((*run)->data) (*run)->data += size;
+      if (((*run)->size -= size) == 0) ++*run;
+    }
+  }
+  parallel_for(pool, copies.size(), [&](Index item) {
+    auto [source, target] = copies[item];
+    std::memcpy(target, source.data, source.size);
+  });
+}
+
 }  // namespace jaxserve

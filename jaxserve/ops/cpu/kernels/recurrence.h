@@ -33,4 +33,13 @@ struct Scan {
 void convolve(const ThreadPool&, const Convolution&, const std::vector<Span>&);
 void scan(const ThreadPool&, const Scan&, const std::vector<Span>&);
 
+// Memory, as a list of runs. One with null data is skipped.
+struct Extent {
+  char* data;
+  Index size;
+};
+
+// As far as both reach.
+void copy_runs(const ThreadPool&, std::vector<Extent> from, std::vector<Extent> to);
+
 }  // namespace jaxserve
