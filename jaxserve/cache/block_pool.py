@@ -49,6 +49,9 @@ class BlockPool:
                     self._free.move_to_end(block, last=False)
 
     def publish(self, block: int, block_hash: bytes) -> None:
+        """It replaces a free copy, which would be evicted before the blocks that follow it."""
+        if self.cached.get(block_hash) in self._free:
+            self.forget([block_hash])
         if block_hash not in self.cached:
             self.cached[block_hash], self._hash_by_block[block] = block, block_hash
             self.num_state_blocks += block_hash.endswith(STATE_MARK)

@@ -66,6 +66,8 @@ class CacheManager:
         hashes = self.prefixes.hashes(sequence, count, position=num_tokens)
         hashes += self.snapshots.hashes(sequence, num_tokens) if self.snapshots else []
         num_blocks = limits.blocks_at_peak(len(sequence.token_ids)) + limits.snapshot_blocks
+        if self.snapshots:
+            self.snapshots.make_room(num_blocks)
         if not self.host.restore(sequence, hashes, num_blocks):
             return False
         sequence.num_restored = num_tokens - prefix.num_tokens
@@ -78,10 +80,17 @@ class CacheManager:
         self.host.queried_tokens += num_tokens - num_reused + restored
         self.host.hit_tokens += restored
 
+    def has_room(self, count: int, sharing: list[int]) -> bool:
+        """For an admission, which snapshots give way to."""
+        yielding = self.snapshots.num_held if self.snapshots else 0
+        return self.pool.can_allocate(count - yielding, sharing)
+
     def admit(self, sequence: Sequence, prefix: Prefix) -> bool:
         """Gives it the prefix, and what each kind reserves. False if its peak has no room now."""
         shared, num_tokens = prefix.all_blocks, len(sequence.token_ids)
         peak = self._limits.blocks_at_peak(num_tokens)
+        if self.snapshots:
+            self.snapshots.make_room(peak - len(shared), sharing=shared)
         if not self.pool.can_allocate(peak - len(shared), sharing=shared):
             return False
         if self.snapshots:
@@ -102,6 +111,7 @@ class CacheManager:
         missing = sum(max(columns - len(table), 0) for table in sequence.block_tables)
         if self.snapshots and not self.pool.can_allocate(missing):
             self.snapshots.give_way()
+            self.snapshots.make_room(missing)
         return self.pool.can_allocate(missing)
 
     def grow(self, sequence: Sequence, end: int) -> list[NewBlock]:

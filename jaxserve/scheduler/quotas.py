@@ -46,8 +46,11 @@ def _admissible(
                 continue
         else:
             start = cache.hit_length(sequence, cache.host) * limits.block_size
-        shared.update(own := cache.best_prefix(sequence, sibling).all_blocks)
+        prefix = cache.best_prefix(sequence, sibling)
+        if cache.should_wait(sequence, prefix):
+            continue
+        shared.update(own := prefix.all_blocks)
         needed += limits.blocks_at_peak(len(sequence.token_ids)) - len(own)
-        if not cache.pool.can_allocate(needed, sharing=list(shared)):
+        if not cache.has_room(needed, sharing=list(shared)):
             return
         yield Prefill(sequence, start, sequence.gap(start))

@@ -74,3 +74,44 @@ def test_no_snapshot_outlives_its_weights():
     simulation.run()
     assert simulation.scheduler.cache.pool.num_state_blocks == 0
     assert simulation.complete(running.token_ids).num_cached_tokens == 0
+
+
+def test_replies_snapshots_do_not_evict_those_of_running_prompts():
+    simulation = hybrid(snapshot_blocks=20, spare_blocks=240, rows=8)
+    turns = [simulation.add(text(64, seed), max_tokens=64) for seed in range(8)]
+    simulation.run()
+    cache = simulation.scheduler.cache
+    assert all(cache.snapshots.exists(turn, 48, cache.pool.cached) for turn in turns)
+
+
+def test_no_snapshot_keeps_a_request_waiting():
+    simulation = hybrid(num_blocks=26, spare_blocks=0, snapshot_blocks=14)
+    simulation.add(text(100, 0), max_tokens=12)
+    for _ in range(4):
+        simulation.step()
+    second = simulation.add(text(100, 1))
+    simulation.step()
+    assert second.row is not None
+
+
+def test_pages_that_a_turn_computes_again_are_as_recent_as_that_turn():
+    simulation = hybrid(spare_blocks=100)
+    first = simulation.complete(text(100, 0), max_tokens=5)
+    for seed in range(50, 54):
+        simulation.complete(text(100, seed))
+    prompt = first.token_ids[:98] + text(300, 1)
+    simulation.add(prompt, max_tokens=200)
+    for number in range(40):
+        simulation.step()
+        if number % 4 == 0:
+            simulation.add(text(100, 100 + number))
+    simulation.run()
+    assert simulation.complete(prompt[:396] + text(20, 2)).num_cached_tokens == 368
+
+
+def test_a_request_that_waits_for_a_snapshot_leaves_the_pacers_quota_to_its_maker():
+    simulation = hybrid(budget=64, scheduling_policy="priority", target_seconds=1.0)
+    simulation.add(text(600, 0), priority=5)
+    simulation.step()
+    simulation.add(text(600, 0) + text(5, 1), priority=0)
+    assert len(simulation.run()) < 25

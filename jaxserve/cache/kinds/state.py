@@ -7,6 +7,8 @@ hashes stand for the prefix, so it is evicted and offloaded as pages are. One is
 - where the prompt leaves pages that are cached, since others may branch there too;
 - at the prompt's last full block, if it has several samples;
 - at each block of the reply, in place of the one before.
+
+A running sequence holds those of its prompt, so that replies' don't evict them. Pages come first.
 """
 
 from collections import abc
@@ -53,6 +55,7 @@ class Snapshots:
         self._suffixes = [b"%d" % n + STATE_MARK for n in range(limits.snapshot_blocks)]
         self._taken: dict[Sequence, _Taken] = {}
         self._promised: dict[Sequence, None] = {}  # Those with `cuts`.
+        self._held: dict[tuple[Sequence, int], list[int]] = {}  # By position.
         self._resumes: list[Snapshot] = []
         self._planned: list[Snapshot] = []
 
@@ -107,10 +110,13 @@ class Snapshots:
         if sequence.cuts:
             self._promised[sequence] = None
         if start.position:
+            self._taken[sequence].of_prompt.append(start.position)
             self._resumes.append(start)
 
     def take_resumes(self) -> list[Snapshot]:
         resumes, self._resumes = self._resumes, []
+        for sequence, position, _ in resumes:
+            self._hold(sequence, position)
         return resumes
 
     def after_prefill(self, sequence: Sequence) -> Snapshot | None:
@@ -126,7 +132,9 @@ class Snapshots:
     def end_step(self) -> None:
         """Offers those to later steps. In this one, an eviction would offload them unwritten."""
         while self._planned:
-            self._publish(*self._planned.pop())
+            sequence, position, blocks = self._planned.pop()
+            self._publish(sequence, position, blocks)
+            self._hold(sequence, position)
 
     def after_decode(self, sequence: Sequence, least: int, most: int) -> Snapshot | None:
         """For a chunk that starts at `least` or later, and may get as far as `most`."""
@@ -161,11 +169,24 @@ class Snapshots:
         for taken in self._taken.values():
             self._drop_pending(taken)
 
+    @property
+    def num_held(self) -> int:
+        """The most blocks that `make_room` could free."""
+        return len(self._held) * len(self._suffixes)
+
+    def make_room(self, count: int, sharing: abc.Sequence[int] = ()) -> None:
+        """Lets go of prompts' snapshots until `count` blocks are free, if that can be."""
+        if self._pool.can_allocate(count - self.num_held, sharing):
+            while self._held and not self._pool.can_allocate(count, sharing):
+                self._pool.release(self._held.popitem()[1])
+
     def release(self, sequence: Sequence) -> None:
         """Its snapshots become as recent as its pages, and are evicted just before those."""
         self._drop_pending(taken := self._taken.pop(sequence))
         self._promised.pop(sequence, None)
         sequence.cuts = []
+        for position in taken.of_prompt:
+            self._pool.release(self._held.pop((sequence, position), []))
         for position in (*taken.of_reply, *reversed(taken.of_prompt)):
             if self.exists(sequence, position, self._pool.cached):
                 self.find(sequence, position)
@@ -181,7 +202,13 @@ class Snapshots:
         ]
 
     def holdings(self) -> list[list[int]]:
-        return [blocks for taken in self._taken.values() for blocks in taken.pending.values()]
+        pending = (blocks for taken in self._taken.values() for blocks in taken.pending.values())
+        return [*pending, *self._held.values()]
+
+    def _hold(self, sequence: Sequence, position: int) -> None:
+        if sequence in self._taken and self.exists(sequence, position, self._pool.cached):
+            self._held[sequence, position] = blocks = self.find(sequence, position).blocks
+            self._pool.share(blocks)
 
     def _allocate(self, sequence: Sequence, position: int) -> list[int]:
         is_needless = sequence.has_stale_kv or self.exists(sequence, position, self._pool.cached)
