@@ -6,6 +6,7 @@ from pallas_kernels.attention import (
     triton_attention,
     triton_available,
 )
+from pallas_kernels.codes import Groups
 from pallas_kernels.fused import triton_add_norm, triton_rope_and_write
 from pallas_kernels.matmul import triton_expert_matmul, triton_matmul
 from pallas_kernels.problem import HEAD_DIMS, MOSAIC_MAX_HEAD_DIM
@@ -24,6 +25,7 @@ from pallas_kernels.tuning import (
 __all__ = [
     "HEAD_DIMS",
     "MOSAIC_MAX_HEAD_DIM",
+    "Groups",
     "MosaicTuning",
     "Tiling",
     "TritonTuning",

@@ -1,13 +1,16 @@
-"""Rows times int8 or bfloat16 matrices, on Pallas's Triton backend. Widens in registers."""
+"""Rows times quantised or bfloat16 matrices, on Pallas's Triton backend. Widens in registers."""
 
+import math
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
+
+from pallas_kernels.codes import CODE_BITS, Groups, dequantise, unpack_words
 
 _ENOUGH_BLOCKS = 256  # About two for each multiprocessor.
 _STAGES = 3
@@ -40,11 +43,12 @@ class Block(NamedTuple):
         return 8 if self.rows * self.outputs >= 128 * 128 else 4
 
 
-@partial(jax.jit, static_argnums=(5, 6))
+@partial(jax.jit, static_argnums=(6, 7))
 def multiply(
     tiles: Array,
     weights: Array,
     scales: Array | None,
+    groups: Groups | None,
     experts: Array,
     used: Array,
     dtype: jnp.dtype,
@@ -61,7 +65,7 @@ def multiply(
         compiler_params=pltriton.CompilerParams(num_warps=block.warps, num_stages=_STAGES),
         interpret=interpret,
         name="triton_matmul",
-    )(tiles, weights, scales, experts, jnp.minimum(used, count).reshape(1))
+    )(tiles, weights, scales, groups, experts, jnp.minimum(used, count).reshape(1))
 
 
 def _kernel(
@@ -70,6 +74,7 @@ def _kernel(
     tiles: Any,
     weights: Any,
     scales: Any,
+    groups: Groups | None,
     experts: Any,
     used: Any,
     out: Any,
@@ -89,7 +94,10 @@ def _kernel(
         # The weights stand on the left, the only side that Hopper takes from registers.
         def step(nth: Array, total: Array) -> Array:
             column = _Span.of(nth, block.inputs, inputs)
-            left = _load(weights, expert, output, column).astype(tiles.dtype)
+            if groups:
+                left = _decode(weights, groups, expert, output, nth, column).astype(tiles.dtype)
+            else:
+                left = _load(weights, expert, output, column).astype(tiles.dtype)
             right = _load(tiles, tile, row, column)
             return total + jnp.dot(left, right.T, preferred_element_type=jnp.float32)
 
@@ -122,6 +130,24 @@ def _window(stack: Any, matrix: Array, rows: _Span, columns: _Span) -> tuple[Any
 def _load(stack: Any, matrix: Array, rows: _Span, columns: _Span) -> Array:
     window, inside = _window(stack, matrix, rows, columns)
     return pltriton.load(window, mask=inside, other=0)
+
+
+def _decode(
+    words: Any, groups: Groups, matrix: Array, rows: _Span, step: Array, columns: _Span
+) -> Array:
+    """The weights of that step. Each word is loaded once, and each entry once for a run."""
+    width = len(columns.indices)
+    own = _Span.of(step, width * CODE_BITS[groups.code] // 32, words.shape[2])
+    codes = unpack_words(_load(words, matrix, rows, own), groups.code)
+    if groups.index is None:
+        run = math.gcd(groups.size, width)
+        which = lax.div(step * width + jnp.arange(width // run) * run, groups.size)
+    else:
+        run, index = 1, cast(Any, groups.index).at[matrix, columns.indices]
+        which = pltriton.load(index, mask=columns.inside, other=0)
+    entries = _load(groups.entries, matrix, rows, _Span(which, which < groups.entries.shape[2]))
+    entries = jnp.broadcast_to(entries[:, :, None], (*entries.shape, run)).reshape(codes.shape)
+    return dequantise(codes, entries, groups.code)
 
 
 def _power_of_2(size: int, most: int) -> int:

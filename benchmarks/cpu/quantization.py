@@ -40,9 +40,22 @@ def perplexity(model: str, **settings: Any) -> float:
 def print_perplexities(model: str) -> None:
     print(f"\n| {model} | Perplexity | Against bfloat16 |\n|---|---|---|")
     print(f"| bfloat16 | {(plain := perplexity(model)):.4f} | |", flush=True)
-    for name, value in (*(("kv_cache_dtype", kind) for kind in KV_TYPES), ("quantization", "int8")):
+    changes = [("kv_cache_dtype", kind) for kind in KV_TYPES]
+    for name, value in changes + [("quantization", kind) for kind in ("int8", "fp8", "int4")]:
         rounded = perplexity(model, **{name: value})
         print(f"| {name} {value} | {rounded:.4f} | {rounded / plain - 1:+.2%} |", flush=True)
+
+
+def compare_weight_formats(rounds: int) -> None:
+    def rate_with(kind: Any) -> Any:
+        config = EngineConfig(model=servers.SMALL_MODEL, quantization=kind, max_num_seqs=1)
+        step = BareStep(start_engine(config, favours_latency=True), 1, 256, 16)
+        return lambda: 1 / step.seconds()
+
+    print_header("One user, tokens/s", "bfloat16")
+    plain = rate_with(None)
+    for kind in ("int8", "fp8", "int4"):
+        compare(f"Weights in {kind}", rate_with(kind), plain, rounds)
 
 
 def compare_long_decodes(rounds: int) -> None:
@@ -98,6 +111,7 @@ def main(
             print_perplexities(model)
     if speed:
         compare_int8_weights(llama_server, gguf, rounds)
+        compare_weight_formats(rounds)
         compare_long_decodes(rounds)
 
 

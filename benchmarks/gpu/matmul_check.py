@@ -13,7 +13,7 @@ from benchmarks.gpu.accuracy import judge
 from benchmarks.gpu.harness import Row, Setup
 from benchmarks.gpu.timing import Launch, time_in_turns
 from jaxserve.layers.moe import likeliest
-from jaxserve.ops.formats import FLOATS, INT8
+from jaxserve.ops.formats import FLOATS, WEIGHT_FORMATS
 from jaxserve.ops.interface import DenseOps, PackedWeight
 from jaxserve.ops.pallas import PallasDense
 from jaxserve.ops.xla import XlaDense
@@ -51,27 +51,29 @@ TOY_PRODUCTS, TOY_MIXTURE = [Product(2, 32, 32, layers=1)], Mixture(2, 32, 16, 1
 def check(setup: Setup) -> Iterator[Row]:
     kernel = PallasDense(interpret=setup.toy)
     for product in TOY_PRODUCTS if setup.toy else PRODUCTS:
-        yield _int8_against_cublas(kernel, product, setup.toy)
+        for name in ("int8", "fp8", "int4"):
+            yield _against_cublas(kernel, name, product, setup.toy)
     yield from _many_experts_against_few(kernel, TOY_MIXTURE if setup.toy else MIXTURE, setup.toy)
 
 
-def _int8_against_cublas(kernel: DenseOps, product: Product, toy: bool) -> Row:
+def _against_cublas(kernel: DenseOps, name: str, product: Product, toy: bool) -> Row:
     rows, outputs, inputs, layers = product
     x, matrices = _normal(0, rows, inputs), [_normal(1 + i, outputs, inputs) for i in range(layers)]
-    plain, int8 = ([_XLA.pack(m, format=kind) for m in matrices] for kind in (FLOATS, INT8))
+    formats = FLOATS, WEIGHT_FORMATS[name]
+    plain, rounded = ([_XLA.pack(m, format=kind) for m in matrices] for kind in formats)
 
     def multiply(ops: DenseOps, x: Array, weights: list[PackedWeight]) -> list[Array]:
         return [ops.linear(x, weight, jnp.int32(rows))[0] for weight in weights]
 
     launches = {
-        "kernel": Launch.of(partial(multiply, kernel), x, int8),
+        "kernel": Launch.of(partial(multiply, kernel), x, rounded),
         "cublas": Launch.of(partial(multiply, _XLA), x, plain),
     }
-    results = {name: launch.start()[-1] for name, launch in launches.items()}
-    verdict = judge(results["kernel"], multiply(_XLA, x, int8[-1:])[0])
+    results = {key: launch.start()[-1] for key, launch in launches.items()}
+    verdict = judge(results["kernel"], multiply(_XLA, x, rounded[-1:])[0])
     ours, cublas = (timing.seconds / layers for timing in time_in_turns(launches, toy).values())
     times = {"us": ours * 1e6, "cublas_us": cublas * 1e6, "speedup": cublas / ours}
-    return {"name": f"int8, {rows} x {inputs} x {outputs}"} | times | verdict
+    return {"name": f"{name}, {rows} x {inputs} x {outputs}"} | times | verdict
 
 
 def _many_experts_against_few(kernel: DenseOps, mixture: Mixture, toy: bool) -> Iterator[Row]:

@@ -14,6 +14,10 @@ from jaxserve.utils.checks import brief, is_integer, is_number
 logger = logging.getLogger(__name__)
 
 AttentionBackend = Literal["auto", "mosaic", "triton", "cpu", "xla"]
+Quantization = Literal[
+    None, "int8", "fp8", "int4", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors",
+    "modelopt", "modelopt_fp4", "mxfp4", "gpt_oss_mxfp4",
+]  # fmt: skip
 KvCacheDtype = Literal["auto", "fp8", "fp8_e4m3", "int8_per_token_head"]
 SchedulingPolicy = Literal["fcfs", "priority"]
 
@@ -37,8 +41,8 @@ class EngineConfig:
     dtype: Literal["auto", "bfloat16", "float32"] = _setting(
         "auto", "Type of the weights and KV. auto is bfloat16 wherever that is fast."
     )
-    quantization: Literal[None, "int8"] = _setting(
-        None, "int8 rounds the weights to a byte each as they load."
+    quantization: Quantization = _setting(
+        None, "int8, fp8 and int4 round weights as they load. A quantised checkpoint needs none."
     )
     kv_cache_dtype: KvCacheDtype = _setting(
         "auto", "A byte a value, for twice the context. auto is dtype."

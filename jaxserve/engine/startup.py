@@ -14,14 +14,13 @@ from jaxserve.engine.forks import refuse_after_fork
 from jaxserve.engine.inputs import InputProcessor
 from jaxserve.engine.messages import EngineInfo
 from jaxserve.errors import StartupError
-from jaxserve.models.files import QUANTIZATION_FILES, ModelFiles, read_json
+from jaxserve.models.files import ModelFiles
 from jaxserve.models.generation_config import read_eos_token_ids, read_sampling_defaults
 from jaxserve.models.overrides import apply_overrides
 from jaxserve.models.registry import read_spec
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend, choose_backend
 from jaxserve.ops.checks.faults import AttentionNeeds, Needs
-from jaxserve.ops.formats import WEIGHT_FORMATS
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.quantize import kv_dtype
 from jaxserve.runner import Runner
@@ -83,15 +82,14 @@ class Started(NamedTuple):
 def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
     """Its files, its `config.json` and its shape."""
     files = ModelFiles.open(config.model, config.revision)
-    if config.load_format != "dummy":
-        for path in (files.folder / name for name in QUANTIZATION_FILES):
-            if path.exists():
-                raise StartupError(f"{path} marks a quantised checkpoint, which is not implemented")
-    config_json = apply_overrides(
-        read_json(files.folder / "config.json"), config.hf_overrides or {}
-    )
+    config_json = apply_overrides(files.config_json(), config.hf_overrides or {})
     check_size(spec := read_spec(config_json), size := config.tensor_parallel_size)
-    spec = replace(spec, weight_format=WEIGHT_FORMATS[config.quantization], num_shards=size)
+    if spec.scheme and spec.scheme.has_kv_scales and config.kv_cache_dtype.startswith("fp8"):
+        raise StartupError(
+            "the checkpoint's KV scales are not implemented: use kv_cache_dtype "
+            "int8_per_token_head, which is as small and needs none"
+        )
+    spec = replace(spec.quantised_as(config.quantization), num_shards=size)
     return files, config_json, spec.adapting(config.lora_target_modules)
 
 
@@ -132,6 +130,11 @@ def start_engine(
     """`aux_layers` are layers whose inputs each step keeps, where no drafter decides that."""
     refuse_after_fork()
     files, config_json, spec = describe_model(config)
+    if spec.scheme and config.load_format == "dummy":
+        raise StartupError(
+            "load_format 'dummy' makes only floats: set quantization_config to null in "
+            "hf_overrides, and quantization to fp8 or int4"
+        )
     folder = files.folder
     sampling_defaults = read_sampling_defaults(
         config.generation_config, folder, config.override_generation_config or {}
@@ -204,7 +207,8 @@ def start_engine(
     facts = _device_settings(config), config_json, spec, limits, backend, drafter
     options = gpu_options(backend) if device.platform == "gpu" else None
     executor = Executor(mesh, None if backend.is_interpreted else facts, options)
-    decoder = load_decoder(spec, reader, backend.dense, backend.dtype, mesh, config.seed or 0)
+    stored = checkpoint.read_as_stored if checkpoint else None
+    decoder = load_decoder(spec, stored, backend.dense, backend.dtype, mesh, config.seed or 0)
     weights, structure = jax.tree.flatten(decoder)
     executor.state = executor.state._replace(weights=weights)
     model = Model(spec, backend, limits, structure, requirements.aux_layers, len(limits.groups))

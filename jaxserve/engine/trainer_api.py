@@ -56,6 +56,7 @@ class TrainerAPI(BaseLLM):
         """
         if mode not in ("wait", "keep"):
             raise RequestError("mode", f'must be "wait" or "keep", not {brief(mode)}')
+        self._refuse_if_quantised("params")
         flat = check_params(params, self._spec)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(flat)):
             raise RequestError("params", "holds tracers: call update_weights outside jax.jit")
@@ -95,7 +96,17 @@ class TrainerAPI(BaseLLM):
         """Frees the KV pool, once idle. Level 1 moves the weights to the host; 2 drops them."""
         if level not in (0, 1, 2):
             raise RequestError("level", f"must be 0, 1 or 2, not {brief(level)}")
+        if level == 2:
+            self._refuse_if_quantised("level")
         self._client.call(messages.Sleep(level))
+
+    def _refuse_if_quantised(self, field: str) -> None:
+        if self._spec.scheme:
+            raise RequestError(
+                field,
+                "would replace the weights of a quantised checkpoint, whose rounding only its tool "
+                "can repeat: load floats, with quantization int8, fp8 or int4",
+            )
 
     def wake_up(self) -> None:
         """Takes back what `sleep` freed."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.parameter import INPUTS, OUTPUTS, Loader, Parameter, Weighted
 from jaxserve.layers.residual import AXIS, Update
-from jaxserve.ops.formats import FLOATS, WeightFormat
+from jaxserve.ops.formats import FLOATS, Quantised, WeightFormat
 from jaxserve.ops.interface import Activation, DenseOps, LowRank, PackedWeight
 
 
@@ -129,7 +130,9 @@ def biases_of(*matrices: Parameter) -> Vectors:
 
 @partial(jax.jit, static_argnums=(0, 2, 3, 4))  # Compiled once a shape, not once a matrix.
 def _pack(
-    ops: DenseOps, matrices: Sequence[Array], gated: bool, format: WeightFormat, across: str | None
+    ops: DenseOps, matrices: Sequence[Any], gated: bool, format: WeightFormat, across: str | None
 ) -> PackedWeight:
     pack = partial(ops.pack, gated=gated, format=format, across=across)
+    if isinstance(matrices[0], Quantised):
+        pack = partial(ops.pack_quantised, gated=gated)
     return (jax.vmap(pack) if matrices[0].ndim == 3 else pack)(*matrices)

@@ -32,7 +32,6 @@ _FIXED_OPTIONS: Options = {
     "final_logit_softcapping": None,
     "dual_chunk_attention_config": None,
     "per_layer_config": {},
-    "quantization_config": None,
 }
 _SIZES = {
     "vocab_size": "vocab_size",

@@ -13,7 +13,11 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from jaxserve.errors import StartupError
 
 TEMPLATES_FOLDER = "additional_chat_templates"
-QUANTIZATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
+_QUANTIZATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -24,7 +28,7 @@ SMALL_FILES = (
     "merges.txt",
     "chat_template.*",
     f"{TEMPLATES_FOLDER}/*",
-    *QUANTIZATION_FILES,
+    *_QUANTIZATION_FILES,
 )
 _SINGLE, _INDEX, _MANIFEST = "model.safetensors", "model.safetensors.index.json", "jaxserve.json"
 _A_PATH = re.compile(r"[./~]|.*\.safetensors$")
@@ -44,6 +48,14 @@ class ModelFiles:
         folder = locate(name, SMALL_FILES, revision)
         is_local = Path(name).expanduser().is_dir()
         return ModelFiles(name, folder, None if is_local else folder.name)
+
+    def config_json(self) -> dict[str, Any]:
+        """With the `quantization_config` that some tools keep in a file of its own."""
+        config = read_json(self.folder / "config.json")
+        for name, method in _QUANTIZATION_FILES.items():
+            if not config.get("quantization_config") and (path := self.folder / name).exists():
+                config["quantization_config"] = {"quant_method": method} | read_json(path)
+        return config
 
     def with_weights(self) -> Path:
         """The folder, once it has the files that `weight_files` will name."""

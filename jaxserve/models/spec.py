@@ -20,8 +20,9 @@ from jaxserve.layers.norm import RMSNorm
 from jaxserve.layers.parameter import Loader, Parameter, Stored, declared, load, weighted_layers
 from jaxserve.layers.rope import Rope
 from jaxserve.models.config_json import ConfigJson, Options
-from jaxserve.ops.formats import FLOATS, WeightFormat
+from jaxserve.ops.formats import FLOATS, WEIGHT_FORMATS, WeightFormat
 from jaxserve.ops.interface import DenseOps
+from jaxserve.quantization import Scheme, read_scheme
 from jaxserve.utils.checks import brief
 
 Shapes = dict[str, tuple[int, ...]]
@@ -83,6 +84,9 @@ class ModelSpec(ABC):
     windows: tuple[int | None, ...]
     """By layer."""
     weight_format: WeightFormat = FLOATS
+    """What floats are rounded to as they load."""
+    scheme: Scheme | None = None
+    """How its checkpoint is quantised, if it is."""
     num_shards: int = 1
     """How many devices it is split over."""
     lora_modules: tuple[str, ...] = ()
@@ -96,7 +100,10 @@ class ModelSpec(ABC):
     @classmethod
     def read(cls, config_json: Options) -> Self:
         """Refuses, by name, whatever it would run wrongly."""
-        return cls(**cls.read_fields(ConfigJson(config_json, cls.config_class, cls.implemented)))
+        entries = dict(config_json)
+        scheme = read_scheme(entries.pop("quantization_config", None))
+        fields = cls.read_fields(ConfigJson(entries, cls.config_class, cls.implemented))
+        return cls(**fields, scheme=scheme)
 
     @classmethod
     @abstractmethod
@@ -174,6 +181,23 @@ class ModelSpec(ABC):
     def layer_groups(self) -> LayerGroups:
         return LayerGroups(self.device_pages)
 
+    def quantised_as(self, setting: str | None) -> Self:
+        """For the `quantization` setting, which may only repeat what a checkpoint says."""
+        if self.scheme and setting in (None, *self.scheme.names):
+            return self
+        if self.scheme or setting not in WEIGHT_FORMATS:
+            state = f"quantised as {self.scheme.names[0]}" if self.scheme else "not quantised"
+            raise StartupError(f"quantization is {setting}, but the checkpoint is {state}")
+        return replace(self, weight_format=WEIGHT_FORMATS[setting])
+
+    def format_of(self, parameter: Parameter) -> WeightFormat:
+        """As far as `config.json` tells. A checkpoint's tables are counted as floats."""
+        if not (parameter.may_be_quantised and self.scheme):
+            return self.weight_format if parameter.may_be_quantised else FLOATS
+        tensor = self.tensor_name(self.locations(parameter)[0].tensor).format(expert=0)
+        encoding = self.scheme.expected(tensor.removesuffix(".weight"))
+        return encoding.format if encoding and parameter.takes_lora else FLOATS
+
     def adapting(self, modules: Sequence[str] | None) -> Self:
         """With `lora_modules`, each of which must be a word of some matrix's name on the Hub."""
         words = {word for matrix in self.adapted_matrices for word in self._words(matrix)}
@@ -218,7 +242,7 @@ class ModelSpec(ABC):
     def needs_matmul_kernel(self) -> bool:
         """Whether it has products that a library of dense ones doesn't serve."""
         has_experts = any(parameter.has_experts for parameter in self.parameters.values())
-        return has_experts or self.weight_format.is_quantised
+        return has_experts or self.weight_format.is_quantised or bool(self.scheme)
 
     @property
     def kv_values_per_token(self) -> int:

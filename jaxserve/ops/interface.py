@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxserve.ops.formats import FLOATS, WeightFormat
+from jaxserve.ops.formats import FLOATS, Quantised, WeightFormat
 from jaxserve.ops.rotary import Rotary
 
 LayerKV = Any
@@ -164,7 +164,7 @@ class PackedWeight:
     dtype: np.dtype = field(metadata={"static": True})
     """Of the matrices that were packed."""
     format: WeightFormat = field(metadata={"static": True})
-    scales: Array | None = None
+    scales: Any = None
 
 
 class LowRank(NamedTuple):
@@ -215,6 +215,9 @@ class DenseOps(Protocol):
 
         `across` is for the format's `encode`.
         """
+
+    def pack_quantised(self, *matrices: Quantised, gated: bool = False) -> PackedWeight:
+        """The same, for matrices that are rounded already, and to one format."""
 
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]: ...
 

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 import pallas_kernels
 from jaxserve.ops.acceptance import NO_DRAFT
-from jaxserve.ops.formats import FLOATS, INT8
+from jaxserve.ops.formats import FLOATS, Grouped
 from jaxserve.ops.interface import (
     AttentionOptions,
     PackedWeight,
@@ -146,13 +146,15 @@ class PallasDense(XlaDense):
         )
 
     def matmul(self, x: Array, weight: PackedWeight, float32_result: bool) -> Array:
-        if weight.format != INT8 or not self.multiplies:
+        if weight.format == FLOATS or not self.multiplies:
             return super().matmul(x, weight, float32_result)
         dtype = jnp.float32 if float32_result else weight.dtype
+        scales, groups = _scales_and_groups(weight)
         return pallas_kernels.triton_matmul(
             x.astype(weight.dtype),
             weight.data,
-            weight.scales,
+            scales,
+            groups=groups,
             dtype=dtype,
             interpret=self.interpret,
         )
@@ -166,16 +168,22 @@ class PallasDense(XlaDense):
         return next((height for height in (16, 32) if tokens_per_expert < height), 64)
 
     def tiled_matmul(self, tiles: Array, weights: PackedWeight, routes: Routes) -> Array:
-        if weights.format not in (FLOATS, INT8) or not self.multiplies:
+        if not self.multiplies:
             return super().tiled_matmul(tiles, weights, routes)
+        scales, groups = _scales_and_groups(weights)
         return pallas_kernels.triton_expert_matmul(
             tiles,
             weights.data,
-            weights.scales,
+            scales,
             routes.experts,
             routes.num_tiles,
+            groups=groups,
             interpret=self.interpret,
         )
+
+
+def _scales_and_groups(weight: PackedWeight) -> tuple[Array | None, pallas_kernels.Groups | None]:
+    return weight.scales if isinstance(weight.format, Grouped) else (weight.scales, None)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import numpy as np
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.layers.parameter import Parameter
 from jaxserve.models.spec import ModelSpec
-from jaxserve.ops.formats import FLOATS
 from jaxserve.ops.pallas import padded_head_dim
 from jaxserve.ops.xla.top_tokens import SPAN
 from jaxserve.sampling.groups import GROUP_ROWS
@@ -18,9 +17,7 @@ _CPU_HEAD_ALIGNMENT = 16
 
 def weight_bytes(spec: ModelSpec, dtype: np.dtype) -> int:
     return sum(
-        (spec.weight_format if own.may_be_quantised else FLOATS).stored_bytes(
-            own.shape, own.dtype(dtype)
-        )
+        spec.format_of(own).stored_bytes(own.shape, own.dtype(dtype))
         for own in spec.device_parameters
     )
 

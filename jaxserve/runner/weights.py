@@ -53,6 +53,8 @@ class Weights:
 
     def prepare(self) -> None:
         """Compile what a tree of the engine's type, or of float32 masters, will need."""
+        if self._model.spec.scheme:
+            return
         leaves = self._executor.state.weights
         for part, places, _ in self._parts:
             shardings = self._shardings(part)
@@ -95,7 +97,8 @@ class Weights:
         self, function: Callable, part: Part, gives: Any, leaves: list, *given: Flat
     ) -> Callable:
         types = (leaf.dtype for leaf in jax.tree.leaves(given))
-        if (key := (part.kind, jax.tree.structure(given), *types)) not in self._programs:
+        formats = next(structure for own, _, structure in self._parts if own is part)
+        if (key := (part.kind, formats, jax.tree.structure(given), *types)) not in self._programs:
             jitted = jax.jit(
                 function,
                 donate_argnums=(0,) if given else (),

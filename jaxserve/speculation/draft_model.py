@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxserve.errors import StartupError
 from jaxserve.layers.context import ForwardContext
-from jaxserve.models.files import ModelFiles, read_json
+from jaxserve.models.files import ModelFiles
 from jaxserve.models.registry import read_spec
 from jaxserve.runner import Runner
 from jaxserve.runner.batch import BatchLayout
@@ -35,7 +35,7 @@ from jaxserve.weights.loading import load_whole
 
 def open_draft_model(target: Target) -> DrafterFactory:
     files = ModelFiles.open(str(target.speculation.model))
-    spec = read_spec(read_json(files.folder / "config.json"))
+    spec = read_spec(files.config_json())
     if spec.vocab_size != target.spec.vocab_size:
         raise StartupError(
             f"the draft model's vocabulary has {spec.vocab_size} tokens, "
@@ -48,7 +48,7 @@ def open_draft_model(target: Target) -> DrafterFactory:
     _check_spellings(files.folder, target.files.folder)
     backend = target.backend_for(spec)
     is_dummy = target.config.load_format == "dummy"
-    reader = None if is_dummy else Checkpoint(files.with_weights(), spec).read
+    reader = None if is_dummy else Checkpoint(files.with_weights(), spec).read_as_stored
 
     def build(runner: Runner) -> Drafter:
         executor, seed = runner.executor, target.config.seed or 0

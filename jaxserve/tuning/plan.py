@@ -15,7 +15,6 @@ from jaxserve.models.files import ModelFiles, weight_files
 from jaxserve.models.generation_config import read_sampling_defaults
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend, check_backend_settings
-from jaxserve.ops.formats import WEIGHT_FORMATS
 from jaxserve.runner.memory import DeviceMemory
 from jaxserve.runner.sizing import DrafterRequirements, Sizing
 from jaxserve.speculation.drafter import Target
@@ -62,7 +61,7 @@ class Planner:
         """No limit is suggested from lengths that were only assumed."""
         knows_lengths &= all(entry.output_length is not None for entry in entries)
         lengths = _spread([entry.length for entry in entries])
-        changes = [c for c in _CHANGES if replace(self._config, **c) != self._config]
+        changes = [c for c in _CHANGES if self._is_open(c)]
         splits: list[Settings] = [{"tensor_parallel_size": n} for n in self._more_cards()]
         given, *others = options = [
             self._option(split | change, lengths)
@@ -89,12 +88,19 @@ class Planner:
             "settings": chosen and self._settings(chosen, longest, concurrency),
         }
 
+    def _is_open(self, change: Settings) -> bool:
+        """Whether it is a change, and one that would make this checkpoint smaller."""
+        scheme = self.spec.scheme
+        if "quantization" in change and (scheme or self._config.quantization in ("fp8", "int4")):
+            return False
+        if scheme and scheme.has_kv_scales and change.get("kv_cache_dtype") == "fp8":
+            return False
+        return replace(self._config, **change) != self._config
+
     def _option(self, change: Settings, lengths: dict[str, int]) -> Plan:
         config = replace(self._config, **change)
         cards = config.tensor_parallel_size
-        spec = replace(
-            self.spec, weight_format=WEIGHT_FORMATS[config.quantization], num_shards=cards
-        )
+        spec = replace(self.spec.quantised_as(config.quantization), num_shards=cards)
         lacks_kernels = (
             self._dtype == "float32" if self._memory.is_cpu else not has_bfloat16(self._memory)
         )

@@ -1,29 +1,33 @@
 """Canonical parameters, from the tensors of a Hugging Face checkpoint."""
 
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+import jax
 import numpy as np
 
 from jaxserve.errors import StartupError
 from jaxserve.layers.embedding import HEAD_TENSOR
-from jaxserve.layers.parameter import Stored
+from jaxserve.layers.parameter import OUTPUTS, Parameter, Stored, weighted_layers
 from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.formats import Quantised
 from jaxserve.weights.layout import ALL, Layout, whole
-from jaxserve.weights.tensor_files import TensorFiles
+from jaxserve.weights.quantised_files import QuantisedFiles, open_tensors
 
 
 class Reader(Protocol):
-    """Gives a parameter by name, or a part of its first axis."""
+    """Gives a parameter by name, or a part of its first axis: a NumPy array, or `Quantised`."""
 
-    def __call__(self, name: str, part: slice = ALL, /) -> np.ndarray: ...
+    def __call__(self, name: str, part: slice = ALL, /) -> Any: ...
 
 
 class Checkpoint:
     """Checks every name, shape and type against the spec before any tensor is read."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self.files = files = TensorFiles(folder)
+        self.files = files = open_tensors(folder, spec.scheme)
+        self._spec = spec
         self._layout = Layout.of(spec, files.shapes)
         expected = dict(self._layout.shapes)
         embedding = spec.tensor_name(spec.parameters["embedding"].tensor, files)
@@ -42,3 +46,44 @@ class Checkpoint:
 
     def read(self, parameter: str, experts: slice = ALL) -> np.ndarray:
         return whole(self._layout.take(parameter, self.files.read, experts), np)
+
+    def read_as_stored(self, parameter: str, experts: slice = ALL) -> np.ndarray | Quantised:
+        """Leaves it quantised, if its layer can hold it so."""
+        if parameter not in self._stays_quantised:
+            return self.read(parameter, experts)
+        assert isinstance(self.files, QuantisedFiles)
+        stored, names = self._layout.stored[parameter], self._layout.names(parameter)
+        if "{expert}" in stored.tensor:
+            each = map(self.files.read_quantised, names[experts])
+            return jax.tree.map(lambda *arrays: np.stack(arrays), *each)
+        rows, shape = stored._replace(is_transposed=False), self._spec.parameters[parameter].shape
+        matrix = self.files.read_quantised(stored.tensor, experts)
+        return matrix.with_outputs(lambda array: rows.view(array, shape))
+
+    @cached_property
+    def _stays_quantised(self) -> set[str]:
+        names: set[str] = set()
+        for prefix, layer in weighted_layers(self._spec.outline):
+            matrices = [own.within(prefix) for own in layer.parameters]
+            if isinstance(self.files, QuantisedFiles) and self._can_fuse(self.files, matrices):
+                names.update(own.name for own in matrices)
+        return names
+
+    def _can_fuse(self, files: QuantisedFiles, matrices: list[Parameter]) -> bool:
+        """One product takes one format, and one order of inputs."""
+        formats = set()
+        for matrix in matrices:
+            stored = self._layout.stored[matrix.name]
+            for encoding in map(files.encoding, self._layout.names(matrix.name)):
+                if not (encoding and matrix.may_be_quantised and stored.axis == OUTPUTS):
+                    return False
+                if encoding.is_transposed != stored.is_transposed:
+                    return False
+                formats.add(encoding.format)
+        if len(formats) != 1:
+            return False
+        if not getattr(formats.pop(), "is_indexed", False):
+            return True
+        orders = [list(map(files.index, self._layout.names(own.name))) for own in matrices]
+        is_table = matrices[0].split == OUTPUTS and not matrices[0].takes_lora  # No kernel for it.
+        return not is_table and all(np.array_equal(orders[0], order) for order in orders)

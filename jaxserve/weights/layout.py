@@ -56,11 +56,15 @@ class Layout:
         """A pytree of the tensors as they are, for `whole`. `read` slices a tensor's first axis."""
         stored, shape = self.stored[parameter], self._parameters[parameter].shape
         if "{expert}" in stored.tensor:
-            return [read(name, ALL) for name in list(_tensors(stored, shape))[experts]]
+            return [read(name, ALL) for name in self.names(parameter)[experts]]
         tensor = read(stored.tensor, experts)
         if stored == Stored(stored.tensor):
             return tensor
         return _InTensor(tensor, stored._replace(tensor=""), shape)  # Layers share programs.
+
+    def names(self, parameter: str) -> list[str]:
+        """Of the tensors that hold it."""
+        return list(_tensors(self.stored[parameter], self._parameters[parameter].shape))
 
     def tensors(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Undoes `take`, for every parameter."""

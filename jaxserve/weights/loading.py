@@ -6,6 +6,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -21,13 +22,14 @@ from jaxserve.layers.decoder import Decoder
 from jaxserve.layers.parameter import Parameter, weighted_layers, with_layers
 from jaxserve.layers.residual import AXIS
 from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.formats import Quantised
 from jaxserve.ops.interface import DenseOps
 from jaxserve.ops.noise import uniform_bits
 from jaxserve.utils.progress import progress_bar
 from jaxserve.weights.checkpoint import Reader
 from jaxserve.weights.layout import ALL
 from jaxserve.weights.parts import Part, new_module, pack_layers, parts_of
-from jaxserve.weights.sharding import on_each_device, partition, spread
+from jaxserve.weights.sharding import on_each_device, partition, spread, spread_quantised
 
 T = TypeVar("T")
 
@@ -144,8 +146,12 @@ def _source(
             parameter = parameters[name]
             shape = len(range(parameter.shape[0])[part]), *parameter.shape[1:]
             sharding = NamedSharding(mesh, partition(parameter, num_shards))
-            if reader:
-                on_host = reader(name, part).astype(parameter.dtype(dtype), copy=False)
+            on_host = reader(name, part) if reader else None
+            if isinstance(on_host, Quantised):
+                on_host = spread_quantised(parameter, num_shards, replace(on_host, dtype=dtype))
+                array = jax.tree.map(lambda own: place(own, sharding), on_host)
+            elif on_host is not None:
+                on_host = on_host.astype(parameter.dtype(dtype), copy=False)
                 array = place(spread(parameter, num_shards, on_host, np), sharding)
             else:
                 key = np.array(
@@ -156,7 +162,7 @@ def _source(
                 array = jax.device_put(spread(parameter, num_shards, noise), sharding)
             advance(math.prod(shape))
             # Waiting keeps the reading from running ahead of the packing, and piling up.
-            return array.block_until_ready()
+            return jax.block_until_ready(array)
 
         yield read
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
+from jaxserve.errors import StartupError
 from jaxserve.models.files import TEMPLATES_FOLDER, ModelFiles, read_json
 from jaxserve.models.registry import read_spec
 from jaxserve.models.spec import ModelSpec
@@ -48,10 +49,18 @@ class Source(NamedTuple):
 
     @staticmethod
     def of(folder: Path, config_json: dict[str, Any], checkpoint: Checkpoint | None) -> "Source":
-        documents = {"config.json": config_json}
+        documents = {"config.json": _in_floats(config_json)}
         if (path := folder / _GENERATION_CONFIG).exists():
             documents[path.name] = read_json(path)
         return Source(documents, checkpoint.files if checkpoint else None)
+
+
+def _in_floats(config_json: dict[str, Any]) -> dict[str, Any]:
+    """A model is saved dequantised."""
+    kept = {key: value for key, value in config_json.items() if key != "quantization_config"}
+    if isinstance(text := kept.get("text_config"), dict):
+        kept["text_config"] = _in_floats(text)
+    return kept
 
 
 def save_model(
@@ -70,8 +79,10 @@ def save_model(
 def convert(model: str, target: str | os.PathLike[str]) -> str:
     """Every tensor keeps its name, type and bits. Returns the name of the new format."""
     with new_folder(target) as draft:
-        folder = ModelFiles.open(model).with_weights()
-        files = Checkpoint(folder, read_spec(read_json(folder / "config.json"))).files
+        source = ModelFiles.open(model)
+        if (spec := read_spec(source.config_json())).scheme:
+            raise StartupError(f"{model} is quantised, and only floats can be converted")
+        files = Checkpoint(folder := source.with_weights(), spec).files
         for path in folder.iterdir():
             if path.is_file() and not any(map(path.match, _WEIGHTS)):
                 shutil.copyfile(path, draft / path.name)

@@ -1,6 +1,8 @@
 """Which share of each parameter a device holds. A device's shares make up a narrower model."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any
@@ -12,9 +14,10 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxserve.errors import StartupError
-from jaxserve.layers.parameter import Parameter
+from jaxserve.layers.parameter import OUTPUTS, Parameter
 from jaxserve.layers.residual import AXIS
 from jaxserve.models.spec import ModelSpec
+from jaxserve.ops.formats.grouped import WHOLE_ROW, Grouped, Quantised
 
 
 def check_size(spec: ModelSpec, size: int) -> None:
@@ -54,6 +57,32 @@ def spread(parameter: Parameter, num_shards: int, array: Any, numpy: ModuleType 
     widths = [(0, 0)] * array.ndim
     widths[axis] = 0, -array.shape[axis] % num_shards
     return numpy.pad(array, widths) if widths[axis][1] else array
+
+
+def spread_quantised(parameter: Parameter, num_shards: int, matrix: Quantised) -> Quantised:
+    """Makes each of its arrays divide along that same axis. What all need is repeated."""
+
+    def repeat(array: np.ndarray | None) -> np.ndarray | None:
+        return None if array is None else np.concatenate([array] * num_shards, parameter.split)
+
+    own = partial(spread, parameter, num_shards, numpy=np)
+    if parameter.split is None or num_shards == 1:
+        return matrix
+    if parameter.split == OUTPUTS:
+        return replace(matrix.with_outputs(own), index=repeat(matrix.index))
+    format, codes, scales = matrix.format, own(matrix.codes), repeat(matrix.scales)
+    if not isinstance(format, Grouped) or format.is_indexed or format.size == WHOLE_ROW:
+        index = None if matrix.index is None else own(matrix.index)
+        return replace(
+            matrix, codes=codes, scales=scales, entries=repeat(matrix.entries), index=index
+        )
+    # A share may end within a group, which then becomes several.
+    size = math.gcd(format.size, codes.shape[-1] // num_shards)
+    groups = np.arange(0, codes.shape[-1], size) // format.size
+    entries = np.take(matrix.entries, groups, axis=-1, mode="clip")
+    return replace(
+        matrix, format=replace(format, size=size), codes=codes, scales=scales, entries=entries
+    )
 
 
 def unspread(parameter: Parameter, num_shards: int, array: Array) -> Array:

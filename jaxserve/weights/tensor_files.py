@@ -16,7 +16,7 @@ from jaxserve.weights.orbax_files import OrbaxFiles
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64")
 
 
-class _Stored(NamedTuple):
+class Entry(NamedTuple):
     path: Path
     shape: tuple[int, ...]
     dtype: str
@@ -25,10 +25,10 @@ class _Stored(NamedTuple):
 class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._stored: dict[str, _Stored] = {}
+        self._entries: dict[str, Entry] = {}
         self._orbax = OrbaxFiles(folder) if OrbaxFiles.exist_in(folder) else None
         for name, entry in self._orbax.entries.items() if self._orbax else ():
-            self._stored[name] = _Stored(folder, entry.shape, entry.dtype)
+            self._entries[name] = Entry(folder, entry.shape, entry.dtype)
         paths = [] if self._orbax else weight_files(folder)
         if not (paths or self._orbax):
             raise StartupError(f"{folder} has no safetensors files; load_format 'dummy' needs none")
@@ -39,14 +39,14 @@ class TensorFiles:
                 raise StartupError(f"{path} is missing or damaged: {error}") from error
 
     def __contains__(self, name: object) -> bool:
-        return name in self._stored
+        return name in self._entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
+        return iter(self._entries)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: stored.shape for name, stored in self._stored.items()}
+        return {name: entry.shape for name, entry in self._entries.items()}
 
     def read(self, name: str, part: slice = slice(None)) -> np.ndarray:
         """`part` is of its first axis."""
@@ -54,7 +54,7 @@ class TensorFiles:
         if self._orbax:
             return self._orbax.read(name) if is_whole else self._orbax.read(name)[part]
         # Opened anew each time: the pages of a file that stayed mapped would be a second copy.
-        with safe_open(self._stored[name].path, "np") as file:
+        with safe_open(self._entries[name].path, "np") as file:
             return file.get_tensor(name) if is_whole else file.get_slice(name)[part]
 
     def hold(self, names: Iterable[str]) -> dict[str, Callable[[], np.ndarray]]:
@@ -62,11 +62,11 @@ class TensorFiles:
         if self._orbax:
             return {name: self.read(name).view for name in names}
         opened = cache(lambda path: safe_open(path, "np"))
-        return {name: partial(opened(self._stored[name].path).get_tensor, name) for name in names}
+        return {name: partial(opened(self._entries[name].path).get_tensor, name) for name in names}
 
     def check(self, expected: Mapping[str, tuple[int, ...]], ignored: tuple[str, ...] = ()) -> None:
         """These float tensors must be all there is, but for names that start as `ignored` do."""
-        for name, (path, shape, dtype) in self._stored.items():
+        for name, (path, shape, dtype) in self._entries.items():
             if name not in expected:
                 # Old checkpoints store RoPE's constants.
                 if name.startswith(ignored) or name.endswith("rotary_emb.inv_freq"):
@@ -86,7 +86,7 @@ class TensorFiles:
     def _index(self, path: Path) -> None:
         with safe_open(path, "np") as file:
             for name in file.keys():  # noqa: SIM118  It is not a dict.
-                if name in self._stored:
-                    raise StartupError(f"{name} is in both {self._stored[name].path} and {path}")
+                if name in self._entries:
+                    raise StartupError(f"{name} is in both {self._entries[name].path} and {path}")
                 tensor = file.get_slice(name)
-                self._stored[name] = _Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
+                self._entries[name] = Entry(path, tuple(tensor.get_shape()), tensor.get_dtype())

@@ -63,7 +63,7 @@ def test_a_config_file_gives_flags_as_they_were_written(served, tmp_path, encodi
         ("lora-modules: [a=b]", "needs --enable-lora"),
         ("enable-lora: true\nlora-modules: [a]", "NAME=PATH"),
         ("enable-lora: true\nlora-modules: [a=b, {name: a, path: c}]", "'a' twice"),
-        ("quantization: awq", "one of int8"),
+        ("quantization: gguf", "one of int8"),
         ("chat-template: no/such.jinja", "can't read no/such.jinja"),
         ("chat-template: '{% if %}'", "line 1"),
         ("default-chat-template-kwargs: 3", "JSON object"),

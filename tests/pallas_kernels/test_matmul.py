@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from jax import ShapeDtypeStruct as Shape
 
-from benchmarks.gpu.deviceless import A100, H100, compile_for
-from jaxserve.ops.formats import INT8
+from benchmarks.gpu.deviceless import A100, H100, L4, compile_for
+from jaxserve.ops.checks.random_codes import random_matrix
+from jaxserve.ops.formats import INT8, Grouped
 from jaxserve.ops.pallas import PallasDense
 from pallas_kernels import triton_expert_matmul, triton_matmul
 from tests.deviceless import require_cuda_compiler
@@ -44,6 +45,27 @@ def test_tall_tiles_cross_bands_and_those_not_in_use_are_skipped():
 def test_an_int8_product_has_no_room_for_a_dequantised_matrix(target, rows, outputs, inputs):
     require_cuda_compiler()
     weight = jax.eval_shape(lambda: OPS.pack(jnp.zeros((outputs, inputs), "bfloat16"), format=INT8))
+    operands = Shape((rows, inputs), "bfloat16"), weight, np.int32(rows)
+    compiled = compile_for(target, OPS.linear, operands)
+    assert "triton_matmul" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < weight.data.size // 100
+
+
+@pytest.mark.parametrize(
+    ("target", "format", "rows", "outputs", "inputs"),
+    [
+        pytest.param(H100, Grouped("fp8", 128), 8192, 4096, 14336, id="H100 FP8 prefill"),
+        pytest.param(H100, Grouped("fp4", 32), 16, 5760, 2880, id="H100 MXFP4"),
+        pytest.param(A100, Grouped("uint4", 128), 1, 4096, 14336, id="A100 AWQ"),
+        pytest.param(A100, Grouped("uint8"), 8, 4096, 4096, id="A100 8 bits"),
+        pytest.param(L4, Grouped("uint4", 128, True), 256, 4096, 4096, id="L4 ordered GPTQ"),
+    ],
+)
+def test_grouped_codes_stay_packed_into_the_kernel(target, format, rows, outputs, inputs):
+    require_cuda_compiler()
+    row = random_matrix(format, (1, inputs))
+    matrix = row.with_outputs(lambda own: Shape((outputs, own.shape[1]), own.dtype))
+    weight = jax.eval_shape(OPS.pack_quantised, matrix)
     operands = Shape((rows, inputs), "bfloat16"), weight, np.int32(rows)
     compiled = compile_for(target, OPS.linear, operands)
     assert "triton_matmul" in compiled.as_text()

@@ -90,7 +90,7 @@ def test_kv_is_copied_unless_donated():
         programs["forward"],
         function=returning_kv,
         reads=("weights", "adapters", "kv"),
-        updates=("rows", "activations"),
+        updates=("states", "rows", "activations"),
     )
     step = compile_step(runner, "forward", 8)
     assert step.memory.alias_size_in_bytes < size_of(runner.executor.state.kv)

@@ -154,7 +154,7 @@ def test_it_finds_what_spoils_a_prefix_and_what_mending_gains(
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "quantised"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "INT3"}}, "INT3"),
         ("generation_config.json", {"num_beams": 2}, "num_beams"),
         ("model.safetensors", {}, "model.safetensors"),
     ],

@@ -1,9 +1,9 @@
 """The dense layers on the CPU kernels. Activations are bfloat16, and sums float32."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,12 @@ from jax import Array, ShapeDtypeStruct
 from jaxserve.ops.cpu import layout
 from jaxserve.ops.cpu.library import Kernels, check_shape
 from jaxserve.ops.cpu.low_rank import CpuFactors, low_rank_operands, pack_factors
-from jaxserve.ops.formats import FLOATS, INT8, WeightFormat
+from jaxserve.ops.formats import FLOATS, INT8, Grouped, Quantised, WeightFormat
+from jaxserve.ops.formats.grouped import GroupScales, fuse, input_groups
 from jaxserve.ops.interface import Activation, ClampedSwiGLU, LowRank, PackedWeight, Routing
 
 _ACTIVATIONS = "silu", "gelu", "clamped", "relu2"  # As in kernels/block.h.
+_CODES = "uint4", "uint8", "fp4", "fp8"  # As in kernels/grouped.h.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class CpuDense:
         format: WeightFormat = FLOATS,
         across: str | None = None,
     ) -> PackedWeight:
+        if isinstance(format, Grouped):
+            return self.pack_quantised(*map(format.round, matrices), gated=gated)
         if format not in (FLOATS, INT8):
             raise ValueError(f"the CPU kernels have no layout for {format}")
         inputs = matrices[0].shape[1]
@@ -46,12 +50,25 @@ class CpuDense:
         data, outputs = layout.pair_inputs(fused), tuple(map(len, matrices))
         return PackedWeight(data, outputs, inputs, gated, matrices[0].dtype, format, scales)
 
+    def pack_quantised(self, *matrices: Quantised, gated: bool = False) -> PackedWeight:
+        fused = fuse(matrices, partial(layout.fuse_outputs, gated=gated))
+        outputs, inputs = tuple(len(own.codes) for own in matrices), fused.codes.shape[-1]
+        data, scales = fused.packed()
+        if isinstance(scales, GroupScales):
+            index = input_groups(scales.groups, inputs + -inputs % 8)
+            data, scales = data.swapaxes(1, 2)[..., None], _swap_entries(scales, index)
+        else:
+            data = layout.pair_inputs(data)
+        return PackedWeight(data, outputs, inputs, gated, fused.dtype, fused.format, scales)
+
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]:
-        fused = layout.unpair_inputs(weight.data, weight.inputs)
-        if weight.scales is None:
+        fused, scales = layout.unpair_inputs(weight.data, weight.inputs), weight.scales
+        if isinstance(scales, GroupScales):
+            scales = _swap_entries(scales, cast(Array, scales.groups.index)[: weight.inputs])
+        if scales is None:
             fused = fused.view(jnp.bfloat16)
         else:
-            fused = weight.format.decode(fused, weight.scales).astype(jnp.bfloat16)
+            fused = weight.format.decode(fused, scales)[..., : weight.inputs].astype(jnp.bfloat16)
         return tuple(layout.split_outputs(fused, weight.outputs, weight.gated))
 
     def pack_factors(self, pairs: Sequence[tuple[Array, Array]], gated: bool = False) -> CpuFactors:
@@ -199,4 +216,13 @@ def _left_side(x: Array, weight: PackedWeight, gated: bool) -> Array:
 
 
 def _arrays(weight: PackedWeight) -> list[Array]:
-    return [weight.data] if weight.scales is None else [weight.data, weight.scales]
+    arrays = jax.tree.leaves((weight.data, weight.scales))
+    if isinstance(weight.format, Grouped):
+        arrays.append(jnp.array([_CODES.index(weight.format.code), weight.inputs], jnp.int32))
+    return arrays
+
+
+def _swap_entries(scales: GroupScales, index: Array) -> GroupScales:
+    """To the kernels' `[panels, groups, columns]`, or back."""
+    entries = scales.groups.entries.swapaxes(1, 2)
+    return scales._replace(groups=replace(scales.groups, entries=entries, index=index))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,16 +12,16 @@ from jax.typing import DTypeLike
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
-    """A matrix `[outputs, inputs]` as data and scales, both with a first axis of outputs."""
+    """A matrix `[outputs, inputs]` as data, with a first axis of outputs, and any scales."""
 
     is_quantised: ClassVar[bool] = True
 
     @abstractmethod
-    def encode(self, matrix: Array, across: str | None) -> tuple[Array, Array | None]:
+    def encode(self, matrix: Array, across: str | None) -> tuple[Array, Any]:
         """Its data and scales. `across` names the mesh's axis, if its inputs are split over one."""
 
     @abstractmethod
-    def decode(self, data: Array, scales: Array | None) -> Array:
+    def decode(self, data: Array, scales: Any) -> Array:
         """The rows that these stand for, in any float type."""
 
     @abstractmethod
@@ -29,7 +29,7 @@ class WeightFormat(ABC):
         """Of a matrix, or a stack of them, that came in `dtype`."""
 
     def multiply(
-        self, x: Array, data: Array, scales: Array | None, dtype: DTypeLike, result: DTypeLike
+        self, x: Array, data: Array, scales: Any, dtype: DTypeLike, result: DTypeLike
     ) -> Array:
         """`x @ matrix.T`, multiplied in `dtype`, and given as `result`."""
         return product("ti,oi->to", x, self.decode(data, scales).astype(dtype), result)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.ops.formats import FLOATS, WeightFormat
+from jaxserve.ops.formats import FLOATS, Quantised, WeightFormat
 from jaxserve.ops.formats.base import product
+from jaxserve.ops.formats.grouped import fuse
 from jaxserve.ops.interface import Activation, ClampedSwiGLU, LowRank, PackedWeight, Routing
 from jaxserve.ops.xla.experts import Routes, sort_into_tiles
 
@@ -46,8 +47,15 @@ class XlaDense:
         data, scales = format.encode(fused, across)
         return PackedWeight(data, outputs, fused.shape[1], gated, fused.dtype, format, scales)
 
+    def pack_quantised(self, *matrices: Quantised, gated: bool = False) -> PackedWeight:
+        fused = fuse(matrices, jnp.concatenate)
+        outputs, inputs = tuple(len(own.codes) for own in matrices), fused.codes.shape[1]
+        data, scales = fused.packed()
+        return PackedWeight(data, outputs, inputs, gated, fused.dtype, fused.format, scales)
+
     def unpack(self, weight: PackedWeight) -> tuple[Array, ...]:
-        return _split(_rows(weight, slice(None)).astype(weight.dtype), weight, axis=0)
+        matrix = weight.format.decode(weight.data, weight.scales)[:, : weight.inputs]
+        return _split(matrix.astype(weight.dtype), weight, axis=0)
 
     def pack_factors(
         self, pairs: Sequence[tuple[Array, Array]], gated: bool = False
@@ -58,7 +66,8 @@ class XlaDense:
         return _Factors(jnp.concatenate([a for a, _ in pairs]), tuple(b.T for _, b in pairs))
 
     def embed(self, token_ids: Array, weight: PackedWeight) -> Array:
-        return _rows(weight, token_ids).astype(jnp.float32)
+        data, scales = jax.tree.map(lambda own: own[token_ids], (weight.data, weight.scales))
+        return weight.format.decode(data, scales)[..., : weight.inputs].astype(jnp.float32)
 
     def rms_norm(
         self, x: Array, scale: Array, epsilon: float, live: Array, offset: float = 0
@@ -212,11 +221,6 @@ def _gate(gate: Array, up: Array, activation: Activation) -> Array:
         gate = jnp.minimum(gate, limit)
         return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + 1)
     return _ACTIVATIONS[activation](gate) * up
-
-
-def _rows(weight: PackedWeight, which: Array | slice) -> Array:
-    scales = None if weight.scales is None else weight.scales[which]
-    return weight.format.decode(weight.data[which], scales)
 
 
 def _split(fused: Array, weight: PackedWeight, axis: int) -> tuple[Array, ...]:

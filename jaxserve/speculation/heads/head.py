@@ -141,7 +141,7 @@ class _WindowedLlama(Llama):
 def one_layer_like(target: ModelSpec) -> Llama:
     """The spec of a head that has the target's sizes, and one layer that sees everything."""
     sizes = {field.name: getattr(target, field.name) for field in fields(ModelSpec)}
-    del sizes["weight_format"], sizes["num_shards"], sizes["lora_modules"]
+    del sizes["weight_format"], sizes["scheme"], sizes["num_shards"], sizes["lora_modules"]
     sizes.update(num_layers=1, windows=(None,))
     return Llama(**sizes)
 

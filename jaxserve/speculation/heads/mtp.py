@@ -23,7 +23,7 @@ from jaxserve.speculation.heads import head
 from jaxserve.speculation.heads.chained import ChainedDrafter
 from jaxserve.weights.checkpoint import Reader
 from jaxserve.weights.layout import ALL, Layout, whole
-from jaxserve.weights.tensor_files import TensorFiles
+from jaxserve.weights.quantised_files import open_tensors
 
 _COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
 
@@ -97,7 +97,7 @@ def open_mtp(target: Target) -> DrafterFactory:
 
 def _reader(target: Target, outline: head.HeadOutline) -> Reader:
     """Its block's tensors are laid out as those of the target's blocks."""
-    files = TensorFiles(target.files.with_weights())
+    files = open_tensors(target.files.with_weights(), target.spec.scheme)
     layout = Layout(outline.parameters, target.spec.locations, files.shapes)
     files.check(layout.shapes, ignored=("",))  # The rest is the target's.
 

@@ -59,6 +59,7 @@ class Operands {
   PackedWeight weight() {
     ffi::AnyBuffer data = next();
     auto shape = data.dimensions().last(4);
+    if (data.element_type() == ffi::S32) return grouped_weight(data);
     void* scales = data.element_type() == ffi::S8 ? next().untyped_data() : nullptr;
     return {data.untyped_data(), static_cast<float*>(scales), shape[0], 2 * shape[1]};
   }
@@ -77,6 +78,16 @@ class Operands {
   }
 
  private:
+  PackedWeight grouped_weight(ffi::AnyBuffer words) {
+    ffi::AnyBuffer scales = next(), entries = next(), index = next();
+    const int32_t* facts = next().typed_data<int32_t>();  // The code, and the number of inputs.
+    GroupedPanel first{Code(facts[0]), static_cast<uint32_t*>(words.untyped_data()),
+                       entries.untyped_data(), index.typed_data<int32_t>()};
+    auto shape = entries.dimensions().last(3);
+    return {first.words, scales.typed_data<float>(), shape[0], round_up(facts[1], 2),
+            first,       shape[1]};
+  }
+
   ffi::AnyBuffer next() { return *operands_.get<ffi::AnyBuffer>(position_++); }
 
   ffi::RemainingArgs operands_;

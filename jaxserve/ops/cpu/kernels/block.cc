@@ -32,7 +32,11 @@ Block::Block(const LeftRows& x, const PackedWeight& weight, Index panel, Index n
   }
   const float* scales = weight.scales + panel * kPanelColumns;
   for (int i = 0; i < kPanelColumns; i += kLineBytes / sizeof *scales) prefetch(scales + i);
-  multiply_as(int8_t{});
+  if (weight.groups) {
+    multiply_panel(x, weight.grouped(panel), weight.inputs, sums_[0]);
+  } else {
+    multiply_as(int8_t{});
+  }
   for (int i = 0; i < kPanelColumns; i += kLanes) {
     Floats scale = load(scales + i);
     for (Index row = 0; row < rows_; ++row) store(sums_[row] + i, load(sums_[row] + i) * scale);

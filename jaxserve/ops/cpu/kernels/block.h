@@ -5,15 +5,28 @@
 
 namespace jaxserve {
 
-constexpr int kPanelColumns = 64, kHalfPanel = kPanelColumns / 2;
+constexpr int kPanelColumns = kGroupedColumns, kHalfPanel = kPanelColumns / 2;
 constexpr Index kBlockRows = 192;
 
 // `[panels][inputs / 2][kPanelColumns][2]`, padded with zeros. Each fused matrix starts a new
 // panel. In a gated weight, a panel is half gate columns and half the matching up columns.
 struct PackedWeight {
-  const void* data;     // int8 if there are scales, and else bfloat16.
+  const void* data;     // Words if there are groups, int8 if only scales, and else bfloat16.
   const float* scales;  // `[panels][kPanelColumns]`, or null.
   Index panels, inputs;
+  GroupedPanel first_grouped = {};
+  Index groups = 0;
+
+  // Panels count on through a stack of matrices, each of which has its own index.
+  GroupedPanel grouped(Index index) const {
+    GroupedPanel own = first_grouped;
+    Index entry_bytes = own.code == Code::kFp4 ? sizeof(Bf16) : sizeof(float);
+    own.words += index * ceil_div(inputs, codes_in_word(own.code)) * kPanelColumns;
+    own.entries =
+        static_cast<const char*>(own.entries) + index * groups * kPanelColumns * entry_bytes;
+    own.index += index / panels * round_up(inputs, kMostCodesInWord);
+    return own;
+  }
 
   template <class Element>
   const Element* panel(Index index) const {

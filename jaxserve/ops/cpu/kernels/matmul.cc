@@ -20,6 +20,18 @@ void multiply(const ThreadPool& pool, const Product& product,
   });
 }
 
+void embed_grouped(const PackedWeight& weight, Index id, float* out, Index width) {
+  GroupedPanel panel = weight.grouped(id / kPanelColumns);
+  Bf16 decoded[kMostCodesInWord / 2][kPanelColumns][2];
+  for (Index start = 0; start < width; start += kMostCodesInWord) {
+    Index size = std::min<Index>(kMostCodesInWord, width - start);
+    panel.decode(start, size, decoded[0][0]);
+    for (Index i = 0; i < size; ++i) {
+      out[start + i] = to_float(decoded[i / 2][id % kPanelColumns][i % 2]) * weight.scales[id];
+    }
+  }
+}
+
 }  // namespace
 
 void linear(const ThreadPool& pool, const Product& product, const std::vector<Matrix<Bf16>>& outs) {
@@ -66,6 +78,7 @@ void embed(const ThreadPool& pool, const int32_t* ids, PackedWeight weight, Matr
         out[row][i] = value_of(column[round_down(i, 2) * kPanelColumns + i % 2]);
       }
     };
+    if (weight.groups) return embed_grouped(weight, id, out[row], out.columns);
     if (!weight.scales) return gather(Bf16{}, [](Bf16 x) { return to_float(x); });
     gather(int8_t{}, [scale = weight.scales[id]](int8_t code) { return code * scale; });
   });

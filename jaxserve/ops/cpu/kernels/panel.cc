@@ -98,6 +98,17 @@ void multiply_panel(const LeftRows& x, const Element* panel, Index inputs, const
   }
 }
 
+void multiply_panel(const LeftRows& x, const GroupedPanel& panel, Index inputs, float* sums) {
+  alignas(64) Bf16 decoded[kSliceInputs * kGroupedColumns];
+  Prefetcher idle{reinterpret_cast<const char*>(decoded), 0};  // Decoding does its own fetching.
+  Index slice_inputs = round_up(even_share(inputs, kSliceInputs), kLineElements);
+  for (Index start = 0; start < inputs; start += slice_inputs) {
+    Index size = std::min(slice_inputs, inputs - start);
+    panel.decode(start, size, decoded);
+    multiply_slice<kGroupedColumns>(x, decoded, start, size, sums, idle);
+  }
+}
+
 template void multiply_panel<64>(const LeftRows&, const Bf16*, Index, const Bf16*, float*);
 template void multiply_panel<64>(const LeftRows&, const int8_t*, Index, const int8_t*, float*);
 template void multiply_panel<32>(const LeftRows&, const Bf16*, Index, const Bf16*, float*);

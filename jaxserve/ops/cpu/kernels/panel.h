@@ -1,7 +1,7 @@
 // The product of some rows with one panel, `[inputs / 2][Columns][2]`, at the speed of memory.
 #pragma once
 
-#include "common.h"
+#include "grouped.h"
 
 namespace jaxserve {
 
@@ -18,5 +18,7 @@ struct LeftRows {
 template <int Columns, class Element>
 void multiply_panel(const LeftRows& x, const Element* panel, Index inputs, const Element* next,
                     float* sums);
+
+void multiply_panel(const LeftRows& x, const GroupedPanel& panel, Index inputs, float* sums);
 
 }  // namespace jaxserve

@@ -1,0 +1,147 @@
+"""Codes of 4 or 8 bits, with a scale for each group of inputs, and another for each output.
+
+Every quantised checkpoint comes down to this, or to `INT8`. `pallas_kernels.codes` has the codes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxserve.ops.formats.base import WeightFormat, product
+from jaxserve.ops.quantize import FP8, to_fp8
+from pallas_kernels.codes import (
+    CODE_BITS,
+    ZERO_POINT,
+    Groups,
+    dequantise,
+    pack_words,
+    unpack_words,
+)
+
+WHOLE_ROW = 2**30
+"""The size of a group that has all of an output's inputs."""
+
+
+class GroupScales(NamedTuple):
+    rows: Array  # float32[outputs]
+    groups: Groups
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Quantised:
+    """A matrix, or a stack of them, before a backend packs it. Arrays are NumPy's or JAX's."""
+
+    format: WeightFormat = field(metadata={"static": True})
+    codes: Any  # [outputs, inputs], a byte each
+    scales: Any  # float32[outputs, 1]
+    entries: Any = None  # [outputs, groups], unless the format is INT8
+    index: Any = None  # int32[1, inputs]: each input's group, where those aren't consecutive
+    dtype: np.dtype = field(default=np.dtype(np.float32), metadata={"static": True})
+    """Of its products."""
+
+    @property
+    def ndim(self) -> int:
+        return self.codes.ndim
+
+    def with_outputs(self, change: Callable[..., Any], *others: "Quantised") -> "Quantised":
+        """Changes each array that has an axis of outputs. `others` must have the same `index`."""
+        changed = jax.tree.map(change, *(replace(own, index=None) for own in (self, *others)))
+        return replace(changed, index=self.index)
+
+    def packed(self) -> tuple[Array, Any]:
+        """Its format's data and scales."""
+        if not isinstance(self.format, Grouped):
+            return self.codes, self.scales[..., 0]
+        index = None if self.index is None else self.index[..., 0, :]
+        groups = Groups(self.format.code, self.format.size, self.entries, index)
+        return pack_words(self.codes, groups.code), GroupScales(self.scales[..., 0], groups)
+
+    def dequantised(self) -> Array:
+        def one(own: Quantised) -> Array:
+            return own.format.decode(*own.packed())[..., : own.codes.shape[-1]]
+
+        return jax.vmap(one)(self) if self.ndim == 3 else one(self)
+
+
+@dataclass(frozen=True)
+class Grouped(WeightFormat):
+    code: str
+    size: int = WHOLE_ROW
+    is_indexed: bool = False
+    """Whether a group's inputs lie anywhere, as under GPTQ's activation order."""
+
+    def round(self, matrix: Array) -> Quantised:
+        """To the nearest code. An integer's range is that of its group, and includes zero."""
+        x, (outputs, inputs) = matrix.astype(jnp.float32), matrix.shape
+        scales = ones = jnp.ones((outputs, 1), jnp.float32)
+        if self == FP8_ROWS:
+            scales = _or_one(jnp.abs(x).max(axis=1, keepdims=True) / float(jnp.finfo(FP8).max))
+            codes, entries = to_fp8(x / scales).view(jnp.uint8), ones.view(jnp.int32)
+        elif self == INT4:
+            x = jnp.pad(x, ((0, 0), (0, -inputs % self.size))).reshape(outputs, -1, self.size)
+            low = jnp.minimum(x.min(axis=2, keepdims=True), 0)
+            steps = _or_one((jnp.maximum(x.max(axis=2, keepdims=True), 0) - low) / 15)
+            zeros = jnp.round(-low / steps)
+            codes = jnp.clip(jnp.round(x / steps) + zeros, 0, 15).astype(jnp.uint8)
+            codes = codes.reshape(outputs, -1)[:, :inputs]
+            entries = integer_entries(steps, zeros)[..., 0]
+        else:
+            raise ValueError(f"only a checkpoint can supply {self}")
+        return Quantised(self, codes, scales, entries, dtype=matrix.dtype)
+
+    def encode(self, matrix: Array, across: str | None) -> tuple[Array, GroupScales]:
+        return self.round(matrix).packed()
+
+    def decode(self, data: Array, scales: GroupScales) -> Array:
+        return _unscaled(data, scales.groups) * scales.rows[..., None]
+
+    def stored_bytes(self, shape: tuple[int, ...], dtype: np.dtype) -> int:
+        *stack, outputs, inputs = shape
+        words, groups = -(-inputs * CODE_BITS[self.code] // 32), -(-inputs // self.size)
+        row = 4 * words + groups * (2 if self.code == "fp4" else 4) + 4
+        return math.prod(stack) * (outputs * row + 4 * inputs * self.is_indexed)
+
+    def multiply(
+        self, x: Array, data: Array, scales: GroupScales, dtype: DTypeLike, result: DTypeLike
+    ) -> Array:
+        matrix = _unscaled(data, scales.groups)[:, : x.shape[1]].astype(dtype)
+        return (product("ti,oi->to", x, matrix, jnp.float32) * scales.rows[None]).astype(result)
+
+
+FP8_ROWS, INT4 = Grouped("fp8"), Grouped("uint4", 64)
+
+
+def fuse(matrices: Sequence[Quantised], join: Callable[[Sequence[Array]], Array]) -> Quantised:
+    """Matrices of one format that share an input."""
+    return matrices[0].with_outputs(lambda *arrays: join(arrays), *matrices[1:])
+
+
+def integer_entries(scales: Any, zeros: Any) -> Any:
+    """A float32 scale loses its last 8 bits, and a narrower one none."""
+    return (scales.astype(np.float32).view(np.int32) & ~ZERO_POINT) | zeros.astype(np.int32)
+
+
+def input_groups(groups: Groups, inputs: int) -> Array:
+    """The group of each input. Those past the matrix's end get any."""
+    if groups.index is None:
+        return jnp.minimum(jnp.arange(inputs) // groups.size, groups.entries.shape[-1] - 1)
+    return jnp.pad(groups.index, (0, inputs - len(groups.index)))
+
+
+def _unscaled(words: Array, groups: Groups) -> Array:
+    """With the last word's padding."""
+    codes = unpack_words(words, groups.code)
+    entries = jnp.take(groups.entries, input_groups(groups, codes.shape[-1]), -1, mode="clip")
+    return dequantise(codes, entries, groups.code)
+
+
+def _or_one(scales: Array) -> Array:
+    return jnp.where(scales == 0, 1, scales)

@@ -1,0 +1,91 @@
+"""Every backend's products with grouped codes, against a float64 reading of the codes."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxserve.ops.checks.random_codes import random_matrix
+from jaxserve.ops.formats import Grouped
+from jaxserve.ops.interface import Routing
+from tests.ops.backends import DENSE_BACKENDS, dense_backend
+
+FORMATS = [
+    Grouped("uint4", 32, is_indexed=True),
+    Grouped("uint4", 12),
+    Grouped("uint8", 64),
+    Grouped("fp4", 16),
+    Grouped("fp8"),
+]
+_FLOATS = {"fp4": ml_dtypes.float4_e2m1fn, "fp8": ml_dtypes.float8_e4m3fn}
+
+pytestmark = pytest.mark.parametrize("backend", DENSE_BACKENDS)
+
+
+def values_of(matrix):
+    code, size = matrix.format.code, matrix.format.size
+    index = np.arange(matrix.codes.shape[-1]) // size if matrix.index is None else matrix.index
+    entries = np.take_along_axis(matrix.entries, np.broadcast_to(index, matrix.codes.shape), -1)
+    if code in _FLOATS:
+        values = matrix.codes.view(_FLOATS[code]).astype(float)
+    else:
+        values, entries = matrix.codes - (entries & 255), entries & ~255
+    scales = entries if code == "fp4" else entries.view(np.float32)
+    return values * scales.astype(float) * matrix.scales
+
+
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape).astype(jnp.bfloat16)
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=lambda own: f"{own.code}-{own.size}")
+def test_products_at_sizes_that_fill_no_word_or_panel(backend, format):
+    ops, x = dense_backend(backend), normal(9, 403)
+    first, second = (random_matrix(format, (size, 403), size) for size in (70, 5))
+    second = replace(second, index=first.index)
+
+    @jax.jit
+    def run(x, *matrices):
+        weight = ops.pack_quantised(*matrices)
+        return ops.linear(x, weight, jnp.int32(len(x))), ops.unpack(weight)
+
+    products, unpacked = run(x, first, second)
+    for product, back, matrix in zip(products, unpacked, (first, second), strict=True):
+        np.testing.assert_allclose(np.float32(back), values_of(matrix), rtol=2**-7)
+        expected = x.astype(float) @ values_of(matrix).T
+        np.testing.assert_allclose(np.float32(product), expected, atol=0.03)
+    if backend in ("cpu", "portable"):
+        np.testing.assert_array_equal(run(x[:1], first, second)[0][0], products[0][:1])
+
+
+def test_each_expert_has_its_own_order_of_inputs(backend):
+    ops, x, format = dense_backend(backend), normal(6, 72), FORMATS[0]
+    gate, up, down = (
+        random_matrix(format, shape, seed)
+        for seed, shape in enumerate([(3, 44, 72), (3, 44, 72), (3, 72, 44)])
+    )
+    up, chosen = replace(up, index=gate.index), np.int32([2, 0, 1, 1, 2, 0])
+
+    @jax.jit
+    def run(gate, up, down):
+        gate_up = jax.vmap(partial(ops.pack_quantised, gated=True))(gate, up)
+        weights = gate_up, jax.vmap(ops.pack_quantised)(down)
+        routing = Routing(jnp.asarray(chosen)[:, None], jnp.ones((6, 1)))
+        return ops.add_experts(jnp.zeros(x.shape), jnp.asarray(x), routing, *weights, jnp.int32(6))
+
+    def times(matrix, rows):
+        return np.einsum("toi,ti->to", values_of(matrix)[chosen], rows.astype(float))
+
+    hidden = times(gate, x) / (1 + np.exp(-times(gate, x))) * times(up, x)
+    np.testing.assert_allclose(run(gate, up, down), times(down, hidden), atol=0.04)
+
+
+def test_a_table_gives_its_rows(backend):
+    ops, table = dense_backend(backend), random_matrix(Grouped("uint4", 64), (130, 75))
+    ids = np.int32([129, 0, 64])
+    rows = jax.jit(lambda table: ops.embed(ids, ops.pack_quantised(table)))(table)
+    np.testing.assert_allclose(rows, values_of(table)[ids], rtol=2**-7)
