@@ -14,7 +14,7 @@ from jaxserve.engine.forks import refuse_after_fork
 from jaxserve.engine.inputs import InputProcessor
 from jaxserve.engine.messages import EngineInfo
 from jaxserve.errors import StartupError
-from jaxserve.models.files import ModelFiles
+from jaxserve.models.files import ModelFiles, read_json
 from jaxserve.models.generation_config import read_eos_token_ids, read_sampling_defaults
 from jaxserve.models.overrides import apply_overrides
 from jaxserve.models.registry import read_spec
@@ -82,7 +82,9 @@ class Started(NamedTuple):
 def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
     """Its files, its `config.json` and its shape."""
     files = ModelFiles.open(config.model, config.revision)
-    config_json = apply_overrides(files.config_json(), config.hf_overrides or {})
+    is_dummy = config.load_format == "dummy"  # Files that describe the weights then mean nothing.
+    given = read_json(files.folder / "config.json") if is_dummy else files.config_json()
+    config_json = apply_overrides(given, config.hf_overrides or {})
     check_size(spec := read_spec(config_json), size := config.tensor_parallel_size)
     if spec.scheme and spec.scheme.has_kv_scales and config.kv_cache_dtype.startswith("fp8"):
         raise StartupError(

@@ -93,9 +93,10 @@ class QuantisedFiles(TensorFiles):
     def check(self, expected: Mapping[str, Shape], ignored: tuple[str, ...] = ()) -> None:
         """Some tools also write tensors that say nothing: zeros, or consecutive groups."""
         for module, encoding, _ in self._matrices.values():
-            for name in {module + ".bias", module + ".weight_zero_point"} - expected.keys():
-                if name in self and not super().read(name).any():
-                    ignored += (name,)
+            for name in (module + ".bias", module + ".weight_zero_point"):
+                is_unexpected = name in self and not (name in expected or name.startswith(ignored))
+                if is_unexpected and not super().read(name).any():
+                    del self._entries[name]
             if (name := module + ".g_idx") in self:
                 index, size = super().read(name), getattr(encoding.format, "size", 1)
                 if not np.array_equal(index, np.arange(len(index)) // size):
