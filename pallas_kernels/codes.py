@@ -6,6 +6,7 @@ A word holds consecutive inputs of one output, the first in its lowest bits.
     uint4, uint8  (code - zero) * scale   int32: the scale as float32, with zero in its lowest byte
     fp8           e4m3(code) * scale      int32: the scale as float32
     fp4           e2m1(code) * scale      the scale as bfloat16
+    compact4      (code - zero) * scale   uint8: 5 bits of `compact_scale` over 3 of `compact_zero`
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-CODE_BITS = {"uint4": 4, "uint8": 8, "fp4": 4, "fp8": 8}
+CODE_BITS = {"uint4": 4, "uint8": 8, "fp4": 4, "fp8": 8, "compact4": 4}
+ENTRY_TYPES = dict.fromkeys(CODE_BITS, "int32") | {"fp4": "bfloat16", "compact4": "uint8"}
+LEAST_ZERO, ZERO_STEP = 4.875, 0.75
 ZERO_POINT = 0xFF
 
 
@@ -51,7 +54,20 @@ def dequantise(codes: Array, entries: Array, code: str) -> Array:
         return _small_float(codes, exponent_bits=2, fraction_bits=1) * entries.astype(jnp.float32)
     if code == "fp8":
         return _small_float(codes, exponent_bits=4, fraction_bits=3) * _as_float(entries)
+    if code == "compact4":
+        entries = entries.astype(jnp.int32)
+        return (codes.astype(jnp.float32) - compact_zero(entries & 7)) * compact_scale(entries >> 3)
     return (codes - (entries & ZERO_POINT)).astype(jnp.float32) * _as_float(entries & ~ZERO_POINT)
+
+
+def compact_scale(level: Array) -> Array:
+    """From 1 to 15: a float with 2 bits of exponent and 3 of fraction."""
+    return _as_float((level << 20) + (127 << 23))
+
+
+def compact_zero(level: Array) -> Array:
+    """Eight points about the middle of the codes, since a group's weights are centred on zero."""
+    return level.astype(jnp.float32) * ZERO_STEP + LEAST_ZERO
 
 
 def _small_float(codes: Array, exponent_bits: int, fraction_bits: int) -> Array:

@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.attention import require_triton
-from pallas_kernels.codes import CODE_BITS, Groups
+from pallas_kernels.codes import CODE_BITS, ENTRY_TYPES, Groups
 from pallas_kernels.problem import check_operand
 
 
@@ -81,7 +81,6 @@ def _check_groups(groups: Groups, words: tuple[int, ...], inputs: int) -> None:
     if groups.code not in CODE_BITS or words[2] != -(-inputs * CODE_BITS[groups.code] // 32):
         raise ValueError(f"{words[2]} words don't hold {inputs} codes of type {groups.code}")
     count = groups.entries.shape[-1] if groups.index is not None else -(-inputs // groups.size)
-    dtype = "bfloat16" if groups.code == "fp4" else "int32"
-    check_operand("groups.entries", groups.entries, dtype, (*words[:2], count))
+    check_operand("groups.entries", groups.entries, ENTRY_TYPES[groups.code], (*words[:2], count))
     if groups.index is not None:
         check_operand("groups.index", groups.index, "int32", (words[0], inputs))

@@ -1,7 +1,8 @@
-"""jaxserve against llama.cpp: both in bfloat16, over HTTP, turn about."""
+"""jaxserve against llama.cpp: over HTTP, turn about."""
 
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -15,9 +16,11 @@ def main(
     llama_server: Path,
     gguf: Path,
     model: str = servers.SMALL_MODEL,
+    quantization: str | None = None,
     context: int = 256,
     tokens: int = 96,
     rounds: int = 5,
+    brief: Annotated[bool, typer.Option(help="Leave out the largest sizes.")] = False,
 ) -> None:
     """Each user decodes TOKENS from a prompt of CONTEXT. llama.cpp is sized to each row."""
     prompts = servers.prompt_maker(model)
@@ -29,12 +32,14 @@ def main(
     def prefill(server: servers.Server, length: int) -> float:
         return length / server.first_token_seconds(*prompts.random(1, length, 1, 0, 0))
 
+    end = -1 if brief else None
+    flags = ["--quantization", quantization] if quantization else []
     rows = [
-        *((f"Decode, {n} at once", decode, n, n, context + tokens) for n in USERS),
-        *((f"Prefill, {n} tokens", prefill, n, 1, n) for n in PREFILL_TOKENS),
+        *((f"Decode, {n} at once", decode, n, n, context + tokens) for n in USERS[:end]),
+        *((f"Prefill, {n} tokens", prefill, n, 1, n) for n in PREFILL_TOKENS[:end]),
     ]
     print_header("jaxserve, tokens/s", "llama.cpp")
-    with servers.jaxserve(model) as ours:
+    with servers.jaxserve(model, *flags) as ours:
         for work, measure, size, slots, longest in rows:
             with peer(slots, longest + 32) as theirs:
                 for server in (ours, theirs):

@@ -20,8 +20,9 @@ class Table(Linear):
     """A matrix with a row for each token of the vocabulary."""
 
     def __init__(self, name: str, tensor: str, vocab_size: int, width: int) -> None:
+        shape = vocab_size, width
         super().__init__(
-            Parameter(name, tensor, (vocab_size, width), OUTPUTS, may_be_quantised=True)
+            Parameter(name, tensor, shape, OUTPUTS, may_be_quantised=True, is_table=True)
         )
 
     def rows(self, token_ids: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.parameter import INPUTS, OUTPUTS, Loader, Parameter, Weighted
 from jaxserve.layers.residual import AXIS, Update
-from jaxserve.ops.formats import FLOATS, Quantised, WeightFormat
+from jaxserve.ops.formats import Quantised, WeightFormat
 from jaxserve.ops.interface import Activation, DenseOps, LowRank, PackedWeight
 
 
@@ -52,7 +52,7 @@ class Linear(Weighted):
     def load(self, arrays: list[Array], loader: Loader) -> None:
         first = self.parameters[0]
         self.ops, self.num_shards = loader.ops, loader.num_shards
-        weight_format = loader.format if first.may_be_quantised else FLOATS
+        weight_format = first.format(loader.format)
         across = AXIS if first.split == INPUTS and loader.num_shards > 1 else None
         self.packed = nnx.Param(_pack(loader.ops, arrays, self.gated, weight_format, across))
 

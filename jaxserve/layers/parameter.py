@@ -90,6 +90,7 @@ class Parameter:
     """How many KV heads lie along that axis. They are repeated for more devices, and never cut."""
     takes_lora: bool = False
     may_be_quantised: bool = False
+    is_table: bool = False
     stack: Stored | None = None
     """Where a `state_dict` of transformers 5 keeps it, with all the layer's other experts."""
     is_float32: bool = False
@@ -105,6 +106,12 @@ class Parameter:
     def has_experts(self) -> bool:
         """Whether it is a matrix for each index of its first axis."""
         return len(self.shape) == 3 and "{expert}" in self.tensor
+
+    def format(self, chosen: WeightFormat) -> WeightFormat:
+        """Its own, where floats are rounded to `chosen` as they load."""
+        if not self.may_be_quantised:
+            return FLOATS
+        return chosen.for_tables if self.is_table else chosen
 
     def dtype(self, usual: np.dtype) -> np.dtype:
         return np.dtype(np.float32) if self.is_float32 else usual

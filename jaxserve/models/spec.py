@@ -193,10 +193,10 @@ class ModelSpec(ABC):
     def format_of(self, parameter: Parameter) -> WeightFormat:
         """As far as `config.json` tells. A checkpoint's tables are counted as floats."""
         if not (parameter.may_be_quantised and self.scheme):
-            return self.weight_format if parameter.may_be_quantised else FLOATS
+            return parameter.format(self.weight_format)
         tensor = self.tensor_name(self.locations(parameter)[0].tensor).format(expert=0)
         encoding = self.scheme.expected(tensor.removesuffix(".weight"))
-        return encoding.format if encoding and parameter.takes_lora else FLOATS
+        return encoding.format if encoding and not parameter.is_table else FLOATS
 
     def adapting(self, modules: Sequence[str] | None) -> Self:
         """With `lora_modules`, each of which must be a word of some matrix's name on the Hub."""

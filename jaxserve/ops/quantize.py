@@ -13,14 +13,16 @@ def kv_dtype(setting: str) -> np.dtype | None:
     return None if setting == "auto" else np.dtype(FP8 if setting.startswith("fp8") else np.int8)
 
 
-def to_int8(x: Array, across: str | None = None) -> tuple[Array, Array]:
-    """Codes, and a float32 scale for each vector along the last axis. A NaN goes to the scale.
-
-    If the vectors are split `across` an axis of the mesh, their shares all get the whole's scale.
-    """
-    x = x.astype(jnp.float32)
+def row_peaks(x: Array, across: str | None) -> Array:
+    """Each row's largest magnitude. Rows split `across` an axis of the mesh get the whole's."""
     peaks = jnp.abs(x).max(axis=-1)
-    scales = (jnp.maximum(peaks, lax.pmax(peaks, across)) if across else peaks) / 127
+    return jnp.maximum(peaks, lax.pmax(peaks, across)) if across else peaks
+
+
+def to_int8(x: Array, across: str | None = None) -> tuple[Array, Array]:
+    """Codes, and a float32 scale for each vector along the last axis. A NaN goes to the scale."""
+    x = x.astype(jnp.float32)
+    scales = row_peaks(x, across) / 127
     codes = jnp.round(x / jnp.where(scales > 0, scales, 1)[..., None])
     return codes.astype(jnp.int8), scales
 

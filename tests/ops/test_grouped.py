@@ -9,8 +9,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from jaxserve.compilation.fingerprint import cpu_features
 from jaxserve.ops.checks.random_codes import random_matrix
-from jaxserve.ops.formats import Grouped
+from jaxserve.ops.formats import INT4, Grouped
 from jaxserve.ops.interface import Routing
 from tests.ops.backends import DENSE_BACKENDS, dense_backend
 
@@ -20,6 +21,7 @@ FORMATS = [
     Grouped("uint8", 64),
     Grouped("fp4", 16),
     Grouped("fp8"),
+    INT4,
 ]
 _FLOATS = {"fp4": ml_dtypes.float4_e2m1fn, "fp8": ml_dtypes.float8_e4m3fn}
 
@@ -30,6 +32,9 @@ def values_of(matrix):
     code, size = matrix.format.code, matrix.format.size
     index = np.arange(matrix.codes.shape[-1]) // size if matrix.index is None else matrix.index
     entries = np.take_along_axis(matrix.entries, np.broadcast_to(index, matrix.codes.shape), -1)
+    if code == "compact4":
+        scales = 2.0 ** (entries >> 6) * (1 + (entries >> 3 & 7) / 8)
+        return (matrix.codes - 4.875 - 0.75 * (entries & 7)) * scales * matrix.scales
     if code in _FLOATS:
         values = matrix.codes.view(_FLOATS[code]).astype(float)
     else:
@@ -62,11 +67,37 @@ def test_products_at_sizes_that_fill_no_word_or_panel(backend, format):
         np.testing.assert_array_equal(run(x[:1], first, second)[0][0], products[0][:1])
 
 
-def test_each_expert_has_its_own_order_of_inputs(backend):
-    ops, x, format = dense_backend(backend), normal(6, 72), FORMATS[0]
+@pytest.mark.parametrize(
+    ("format", "most"),
+    [(INT4, 0.012), (Grouped("uint4", 64), 1e-4), (Grouped("fp4", 16), 1e-4)],
+    ids=["int4", "uint4", "fp4"],
+)
+def test_four_bits_multiply_as_integers_whatever_the_batch(backend, format, most):
+    if backend not in ("cpu", "portable") or "avx2" not in cpu_features():
+        pytest.skip("only the kernels for x86 do")
+    ops, x, matrix = dense_backend(backend), normal(200, 128), random_matrix(format, (70, 128))
+    x[1], x[2], x[3, 40], x[4] = 0, x[2] * 1e20, np.nan, 1
+    matrix.codes[0] = 7 if format.code == "fp4" else 15  # With row 4, the largest sum there is.
+    weight = jax.jit(ops.pack_quantised)(matrix)
+    multiply = jax.jit(lambda x: ops.logits(x, weight, jnp.int32(len(x))))
+
+    product, expected = np.asarray(multiply(x)), x.astype(float) @ values_of(matrix).T
+    assert np.isnan(product[3]).all()
+    errors, sizes = (
+        np.linalg.norm(np.delete(own, 3, 0), axis=1) for own in (product - expected, expected)
+    )
+    assert (errors <= most * sizes).all()
+    np.testing.assert_array_equal(multiply(x[199:]), product[199:])
+
+
+@pytest.mark.parametrize(
+    ("format", "width", "inner"), [(FORMATS[0], 72, 44), (Grouped("fp4", 32), 96, 64)]
+)
+def test_each_expert_has_its_own_codes_and_order_of_inputs(backend, format, width, inner):
+    ops, x = dense_backend(backend), normal(6, width)
     gate, up, down = (
         random_matrix(format, shape, seed)
-        for seed, shape in enumerate([(3, 44, 72), (3, 44, 72), (3, 72, 44)])
+        for seed, shape in enumerate([(3, inner, width), (3, inner, width), (3, width, inner)])
     )
     up, chosen = replace(up, index=gate.index), np.int32([2, 0, 1, 1, 2, 0])
 

@@ -8,7 +8,7 @@ from jax import ShapeDtypeStruct as Shape
 
 from benchmarks.gpu.deviceless import A100, H100, L4, compile_for
 from jaxserve.ops.checks.random_codes import random_matrix
-from jaxserve.ops.formats import INT8, Grouped
+from jaxserve.ops.formats import INT4, INT8, Grouped
 from jaxserve.ops.pallas import PallasDense
 from pallas_kernels import triton_expert_matmul, triton_matmul
 from tests.deviceless import require_cuda_compiler
@@ -57,6 +57,7 @@ def test_an_int8_product_has_no_room_for_a_dequantised_matrix(target, rows, outp
         pytest.param(H100, Grouped("fp8", 128), 8192, 4096, 14336, id="H100 FP8 prefill"),
         pytest.param(H100, Grouped("fp4", 32), 16, 5760, 2880, id="H100 MXFP4"),
         pytest.param(A100, Grouped("uint4", 128), 1, 4096, 14336, id="A100 AWQ"),
+        pytest.param(L4, INT4, 8, 4096, 14336, id="L4 int4"),
         pytest.param(A100, Grouped("uint8"), 8, 4096, 4096, id="A100 8 bits"),
         pytest.param(L4, Grouped("uint4", 128, True), 256, 4096, 4096, id="L4 ordered GPTQ"),
     ],

@@ -34,9 +34,17 @@ def scores(llm):
 
 
 def assert_as_recorded(llm, name):
-    # transformers rounded these two's dequantised weights to bfloat16.
-    bound = {"nvfp4": 0.003, "experts": 0.02}.get(name, 1e-3)
-    np.testing.assert_allclose(scores(llm), logprobs_of(name)["logprobs"], rtol=0, atol=bound)
+    expected = logprobs_of(name)["logprobs"]
+    # transformers rounded these two's dequantised matrices, or stacks of them, to bfloat16.
+    if axes := {"nvfp4": 2, "experts": 3}.get(name):
+        ids, exact = np.array([PROMPT["prompt_token_ids"]]), llm.params
+        rounded = jax.tree.map(
+            lambda leaf: leaf.astype("bfloat16").astype(leaf.dtype) if leaf.ndim == axes else leaf,
+            exact,
+        )
+        np.testing.assert_allclose(llm.token_logprobs(rounded, ids)[0], expected, rtol=0, atol=1e-3)
+        expected = llm.token_logprobs(exact, ids)[0]
+    np.testing.assert_allclose(scores(llm), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", NAMES)

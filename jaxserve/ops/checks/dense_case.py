@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 
 from jaxserve.ops.checks.random_codes import random_matrix
-from jaxserve.ops.formats import INT8, Grouped, Quantised
+from jaxserve.ops.formats import INT4, INT8, Grouped, Quantised
 from jaxserve.ops.interface import DenseOps, Routing
 from jaxserve.ops.xla import XlaDense
 
 # The sizes fill no whole number of a kernel's blocks.
 _TOKENS, _WIDTH, _EXPERT_WIDTH, _EXPERTS = 37, 320, 80, 4
-_GROUPED = Grouped("uint4", 32, is_indexed=True), Grouped("fp4", 16), Grouped("fp8", 128)
+_GROUPED = Grouped("uint4", 32, is_indexed=True), Grouped("fp4", 16), Grouped("fp8", 128), INT4
 
 
 def dense_error(ops: DenseOps) -> float:

@@ -6,7 +6,8 @@ import numpy as np
 from jaxserve.ops.formats.grouped import Grouped, Quantised, integer_entries
 from pallas_kernels.codes import CODE_BITS
 
-_SPREADS = {"uint4": 6, "uint8": 100, "fp4": 3, "fp8": 100}  # Of a code's value, roughly.
+# Of a code's value, roughly.
+_SPREADS = {"uint4": 6, "uint8": 100, "fp4": 3, "fp8": 100, "compact4": 30}
 
 
 def random_matrix(format: Grouped, shape: tuple[int, ...], seed: int = 0) -> Quantised:
@@ -20,6 +21,8 @@ def random_matrix(format: Grouped, shape: tuple[int, ...], seed: int = 0) -> Qua
     elif format.code == "fp8":
         codes[codes & 0x7F == 0x7F] = 0  # NaN
         entries = scales.astype(np.float32).view(np.int32)
+    elif format.code == "compact4":
+        entries = rng.integers(256, size=groups, dtype=np.uint8)
     else:
         entries = integer_entries(scales, rng.integers(limit, size=groups))
     factors = rng.uniform(0.5, 1.5, (*rows, 1)) * inputs**-0.5 / _SPREADS[format.code]

@@ -18,7 +18,7 @@ from jaxserve.ops.formats.grouped import GroupScales, fuse, input_groups
 from jaxserve.ops.interface import Activation, ClampedSwiGLU, LowRank, PackedWeight, Routing
 
 _ACTIVATIONS = "silu", "gelu", "clamped", "relu2"  # As in kernels/block.h.
-_CODES = "uint4", "uint8", "fp4", "fp8"  # As in kernels/grouped.h.
+_CODES = "uint4", "uint8", "fp4", "fp8", "compact4"  # As in kernels/grouped.h.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class CpuDense:
         across: str | None = None,
     ) -> PackedWeight:
         if isinstance(format, Grouped):
-            return self.pack_quantised(*map(format.round, matrices), gated=gated)
+            rounded = (format.round(matrix, across) for matrix in matrices)
+            return self.pack_quantised(*rounded, gated=gated)
         if format not in (FLOATS, INT8):
             raise ValueError(f"the CPU kernels have no layout for {format}")
         inputs = matrices[0].shape[1]
@@ -218,7 +219,8 @@ def _left_side(x: Array, weight: PackedWeight, gated: bool) -> Array:
 def _arrays(weight: PackedWeight) -> list[Array]:
     arrays = jax.tree.leaves((weight.data, weight.scales))
     if isinstance(weight.format, Grouped):
-        arrays.append(jnp.array([_CODES.index(weight.format.code), weight.inputs], jnp.int32))
+        code, size = weight.format.code, 0 if weight.format.is_indexed else weight.format.size
+        arrays.append(jnp.array([_CODES.index(code), weight.inputs, size], jnp.int32))
     return arrays
 
 

@@ -12,4 +12,4 @@ WEIGHT_FORMATS: dict[str | None, WeightFormat] = {
     "int4": INT4,
 }
 
-__all__ = ["FLOATS", "INT8", "WEIGHT_FORMATS", "Grouped", "Quantised", "WeightFormat"]
+__all__ = ["FLOATS", "INT4", "INT8", "WEIGHT_FORMATS", "Grouped", "Quantised", "WeightFormat"]

@@ -16,6 +16,11 @@ class WeightFormat(ABC):
 
     is_quantised: ClassVar[bool] = True
 
+    @property
+    def for_tables(self) -> "WeightFormat":
+        """That of the embedding and the head, which lose most from coarse rounding."""
+        return self
+
     @abstractmethod
     def encode(self, matrix: Array, across: str | None) -> tuple[Array, Any]:
         """Its data and scales. `across` names the mesh's axis, if its inputs are split over one."""

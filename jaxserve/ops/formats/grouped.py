@@ -15,9 +15,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxserve.ops.formats.base import WeightFormat, product
-from jaxserve.ops.quantize import FP8, to_fp8
+from jaxserve.ops.formats.compact import to_compact
+from jaxserve.ops.formats.int8 import INT8
+from jaxserve.ops.quantize import FP8, row_peaks, to_fp8
 from pallas_kernels.codes import (
     CODE_BITS,
+    ENTRY_TYPES,
     ZERO_POINT,
     Groups,
     dequantise,
@@ -78,27 +81,24 @@ class Grouped(WeightFormat):
     is_indexed: bool = False
     """Whether a group's inputs lie anywhere, as under GPTQ's activation order."""
 
-    def round(self, matrix: Array) -> Quantised:
-        """To the nearest code. An integer's range is that of its group, and includes zero."""
-        x, (outputs, inputs) = matrix.astype(jnp.float32), matrix.shape
-        scales = ones = jnp.ones((outputs, 1), jnp.float32)
+    @property
+    def for_tables(self) -> WeightFormat:
+        return INT8 if self == INT4 else self
+
+    def round(self, matrix: Array, across: str | None = None) -> Quantised:
         if self == FP8_ROWS:
-            scales = _or_one(jnp.abs(x).max(axis=1, keepdims=True) / float(jnp.finfo(FP8).max))
-            codes, entries = to_fp8(x / scales).view(jnp.uint8), ones.view(jnp.int32)
+            x = matrix.astype(jnp.float32)
+            scales = _or_one(row_peaks(x, across)[:, None] / float(jnp.finfo(FP8).max))
+            codes = to_fp8(x / scales).view(jnp.uint8)
+            entries = jnp.ones_like(scales).view(jnp.int32)
         elif self == INT4:
-            x = jnp.pad(x, ((0, 0), (0, -inputs % self.size))).reshape(outputs, -1, self.size)
-            low = jnp.minimum(x.min(axis=2, keepdims=True), 0)
-            steps = _or_one((jnp.maximum(x.max(axis=2, keepdims=True), 0) - low) / 15)
-            zeros = jnp.round(-low / steps)
-            codes = jnp.clip(jnp.round(x / steps) + zeros, 0, 15).astype(jnp.uint8)
-            codes = codes.reshape(outputs, -1)[:, :inputs]
-            entries = integer_entries(steps, zeros)[..., 0]
+            codes, scales, entries = to_compact(matrix, self.size, across)
         else:
             raise ValueError(f"only a checkpoint can supply {self}")
         return Quantised(self, codes, scales, entries, dtype=matrix.dtype)
 
     def encode(self, matrix: Array, across: str | None) -> tuple[Array, GroupScales]:
-        return self.round(matrix).packed()
+        return self.round(matrix, across).packed()
 
     def decode(self, data: Array, scales: GroupScales) -> Array:
         return _unscaled(data, scales.groups) * scales.rows[..., None]
@@ -106,7 +106,7 @@ class Grouped(WeightFormat):
     def stored_bytes(self, shape: tuple[int, ...], dtype: np.dtype) -> int:
         *stack, outputs, inputs = shape
         words, groups = -(-inputs * CODE_BITS[self.code] // 32), -(-inputs // self.size)
-        row = 4 * words + groups * (2 if self.code == "fp4" else 4) + 4
+        row = 4 * words + groups * jnp.dtype(ENTRY_TYPES[self.code]).itemsize + 4
         return math.prod(stack) * (outputs * row + 4 * inputs * self.is_indexed)
 
     def multiply(
@@ -116,7 +116,7 @@ class Grouped(WeightFormat):
         return (product("ti,oi->to", x, matrix, jnp.float32) * scales.rows[None]).astype(result)
 
 
-FP8_ROWS, INT4 = Grouped("fp8"), Grouped("uint4", 64)
+FP8_ROWS, INT4 = Grouped("fp8"), Grouped("compact4", 32)
 
 
 def fuse(matrices: Sequence[Quantised], join: Callable[[Sequence[Array]], Array]) -> Quantised:

@@ -80,9 +80,10 @@ class Operands {
  private:
   PackedWeight grouped_weight(ffi::AnyBuffer words) {
     ffi::AnyBuffer scales = next(), entries = next(), index = next();
-    const int32_t* facts = next().typed_data<int32_t>();  // The code, and the number of inputs.
+    const int32_t* facts = next().typed_data<int32_t>();  // The code, inputs and group size.
     GroupedPanel first{Code(facts[0]), static_cast<uint32_t*>(words.untyped_data()),
-                       entries.untyped_data(), index.typed_data<int32_t>()};
+                       static_cast<char*>(entries.untyped_data()), index.typed_data<int32_t>(),
+                       facts[2]};
     auto shape = entries.dimensions().last(3);
     return {first.words, scales.typed_data<float>(), shape[0], round_up(facts[1], 2),
             first,       shape[1]};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "four_bits.h"
 #include "vectors.h"
 
 namespace jaxserve {
@@ -32,7 +33,9 @@ Block::Block(const LeftRows& x, const PackedWeight& weight, Index panel, Index n
   }
   const float* scales = weight.scales + panel * kPanelColumns;
   for (int i = 0; i < kPanelColumns; i += kLineBytes / sizeof *scales) prefetch(scales + i);
-  if (weight.groups) {
+  if (x.runs) {
+    multiply_runs(x, weight.grouped(panel), weight.inputs, sums_[0]);
+  } else if (weight.groups) {
     multiply_panel(x, weight.grouped(panel), weight.inputs, sums_[0]);
   } else {
     multiply_as(int8_t{});

@@ -20,10 +20,8 @@ struct PackedWeight {
   // Panels count on through a stack of matrices, each of which has its own index.
   GroupedPanel grouped(Index index) const {
     GroupedPanel own = first_grouped;
-    Index entry_bytes = own.code == Code::kFp4 ? sizeof(Bf16) : sizeof(float);
     own.words += index * ceil_div(inputs, codes_in_word(own.code)) * kPanelColumns;
-    own.entries =
-        static_cast<const char*>(own.entries) + index * groups * kPanelColumns * entry_bytes;
+    own.entries += index * groups * kPanelColumns * entry_bytes(own.code);
     own.index += index / panels * round_up(inputs, kMostCodesInWord);
     return own;
   }

@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "four_bits.h"
 #include "grouping.h"
 #include "vectors.h"
 
@@ -64,11 +65,12 @@ struct Wave {
     LowRank factors = by_route(mixture.gate_up_change, slots);
     LeftRows inputs{mixture.x.data, mixture.x.columns, num_routes(), &routes.tokens[first_route()]};
     LowRankChange change(pool, inputs, factors);
+    RoundedRows left(pool, inputs, mixture.gate_up);
     Index panels = mixture.gate_up.panels, items = num_groups * panels;
     auto panel_of = [&](Index item) { return groups[item / panels].key * panels + item % panels; };
     parallel_for(pool, items, [&](Index item) {
       const Group& group = groups[item / panels];
-      LeftRows x{mixture.x.data, mixture.x.columns, group.size, &routes.tokens[group.first]};
+      LeftRows x = left.part(group.first - first_route(), group.size);
       Block block(x, mixture.gate_up, panel_of(item), panel_of(std::min(item + 1, items - 1)));
       bool has_gate = mixture.activation.kind != Activation::kRelu2;
       change.add_to(block, group.first - first_route(), item % panels, {0, has_gate});
@@ -87,14 +89,16 @@ struct Wave {
   void add_outputs(const ThreadPool& pool, Matrix<float> residual) const {
     std::vector<int32_t> slots;
     LowRank factors = by_route(mixture.down_change, slots);
-    LowRankChange change(pool, {hidden.data, hidden.columns, num_routes()}, factors);
+    LeftRows inputs{hidden.data, hidden.columns, num_routes()};
+    LowRankChange change(pool, inputs, factors);
+    RoundedRows left(pool, inputs, mixture.down);
     Index panels = mixture.down.panels;
     parallel_for(pool, panels, [&](Index panel) {
       for (Index i = 0; i < num_groups; ++i) {
         const Group& group = groups[i];
         Index next = i + 1 < num_groups ? groups[i + 1].key * panels + panel
                                         : groups[0].key * panels + std::min(panel + 1, panels - 1);
-        Block block({hidden_of(group).data, hidden.columns, group.size}, mixture.down,
+        Block block(left.part(group.first - first_route(), group.size), mixture.down,
                     group.key * panels + panel, next);
         change.add_to(block, group.first - first_route(), panel, {0, 0});
         add_weighted(block, group, residual, panel * kPanelColumns);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "vectors.h"
+#include "entries.h"
 
 namespace jaxserve {
 namespace {
@@ -20,39 +20,22 @@ ALWAYS_INLINE Floats small_float(Words codes) {
   return Floats(Words(magnitude) | (codes & 0x80000000));
 }
 
-// One group's entries for a vector of columns.
 template <Code C>
-class Scale {
- public:
-  ALWAYS_INLINE Scale(const GroupedPanel& panel, Index input, int column) {
-    Index at = Index{panel.index[input]} * kGroupedColumns + column;
-    if constexpr (C == Code::kFp4) {
-      factor_ = load(static_cast<const Bf16*>(panel.entries) + at);
-    } else {
-      Ints entries = read<Ints>(static_cast<const int32_t*>(panel.entries) + at);
-      zero_ = C == Code::kFp8 ? Ints{} : entries & 0xFF;
-      factor_ = Floats(entries - zero_);
-    }
-  }
+ALWAYS_INLINE Entries<C> entries_of(const GroupedPanel& panel, Index input, int column) {
+  Index at = Index{panel.index[input]} * kGroupedColumns + column;
+  return Entries<C>(panel.entries + at * entry_bytes(C));
+}
 
-  // Its high half is the bfloat16 nearest to the nth weight of each word.
-  ALWAYS_INLINE Words weight(Words words, int nth) const {
-    return Words(value(words, nth) * factor_) + 0x8000;
-  }
-
- private:
-  ALWAYS_INLINE Floats value(Words words, int nth) const {
-    constexpr int kBits = 32 / codes_in_word(C);
-    Words at_top = words << (32 - kBits * (nth + 1));
-    if constexpr (C == Code::kFp8) return small_float<4, 3>(at_top);
-    if constexpr (C == Code::kFp4) return small_float<2, 1>(at_top);
-    Ints codes = Ints(words >> kBits * nth & ((1 << kBits) - 1));
-    return __builtin_convertvector(codes - zero_, Floats);
-  }
-
-  Floats factor_;
-  Ints zero_ = {};
-};
+// The nth weight of each word.
+template <Code C>
+ALWAYS_INLINE Floats weights_of(Words words, int nth, Entries<C> entries) {
+  constexpr int kBits = 32 / codes_in_word(C);
+  Words at_top = words << (32 - kBits * (nth + 1));
+  if constexpr (C == Code::kFp8) return small_float<4, 3>(at_top) * entries.scale;
+  if constexpr (C == Code::kFp4) return small_float<2, 1>(at_top) * entries.scale;
+  Ints codes = Ints(words >> kBits * nth & ((1 << kBits) - 1));
+  return (__builtin_convertvector(codes, Floats) - entries.zero) * entries.scale;
+}
 
 template <Code C, bool IsOneGroup>
 ALWAYS_INLINE void decode_words(const GroupedPanel& panel, Index input, Bf16* to) {
@@ -60,9 +43,10 @@ ALWAYS_INLINE void decode_words(const GroupedPanel& panel, Index input, Bf16* to
   for (int column = 0; column < kGroupedColumns; column += kLanes) {
     prefetch(from + column + kWordsAhead);
     Words words = read<Words>(from + column);
-    Scale<C> shared(panel, input, column);
-    auto weight = [&](int nth) {
-      return (IsOneGroup ? shared : Scale<C>(panel, input + nth, column)).weight(words, nth);
+    Entries<C> shared = entries_of<C>(panel, input, column);
+    auto weight = [&](int nth) {  // Its high half is the nearest bfloat16.
+      Entries<C> entries = IsOneGroup ? shared : entries_of<C>(panel, input + nth, column);
+      return Words(weights_of(words, nth, entries)) + 0x8000;
     };
     UNROLLED for (int nth = 0; nth < codes_in_word(C); nth += 2) {
       Words pairs = weight(nth) >> 16 | (weight(nth + 1) & 0xFFFF0000);
@@ -92,6 +76,7 @@ void GroupedPanel::decode(Index start, Index size, Bf16* to) const {
     case Code::kUint8: return decode_as<Code::kUint8>(*this, start, size, to);
     case Code::kFp4: return decode_as<Code::kFp4>(*this, start, size, to);
     case Code::kFp8: return decode_as<Code::kFp8>(*this, start, size, to);
+    case Code::kCompact4: return decode_as<Code::kCompact4>(*this, start, size, to);
   }
 }
 

@@ -5,17 +5,21 @@
 
 namespace jaxserve {
 
-enum class Code { kUint4, kUint8, kFp4, kFp8 };
+enum class Code { kUint4, kUint8, kFp4, kFp8, kCompact4 };
 
 constexpr int kGroupedColumns = 64, kMostCodesInWord = 8;
 
-constexpr int codes_in_word(Code code) { return code == Code::kUint4 || code == Code::kFp4 ? 8 : 4; }
+constexpr int codes_in_word(Code code) { return code == Code::kUint8 || code == Code::kFp8 ? 4 : 8; }
+constexpr int entry_bytes(Code code) {
+  return code == Code::kCompact4 ? 1 : code == Code::kFp4 ? sizeof(Bf16) : sizeof(float);
+}
 
 struct GroupedPanel {
   Code code;
   const uint32_t* words;  // `[inputs / codes_in_word][columns]`
-  const void* entries;    // `[groups][columns]`
+  const char* entries;    // `[groups][columns]`
   const int32_t* index;   // Each input's group.
+  Index group_size;       // Zero if a group's inputs aren't consecutive.
 
   // Writes `[size / 2][columns][2]`. It starts at a whole word, and goes on to the end of one.
   void decode(Index start, Index size, Bf16* to) const;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "four_bits.h"
+
 namespace jaxserve {
 namespace {
 
@@ -12,9 +14,10 @@ void multiply(const ThreadPool& pool, const Product& product,
   if (x.rows == 0) return;
   Index panels = product.weight.panels;
   Index block_rows = round_up(even_share(x.rows, kBlockRows), kTileRows);
+  RoundedRows left(pool, product.rows(), product.weight);
   parallel_for(pool, ceil_div(x.rows, block_rows) * panels, [&](Index item) {
     Index first_row = item / panels * block_rows, panel = item % panels;
-    LeftRows rows{x[first_row], x.columns, std::min(block_rows, x.rows - first_row)};
+    LeftRows rows = left.part(first_row, std::min(block_rows, x.rows - first_row));
     Block block(rows, product.weight, panel, panel + 1);
     finish(block, first_row, panel);
   });

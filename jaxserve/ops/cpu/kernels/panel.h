@@ -5,11 +5,15 @@
 
 namespace jaxserve {
 
+struct Run;
+
 // The left side of a product: `count` rows, consecutive unless `picks` lists them.
 struct LeftRows {
   const Bf16* data;
   Index stride, count;
   const int32_t* picks = nullptr;
+  const Run* runs = nullptr;  // The same values as integers, if `RoundedRows` has made them.
+  Index run_stride = 0;
 
   const Bf16* operator[](Index row) const { return data + (picks ? picks[row] : row) * stride; }
 };

@@ -88,6 +88,74 @@ ALWAYS_INLINE Ints sign_extend(Shorts x) {
 #endif
 }
 
+ALWAYS_INLINE Ints zero_extend(Bytes x) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtepu8_epi32(__m128i(x)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(&x))));
+#else
+  return __builtin_convertvector(x, Ints);
+#endif
+}
+
+// Each byte, which is under 16, as an index into `table`.
+ALWAYS_INLINE Words look_up_nibbles(Words bytes, const uint8_t* table) {
+#if defined(__AVX512BW__)
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), __m512i(bytes)));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(table));
+  return Words(_mm256_shuffle_epi8(twice, __m256i(bytes)));
+#else
+  Words values = {};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int bit = 0; bit < 32; bit += 8) values[lane] |= table[bytes[lane] >> bit & 15] << bit;
+  }
+  return values;
+#endif
+}
+
+// Adds up the products of each lane's four unsigned bytes with four signed ones that all lanes
+// share. Those of a lane's first two bytes must sum to 16 bits, and so must the others.
+class ByteSums {
+ public:
+#if defined(__AVX512VNNI__)
+  static constexpr bool kIsFast = true;
+  ALWAYS_INLINE void add(Words own, const int8_t* shared) {
+    __m512i others = _mm512_set1_epi32(read<int32_t>(shared));
+    sums_ = Ints(_mm512_dpbusd_epi32(__m512i(sums_), __m512i(own), others));
+  }
+  ALWAYS_INLINE Ints total() const { return sums_; }
+#elif defined(__AVX512BW__)
+  static constexpr bool kIsFast = true;
+  ALWAYS_INLINE void add(Words own, const int8_t* shared) {
+    __m512i pairs = _mm512_maddubs_epi16(__m512i(own), _mm512_set1_epi32(read<int32_t>(shared)));
+    sums_ = Ints(_mm512_add_epi16(__m512i(sums_), pairs));
+  }
+  ALWAYS_INLINE Ints total() const {
+    return Ints(_mm512_madd_epi16(__m512i(sums_), _mm512_set1_epi16(1)));
+  }
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr bool kIsFast = true;
+  ALWAYS_INLINE void add(Words own, const int8_t* shared) {
+    __m256i pairs = _mm256_maddubs_epi16(__m256i(own), _mm256_set1_epi32(read<int32_t>(shared)));
+    sums_ = Ints(_mm256_add_epi16(__m256i(sums_), pairs));
+    asm volatile("" : "+x"(sums_));  // In order, or GCC runs out of registers.
+  }
+  ALWAYS_INLINE Ints total() const {
+    return Ints(_mm256_madd_epi16(__m256i(sums_), _mm256_set1_epi16(1)));
+  }
+#else
+  static constexpr bool kIsFast = false;
+  ALWAYS_INLINE void add(Words own, const int8_t* shared) {
+    for (int i = 0; i < 4; ++i) sums_ += Ints(own >> 8 * i & 0xFF) * int32_t{shared[i]};
+  }
+  ALWAYS_INLINE Ints total() const { return sums_; }
+#endif
+
+ private:
+  Ints sums_ = {};
+};
+
 // The two bytes of the bfloat16 that each non-negative one-byte code stands for.
 constexpr int kMagnitudes = 128;
 struct alignas(64) MagnitudeTable {
