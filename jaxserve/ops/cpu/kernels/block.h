@@ -26,6 +26,11 @@ struct PackedWeight {
     return own;
   }
 
+  Index bytes() const {
+    Index bits = groups ? 32 / codes_in_word(first_grouped.code) : scales ? 8 : 16;
+    return panels * inputs * kPanelColumns * bits / 8;
+  }
+
   template <class Element>
   const Element* panel(Index index) const {
     return static_cast<const Element*>(data) + index * inputs * kPanelColumns;

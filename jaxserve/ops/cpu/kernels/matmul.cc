@@ -7,6 +7,17 @@
 namespace jaxserve {
 namespace {
 
+// Every step takes its weights in one order, so the one that followed last time will again.
+// A wrong guess, even of memory that has been freed, only wastes a prefetch.
+Upcoming follower_of(const PackedWeight& weight) {
+  constexpr size_t kSlots = 4093;
+  thread_local std::vector<Upcoming> followers(kSlots);
+  thread_local size_t last = 0;
+  followers[last] = {static_cast<const char*>(weight.data), weight.bytes()};
+  last = reinterpret_cast<uintptr_t>(weight.data) % kSlots;
+  return followers[last];
+}
+
 // Calls `finish(block, its first row, its panel)` on every block of the product.
 void multiply(const ThreadPool& pool, const Product& product,
               Callback<Block&, Index, Index> finish) {
@@ -15,12 +26,13 @@ void multiply(const ThreadPool& pool, const Product& product,
   Index panels = product.weight.panels;
   Index block_rows = round_up(even_share(x.rows, kBlockRows), kTileRows);
   RoundedRows left(pool, product.rows(), product.weight);
-  parallel_for(pool, ceil_div(x.rows, block_rows) * panels, [&](Index item) {
+  auto compute = [&](Index item) {
     Index first_row = item / panels * block_rows, panel = item % panels;
     LeftRows rows = left.part(first_row, std::min(block_rows, x.rows - first_row));
     Block block(rows, product.weight, panel, panel + 1);
     finish(block, first_row, panel);
-  });
+  };
+  parallel_for(pool, ceil_div(x.rows, block_rows) * panels, compute, follower_of(product.weight));
 }
 
 void embed_grouped(const PackedWeight& weight, Index id, float* out, Index width) {

@@ -13,6 +13,7 @@ constexpr auto kLinger = std::chrono::microseconds(100);
 constexpr int kMaxThreads = 128;
 constexpr int kMaxCrews = 16;
 constexpr int kSpinsBeforeYielding = 2000;
+constexpr int kLinesInSpin = 32;
 
 void relax() {
 #if defined(__x86_64__)
@@ -52,8 +53,10 @@ class Crew {
   bool try_acquire() { return !is_taken_.exchange(true, std::memory_order_acquire); }
   void release() { is_taken_.store(false, std::memory_order_release); }
 
-  void run(const ThreadPool& pool, int threads, Index count, const Callback<Index>& body) {
+  void run(const ThreadPool& pool, int threads, Index count, const Callback<Index>& body,
+           Upcoming upcoming) {
     body_ = &body;
+    upcoming_ = upcoming;
     threads_ = threads;
     for (int i = 0; i < threads; ++i)
       shares_[i].assign(count * i / threads, count * (i + 1) / threads);
@@ -81,14 +84,21 @@ class Crew {
   void linger() {
     using Clock = std::chrono::steady_clock;
     uint64_t served = 0;
+    const char *next = nullptr, *end = nullptr;
     for (auto deadline = Clock::now() + kLinger; Clock::now() < deadline; relax()) {
+      for (int i = 0; i < kLinesInSpin && next < end; ++i, next += kLineBytes) prefetch(next);
       uint64_t epoch = epoch_;
       if (epoch % 2 == 0 || epoch == served) continue;
       served = epoch;
       // Either the caller sees this count and waits, or this thread sees that the loop has closed.
       ++working_;
       if (epoch_ == epoch) {
-        if (int seat = next_seat_++; seat < threads_) work(seat);
+        if (int seat = next_seat_++; seat < threads_) {
+          work(seat);
+          if (Index share = upcoming_.bytes / threads_) {
+            next = upcoming_.data + seat * share, end = next + share;
+          }
+        }
       }
       --working_;
       deadline = Clock::now() + kLinger;
@@ -102,6 +112,7 @@ class Crew {
   std::atomic<int> working_{0}, next_seat_{0};
   int threads_ = 0;
   const Callback<Index>* body_ = nullptr;
+  Upcoming upcoming_;
   Share shares_[kMaxThreads];
 };
 
@@ -116,14 +127,14 @@ extern "C" __attribute__((visibility("default"))) void jaxserve_set_cores(int co
   usable_cores = count;
 }
 
-void parallel_for(const ThreadPool& pool, Index count, Callback<Index> body) {
+void parallel_for(const ThreadPool& pool, Index count, Callback<Index> body, Upcoming upcoming) {
   // With many virtual devices or in a container, XLA's pool has more threads than there are cores.
   const Index cores = usable_cores.load(std::memory_order_relaxed);
   int threads = std::min({pool.size, cores, count, Index{kMaxThreads}});
   if (threads > 1) {
     for (Crew& crew : crews) {
       if (!crew.try_acquire()) continue;
-      crew.run(pool, threads, count, body);
+      crew.run(pool, threads, count, body, upcoming);
       return crew.release();
     }
   }

@@ -13,9 +13,16 @@ struct ThreadPool {
   Callback<Task, void*> schedule;
 };
 
+// Memory that a later loop will read, its items in order.
+struct Upcoming {
+  const char* data = nullptr;
+  Index bytes = 0;
+};
+
 // Runs `body` on each item of [0, count). A thread mostly gets consecutive items, in order.
 // Any number of threads may call this at once, and it finishes even if the pool never helps.
-void parallel_for(const ThreadPool& pool, Index count, Callback<Index> body);
+// Threads that are left with nothing to do start fetching what is `upcoming`.
+void parallel_for(const ThreadPool& pool, Index count, Callback<Index> body, Upcoming = {});
 
 // The same for cheap rows, in runs that are worth handing to another thread.
 template <class Body>
