@@ -17,7 +17,7 @@ from jax import Array, lax
 
 CODE_BITS = {"uint4": 4, "uint8": 8, "fp4": 4, "fp8": 8, "compact4": 4}
 ENTRY_TYPES = dict.fromkeys(CODE_BITS, "int32") | {"fp4": "bfloat16", "compact4": "uint8"}
-LEAST_ZERO, ZERO_STEP = 4.875, 0.75
+LEAST_ZERO = 4
 ZERO_POINT = 0xFF
 
 
@@ -66,8 +66,8 @@ def compact_scale(level: Array) -> Array:
 
 
 def compact_zero(level: Array) -> Array:
-    """Eight points about the middle of the codes, since a group's weights are centred on zero."""
-    return level.astype(jnp.float32) * ZERO_STEP + LEAST_ZERO
+    """From 4 to 11. With fractions the squared error is less, but a model needs its exact zeros."""
+    return (level + LEAST_ZERO).astype(jnp.float32)
 
 
 def _small_float(codes: Array, exponent_bits: int, fraction_bits: int) -> Array:

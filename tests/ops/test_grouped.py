@@ -34,7 +34,7 @@ def values_of(matrix):
     entries = np.take_along_axis(matrix.entries, np.broadcast_to(index, matrix.codes.shape), -1)
     if code == "compact4":
         scales = 2.0 ** (entries >> 6) * (1 + (entries >> 3 & 7) / 8)
-        return (matrix.codes - 4.875 - 0.75 * (entries & 7)) * scales * matrix.scales
+        return (matrix.codes - 4.0 - (entries & 7)) * scales * matrix.scales
     if code in _FLOATS:
         values = matrix.codes.view(_FLOATS[code]).astype(float)
     else:

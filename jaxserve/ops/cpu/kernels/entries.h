@@ -18,7 +18,7 @@ struct Entries {
     } else if constexpr (C == Code::kCompact4) {
       Ints entries = zero_extend(read<Bytes>(from));
       scale = Floats(((entries >> 3) << 20) + bit_cast<int32_t>(1.0f));
-      zero = multiply_add(__builtin_convertvector(entries & 7, Floats), splat(0.75f), splat(4.875f));
+      zero = __builtin_convertvector((entries & 7) + 4, Floats);
     } else {
       Ints entries = read<Ints>(from);
       scale = Floats(entries & ~0xFF);
