@@ -13,7 +13,6 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from jaxserve.engine.messages import EngineRequest
-from jaxserve.engine.outputs import ScoresBuilder
 from jaxserve.errors import EngineStoppedError, RequestError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import RequestOutput
@@ -114,7 +113,7 @@ class EventStream(Response):
         """`held` is released when the stream ends."""
         self.status_code, self.background = 200, None
         self.init_headers({"Cache-Control": "no-cache"})
-        self._client, self._endpoint, self._held = model.client, endpoint, held
+        self._model, self._endpoint, self._held = model, endpoint, held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._held:
@@ -133,8 +132,7 @@ class EventStream(Response):
     async def _send_all_but_last(self, send: Send) -> str:
         """One write for each output. The last one is returned, to go out with the ending."""
         endpoint, num_unfinished = self._endpoint, len(self._endpoint.requests)
-        builders = list(map(ScoresBuilder, endpoint.requests))
-        async with aclosing(self._client.stream(builders)) as outputs:
+        async with aclosing(self._model.stream(endpoint.requests)) as outputs:
             async for index, output in outputs:
                 _raise_if_failed(output)
                 if endpoint.is_large((output,)):
@@ -167,8 +165,7 @@ async def _client_left(receive: Receive) -> None:
 
 async def _whole_reply(model: ServedModel, endpoint: Endpoint) -> Response:
     by_index = {}
-    builders = list(map(ScoresBuilder, endpoint.requests))
-    async with aclosing(model.client.stream(builders)) as finished:
+    async with aclosing(model.stream(endpoint.requests)) as finished:
         async for index, output in finished:
             _raise_if_failed(output)
             by_index[index] = output

@@ -132,7 +132,7 @@ class ServerOptions:
                 "an API key looks like a variable that nothing filled in: set VLLM_API_KEY instead"
             )
         for name, formats in (("tool_call", TOOL_FORMATS), ("reasoning", REASONING_FORMATS)):
-            if (value := getattr(self, f"{name}_parser")) not in (None, *formats):
+            if (value := getattr(self, f"{name}_parser")) not in (None, "none", *formats):
                 allowed = ", ".join(formats)
                 raise StartupError(f"{name}_parser must be one of {allowed}, not {value!r}")
 

@@ -1,15 +1,23 @@
 """The running engine, as the routes see it."""
 
 import time
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from jaxserve.chat.conversation import ChatSettings
-from jaxserve.chat.formats import REASONING_FORMATS, TOOL_FORMATS
 from jaxserve.engine.client import EngineClient
-from jaxserve.engine.messages import HeldAdapter, HoldAdapter, ListAdapters, ReleaseAdapter
+from jaxserve.engine.messages import (
+    EngineRequest,
+    HeldAdapter,
+    HoldAdapter,
+    ListAdapters,
+    ReleaseAdapter,
+)
+from jaxserve.engine.outputs import ScoresBuilder
 from jaxserve.requests.lora import LoRARequest
+from jaxserve.requests.outputs import RequestOutput
 from jaxserve.server.capacity import Capacity, Ledger
+from jaxserve.server.chat_settings import chat_settings
 from jaxserve.server.encoding import Json
 from jaxserve.server.errors import UnknownModelError
 from jaxserve.server.options import ServerOptions
@@ -31,13 +39,14 @@ class ServedModel:
             self.limits.num_blocks * self.limits.block_size + options.max_queued_tokens,
             ledger or Ledger.new(),
         )
-        self.chat_settings = ChatSettings(
-            template=options.chat_template,
-            variables=options.template_variables,
-            tool_format=TOOL_FORMATS.get(options.tool_call_parser or ""),
-            reasoning_format=REASONING_FORMATS.get(options.reasoning_parser or ""),
-        )
+        self.chat_settings = chat_settings(options, client)
         self._created = int(time.time())
+
+    def stream(
+        self, requests: Sequence[EngineRequest]
+    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """Each request's index and outputs. Closing it aborts them."""
+        return self.client.stream(list(map(ScoresBuilder, requests)))
 
     async def cards(self) -> list[Json]:
         card = {"object": "model", "created": self._created, "owned_by": "jaxserve"}
