@@ -42,6 +42,8 @@ class ToolChoice:
     name: str | None = None
     """The one tool that is required, if no other will do."""
     is_parallel: bool = True
+    allowed: tuple[str, ...] | None = None
+    """The only tools that may be called. The prompt still shows them all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,8 @@ class Conversation:
     tools: Sequence[Tool] = ()
     documents: Sequence[Mapping[str, str]] | None = None
     reasoning_effort: str | None = None
+    thinking_budget: int | None = None
+    """The number of tokens after which a thought is closed."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the template. They win over the operator's."""
     add_generation_prompt: bool = True
