@@ -9,18 +9,19 @@ from jaxserve.errors import RequestError
 from jaxserve.utils.checks import brief
 
 MAX_GRAMMAR_CHARACTERS = 2**19
-_FORMS = ("json", "regex", "choice", "grammar", "json_object")
+_FORMS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Give exactly one of the first five. See docs/structured-output.md."""
+    """Give exactly one of the first six. See docs/structured-output.md."""
 
     json: str | Mapping[str, Any] | None = None
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
+    structural_tag: str | None = None
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
 
@@ -28,7 +29,7 @@ class StructuredOutputsParams:
         if sum(getattr(self, form) is not None for form in _FORMS) != 1:
             raise _error(f"needs exactly one of {', '.join(_FORMS)}")
         self._require("json", isinstance(self.json, str | Mapping), "a schema, or its JSON text")
-        for name in ("regex", "grammar", "whitespace_pattern"):
+        for name in ("regex", "grammar", "structural_tag", "whitespace_pattern"):
             value = getattr(self, name)
             self._require(name, isinstance(value, str) and value != "", "a non-empty string")
         choice = self.choice if isinstance(self.choice, list | tuple) else ()

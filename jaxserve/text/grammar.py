@@ -14,6 +14,7 @@ from jaxserve.errors import RequestError
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
 from jaxserve.text.grammar_trial import may_force_much, try_grammar
 from jaxserve.text.json_grammar import structure_rule
+from jaxserve.text.structural_tag import structural_tag_grammar
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.container import usable_cores
 
@@ -46,7 +47,7 @@ class GrammarCompiler:
             The source, from which `matcher` compiles it again, and its matcher.
         """
         try:
-            lark = _LARK_PART.sub(self._tag_by_id, _lark(structure))
+            lark = _LARK_PART.sub(self._tag_by_id, _lark(structure, self._tokenizer))
             grammars = [{"name": "answer", "lark_grammar": lark}]
             if preamble:
                 grammars.insert(0, {"lark_grammar": preamble})
@@ -117,7 +118,9 @@ def _with_added_tokens_as_text(source: str) -> tuple[str, int]:
     return source, size
 
 
-def _lark(structure: StructuredOutputsParams) -> str:
+def _lark(structure: StructuredOutputsParams, tokenizer: Tokenizer) -> str:
+    if structure.structural_tag is not None:
+        return structural_tag_grammar(structure.structural_tag, tokenizer)
     if structure.choice is not None:
         strings = (json.dumps(text, ensure_ascii=False) for text in structure.choice)
         return "start: CHOICE\nCHOICE: " + " | ".join(strings).replace("\x7f", r"\u007f")
