@@ -37,7 +37,7 @@ def flags_in(
     """`path` names the YAML in errors."""
     added, flags, takes_value = [], command.flags, flags_with_values(command.flags)
     for flag, node in _entries(source, path):
-        if flag in given:
+        if flag.replace("--no-", "--") in given:
             continue
         if node.tag == _NULL or node.value == []:
             if flag == "--api-key":  # Likely a secret that was never filled in.

@@ -17,7 +17,7 @@ from jaxserve.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _SETTINGS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
-_SHORT = {"--quantization": ("-q",), "--tensor-parallel-size": ("-tp",)}
+_SHORT = {"--quantization": ("-q",), "--tensor-parallel-size": ("-tp", "--tensor-parallel")}
 _SIZE = re.compile(r"(-?\d+(?:\.\d+)?)([kmgtKMGT]?)")
 _UNITS = {"": 1} | {
     suffix: base**power
@@ -28,7 +28,17 @@ _UNITS = {"": 1} | {
 
 # vLLM's word for what a setting of jaxserve's spells otherwise.
 _RESPELT = {("max_model_len", "auto"): "-1", ("dtype", "float"): "float32"}
-_CUDA_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
+# Values that choose among vLLM's ways to do one thing, each with why that is no choice here.
+_IDLE_VALUES = {
+    "attention_backend": (
+        ("flash_attn", "flashinfer", "triton_attn", "flex_attention"),
+        "jaxserve has its own kernels",
+    ),
+    "load_format": (
+        ("mistral", "hf", "fastsafetensors", "instanttensor", "runai_streamer"),
+        "the model's safetensors are read, in Hugging Face's layout",
+    ),
+}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, is_model_required: bool) -> None:
@@ -60,8 +70,9 @@ def read_engine_flags(given: dict[str, Any]) -> EngineConfig:
     settings: dict[str, Any] = {}
     for field in _SETTINGS:
         value = given[field.name]
-        if field.name == "attention_backend" and str(value).upper() in _CUDA_BACKENDS:
-            logger.info("--attention-backend %s has no effect: jaxserve has its own kernels", value)
+        idle_values, reason = _IDLE_VALUES.get(field.name, ((), ""))
+        if str(value).lower() in idle_values:
+            logger.info("--%s %s has no effect: %s", field.name.replace("_", "-"), value, reason)
         elif isinstance(value, list):
             settings[field.name] = value
         elif value is not None:

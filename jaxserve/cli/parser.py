@@ -76,7 +76,7 @@ class Command(Parser):
         else:
             options |= _value_options(get_args(kind)[0] if is_list else kind, flag)
             options |= {"nargs": "+", "action": "extend"} if is_list else {}
-            if isinstance(default, str | int | float | PurePath):
+            if isinstance(default, str | int | float | PurePath) and default != "":
                 options["help"] += f" Default: {default}."
         if flag.is_positional:
             self.add_argument(parameter.name, **options)

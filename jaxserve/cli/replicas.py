@@ -21,6 +21,7 @@ def check_replicable(options: ServerOptions) -> None:
     for what, is_wanted in (
         ("--record-trace", options.trace_file),
         ("--profile-dir", options.profile_dir),
+        ("--enable-sleep-mode with VLLM_SERVER_DEV_MODE", options.has_sleep_routes),
         ("VLLM_ALLOW_RUNTIME_LORA_UPDATING", options.has_adapter_routes),
     ):
         if is_wanted:

@@ -68,4 +68,4 @@ def _json_or_text(value: str) -> Any:
     try:
         return json.loads(value)
     except ValueError:
-        return value
+        return {"True": True, "False": False}.get(value, value)

@@ -12,22 +12,34 @@ logger = logging.getLogger(__name__)
 
 _XLA = "XLA compiles every step"
 _ALWAYS = "it is always on"
-_NOT_LOGGED = "requests are never logged"
+_OFF = "it is off unless it is asked for"
+_KERNELS = "jaxserve has its own kernels"
+_TEXT_ONLY = "only the text half of a model is served, and an image in a request is refused"
+_EXPERTS = "every replica holds all the experts, each split by --tensor-parallel-size"
+_HF_FILES = "the model's files in Hugging Face's format are read"
+_STATES = "recurrent state is float32, and its prefix caching needs no setting"
 
 IDLE_SWITCHES = {
     "--enforce-eager": _XLA,
     "--disable-custom-all-reduce": _XLA,
     "--disable-cascade-attn": _XLA,
     "--trust-remote-code": "no code from a model's folder is run",
-    "--enable-auto-tool-choice": "--tool-call-parser is enough",
+    "--enable-auto-tool-choice": _ALWAYS,
     "--enable-prompt-tokens-details": _ALWAYS,
     "--enable-tokenizer-info-endpoint": _ALWAYS,
     "--enable-server-load-tracking": _ALWAYS,
     "--disable-frontend-multiprocessing": "the engine always has a process of its own",
     "--headless": "only --node-rank 0 serves",
-    "--enable-log-requests": _NOT_LOGGED,
-    "--disable-log-requests": _NOT_LOGGED,
-    "--disable-uvicorn-access-log": _NOT_LOGGED,
+    "--disable-log-requests": "only --enable-log-requests logs them",
+    "--disable-log-request": "only --enable-log-requests logs them",
+    "--disable-uvicorn-access-log": "only --enable-access-log keeps one",
+    "--enable-flashinfer-autotune": _KERNELS,
+    "--enable-expert-parallel": _EXPERTS,
+    "--enable-eplb": _EXPERTS,
+    "--language-model-only": _TEXT_ONLY,
+    "--skip-mm-profiling": _TEXT_ONLY,
+    "--disable-chunked-mm-input": _TEXT_ONLY,
+    "--disable-mm-preprocessor-cache": _TEXT_ONLY,
 }
 IDLE_OPTIONS = {
     "--compilation-config": _XLA,
@@ -38,8 +50,25 @@ IDLE_OPTIONS = {
     "--max-cudagraph-capture-size": _XLA,
     "--max-seq-len-to-capture": _XLA,
     "--distributed-executor-backend": "one process drives all of a host's devices",
-    "--max-log-len": _NOT_LOGGED,
-    "--uvicorn-log-level": _NOT_LOGGED,
+    "--max-log-len": "prompts are never logged",
+    "--uvicorn-log-level": "--enable-access-log logs each HTTP request",
+    "--collect-detailed-traces": "every span has the same attributes",
+    "--moe-backend": _KERNELS,
+    "--gdn-prefill-backend": _KERNELS,
+    "--all2all-backend": _EXPERTS,
+    "--mamba-cache-mode": _STATES,
+    "--mamba-cache-dtype": _STATES,
+    "--mamba-ssm-cache-dtype": _STATES,
+    "--safetensors-load-strategy": "tensors are read one at a time",
+    "--limit-mm-per-prompt": _TEXT_ONLY,
+    "--media-io-kwargs": _TEXT_ONLY,
+    "--allowed-local-media-path": _TEXT_ONLY,
+    "--mm-processor-kwargs": _TEXT_ONLY,
+    "--mm-processor-cache-gb": _TEXT_ONLY,
+    "--mm-processor-cache-type": _TEXT_ONLY,
+    "--mm-shm-cache-max-object-size-mb": _TEXT_ONLY,
+    "--mm-encoder-tp-mode": _TEXT_ONLY,
+    "--mm-encoder-attn-backend": _TEXT_ONLY,
     "--prefix-caching-hash-algo": "blocks are named by SHA-256",
     "--stream-interval": "tokens are sent as they come",
     "--max-cpu-loras": "every adapter that is served stays in host memory",
@@ -51,24 +80,29 @@ ONLY_VALUES = {
     "--data-parallel-backend": ("ray",),
     "--kv-offloading-backend": ("native",),
     "--lora-dtype": ("auto",),
-    "--tokenizer-mode": ("auto", "hf"),
+    "--tokenizer-mode": ("auto", "hf", "mistral"),
+    "--config-format": ("auto", "hf", "mistral"),
     "--runner": ("auto", "generate"),
     "--response-role": ("assistant",),
     "--chat-template-content-format": ("auto", "string"),
     "--cpu-offload-gb": ("0",),
 }
 NOT_IMPLEMENTED = {
-    "--enable-sleep-mode": "stop the server to free its memory",
-    "--structured-outputs-config": "a request's structured_outputs takes the whitespace options",
-    "--download-dir": "set HF_HUB_CACHE",
-    "--root-path": "have the proxy strip the prefix",
+    "--reasoning-parser-plugin": "drop it and --reasoning-parser, and the format is found",
+    "--tool-parser-plugin": "drop it and --tool-call-parser, and the format is found",
+    "--tool-server": "have the client run its tools, and send their results",
+    "--kv-transfer-config": "--kv-offloading-size keeps evicted KV in host memory",
+    "--calculate-kv-scales": "--kv-cache-dtype int8_per_token_head finds its own scales",
+    "--enable-log-outputs": "--enable-log-requests logs lengths, and never a reply",
+    "--middleware": "put a proxy before the server",
 }
 REMOVED = {
     "--swap-space": "use --kv-offloading-size, or size the pool with --kv-cache-memory-bytes",
     "--preemption-mode": "a preempted request is recomputed, or restored with --kv-offloading-size",
     "--num-scheduler-steps": "--async-scheduling, which is on, hides the scheduler's time",
-    "--guided-decoding-backend": "llguidance serves a request's structured_outputs, with no flag",
+    "--guided-decoding-backend": "drop it, since llguidance serves every structured_outputs",
     "--logits-processor-pattern": "use a request's logit_bias, bad_words or structured_outputs",
+    "--rope-scaling": "give it as the rope_scaling of --hf-overrides",
     "--speculative-model": "use --speculative-config",
     "--num-speculative-tokens": "use --speculative-config",
 }
@@ -87,6 +121,8 @@ def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
     for flag, reason in IDLE_SWITCHES.items():
         add(flag, 0, partial(_note, reason))
         add(f"--no-{flag[2:]}", 0, partial(_note, reason))
+    for flag in ("--no-enable-log-requests", "--no-enable-sleep-mode"):
+        add(flag, 0, partial(_note, _OFF))
     for flag, reason in IDLE_OPTIONS.items():
         add(flag, "+" if flag.endswith("-sizes") else 1, partial(_note, reason))
     for flag, allowed in ONLY_VALUES.items():
@@ -105,6 +141,8 @@ def _note(reason: str, flag: str, values: list[str]) -> None:
 def _check(allowed: tuple[str, ...], flag: str, values: list[str]) -> None:
     if values[0] not in allowed:
         raise StartupError(f"{flag} {values[0]} is not supported, only {' or '.join(allowed)}")
+    if values[0] == "mistral":
+        _note(_HF_FILES, f"{flag} mistral", values)
 
 
 def _refuse(why: str, flag: str, values: list[str]) -> None:

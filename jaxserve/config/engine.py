@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from jaxserve.config.speculative import SpeculativeConfig
+from jaxserve.config.structured_outputs import check_structured_outputs_config
 from jaxserve.errors import StartupError
 from jaxserve.utils.checks import brief, is_integer, is_number
 
@@ -34,6 +35,7 @@ class EngineConfig:
     revision: str | None = _setting(None, "Branch, tag or commit of the model on the Hub.")
     tokenizer: str | None = _setting(None, "Hub name or folder of a tokenizer, if not the model's.")
     tokenizer_revision: str | None = _setting(None, "The same for the tokenizer, if it differs.")
+    download_dir: str | None = _setting(None, "Where files from the Hub are kept.")
     allow_control_tokens: bool = _setting(
         False, "Let users' and tools' messages spell the chat template's control tokens."
     )
@@ -107,6 +109,9 @@ class EngineConfig:
     speculative_config: SpeculativeConfig | None = _setting(
         None, "Speculative decoding, as vLLM's JSON."
     )
+    structured_outputs_config: dict | None = _setting(
+        None, "Defaults for structured output, as vLLM's JSON."
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.speculative_config, SpeculativeConfig | None):
@@ -125,7 +130,8 @@ class EngineConfig:
                 raise StartupError(f"{setting.name} must be {expected}, not {brief(value)}")
             if is_integer(value):  # NumPy's would overflow in byte counts.
                 object.__setattr__(self, setting.name, int(value))
-        for name in ("revision", "tokenizer_revision"):
+        check_structured_outputs_config(self.structured_outputs_config or {})
+        for name in ("revision", "tokenizer_revision", "download_dir"):
             if getattr(self, name) == "":
                 raise StartupError(f"{name} can't be empty")
         if self.max_model_len == 0:

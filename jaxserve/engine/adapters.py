@@ -53,7 +53,9 @@ class AdapterLibrary:
             return Adapter.of(pairs, spec, config.max_lora_rank, dtype)
 
         self._read = read
-        self._download = lru_cache(lambda name: locate(name, ADAPTER_FILES))
+        self._download = lru_cache(
+            lambda name: locate(name, ADAPTER_FILES, download_dir=config.download_dir)
+        )
 
     def find(self, request: LoRARequest | None) -> Adapter | None:
         if request is None:

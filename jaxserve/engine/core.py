@@ -100,11 +100,20 @@ class EngineCore:
                 schedule: Callable = loop.call_when_idle if call.waits else loop.call
                 return schedule(lambda engine: engine.sleep_mode.write_weights(arrays))
             case messages.Sleep(level=level):
+                if call.aborts:
+                    loop.abort_all()
                 return loop.call_when_idle(lambda engine: engine.sleep_mode.sleep(level))
             case messages.IsAsleep():
                 return loop.call(lambda engine: engine.sleep_mode.sleep_level is not None)
-            case messages.WakeUp():
-                return loop.call_when_idle(lambda engine: engine.sleep_mode.wake_up())
+            case messages.WakeUp(only_weights=only_weights):
+                load = self.started.load_weights if call.reloads else None
+                return loop.call_when_idle(
+                    lambda engine: engine.sleep_mode.wake_up(load, only_weights)
+                )
+            case messages.ReloadWeights():
+                return loop.call(
+                    lambda engine: engine.sleep_mode.reload_weights(self.started.load_weights)
+                )
         raise TypeError(f"the core has no answer to {type(call).__name__}")
 
     def _update_adapter(self, call: messages.UpdateAdapter) -> None:

@@ -85,6 +85,7 @@ class Engine:
         ]
         sequences = [completion.sequence for completion in completions]
         self._unfinished[request.key] = dict.fromkeys(sequences)
+        self._recorder.added(request)
         for place, completion in enumerate(completions, first_place):
             if request.params.n > 1:
                 completion.sequence.siblings = sequences
@@ -111,7 +112,7 @@ class Engine:
         return updates + self._collect(step)
 
     def take_stats(self) -> Stats:
-        return self._recorder.take(self.scheduler, self.sleep_mode.sleep_level)
+        return self._recorder.take(self.scheduler, self._completions, self.sleep_mode.sleep_level)
 
     def close(self) -> None:
         if self._offloader:

@@ -167,6 +167,9 @@ class InputProcessor:
         banned = banned_tokens(tokenizer, params.bad_words or (), self.vocab_size)
         if structure is None:
             return Constraint(self.vocab_size, banned)
+        defaults = self.info.config.structured_outputs_config or {}
+        if defaults.get("disable_any_whitespace") and not structure.whitespace_pattern:
+            structure = replace(structure, disable_any_whitespace=True)
         source, matcher = self.grammar_compiler.compile(structure, preamble)
         return Constraint(self.grammar_compiler.vocabulary().vocab_size, banned, source, matcher)
 

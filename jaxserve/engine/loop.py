@@ -72,7 +72,10 @@ class EngineLoop:
         self.call(add).add_done_callback(pass_on_failure)
 
     def abort(self, keys: list[int]) -> None:
-        self.call(lambda engine: self._deliver([u for key in keys for u in engine.abort(key)]))
+        self.call(lambda engine: self._abort(keys))
+
+    def abort_all(self) -> None:
+        self.call(lambda engine: self._abort(list(self._owners)))
 
     def read_metrics(self) -> EngineMetrics:
         with self._counting:
@@ -186,6 +189,9 @@ class EngineLoop:
             for key, owner in owners.items():
                 self._engine.abort(key)
                 owner(Failure([key], error))
+
+    def _abort(self, keys: list[int]) -> None:
+        self._deliver([update for key in keys for update in self._engine.abort(key)])
 
     def _deliver(self, updates: list[Update]) -> None:
         stats = self._engine.take_stats()

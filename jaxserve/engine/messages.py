@@ -250,11 +250,22 @@ class UpdateWeights(Call[int]):
 @dataclass(frozen=True)
 class Sleep(Call[None]):
     level: int
+    aborts: bool = False
+    """Whether open requests are ended, and not waited for."""
 
 
 class IsAsleep(Call[bool]):
     """Answered between steps, and so after any `Sleep` that has begun."""
 
 
+@dataclass(frozen=True)
 class WakeUp(Call[None]):
     """Runs once the engine is idle."""
+
+    reloads: bool = False
+    """Whether weights that were dropped are read from disk. A trainer's are not there."""
+    only_weights: bool = False
+
+
+class ReloadWeights(Call[bool]):
+    """From disk. Does nothing, and gives False, unless the engine is asleep."""

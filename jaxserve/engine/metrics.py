@@ -62,6 +62,7 @@ class EngineMetrics:
             draft_outcomes=[],
             first_token_latencies=[],
             inter_token_latencies=[],
+            longest_outputs=[],
             finished=[],
         )
         self._prompt_tokens += stats.prompt_tokens
@@ -75,6 +76,8 @@ class EngineMetrics:
         # Completions that were also in the step before all waited equally long.
         for latency, times in Counter(stats.inter_token_latencies).items():
             self.histograms["inter_token_latency_seconds"].observe(latency, times)
+        for length in stats.longest_outputs:
+            self.histograms["request_max_num_generation_tokens"].observe(length)
         for finished in stats.finished:
             self.endings[finished.reason] += 1
             if finished.reason not in ("abort", "error"):
@@ -115,6 +118,7 @@ def _histograms(limits: Limits) -> dict[str, Histogram]:
         "request_inference_time_seconds": ("From admission to the last token.", _REQUEST_SECONDS),
         "request_prompt_tokens": ("Length of the prompt.", lengths),
         "request_generation_tokens": ("Length of the output.", lengths),
+        "request_max_num_generation_tokens": ("Length of a request's longest sample.", lengths),
         "request_params_max_tokens": ("Most output tokens allowed.", lengths),
         "request_params_n": ("Samples of one prompt.", one_two_five(1, 20)),
         "iteration_tokens_total": (

@@ -13,6 +13,8 @@ from jaxserve.scheduler import Scheduler
 from jaxserve.weights.loading import prefer_huge_pages
 from jaxserve.weights.params import Flat, Params
 
+LoadWeights = Callable[[], list[jax.Array]]
+
 _MOVABLE: tuple[Part, ...] = "weights", "draft_weights", "draft_columns", "adapters"
 _DISCARDED = "sleep(level=2) or a failed update discarded the weights: call update_weights first"
 _TORN = "update_weights failed midway, and nothing is served until another one succeeds"
@@ -64,25 +66,44 @@ class SleepMode:
         self._executor.release()
         self.sleep_level = max(level, self.sleep_level or 0)
         if level == 2:
-            self._on_host.pop("weights", None)
-            self._executor.release(["weights"])
-            self._is_discarded = True
+            self._discard_weights()
         for name in _MOVABLE if level else ():
             leaves = jax.tree.leaves(self._executor.state.part(name))
             if leaves and isinstance(leaves[0], jax.Array):
                 self._send_away(name)
 
-    def wake_up(self) -> None:
+    def reload_weights(self, load: LoadWeights) -> bool:
+        """Only while asleep, so that a failure ends no request. Gives False if it is awake."""
+        if self.sleep_level is None:
+            return False
+        self._discard_weights()
+        self._scheduler.outdate_kv()  # The files may have changed.
+        self._executor.state = self._executor.state.with_parts({"weights": load()})
+        self._is_discarded = False
+        self._runner.weight_version += 1
+        return True
+
+    def wake_up(self, load: LoadWeights | None = None, only_weights: bool = False) -> None:
+        """`load` is for weights that were dropped. `only_weights` leaves it asleep at level 0."""
+        if self._is_discarded and load:
+            self.reload_weights(load)
         if self._is_discarded:
             raise RuntimeError(_DISCARDED)
         if self.sleep_level is not None:
             for name in list(self._on_host):
                 self._bring_back(name)
-            self._executor.allocate()
-            self.sleep_level = None
+            self.sleep_level = 0
+            if not only_weights:
+                self._executor.allocate()
+                self.sleep_level = None
 
     def close(self) -> None:
         self._on_host.clear()
+
+    def _discard_weights(self) -> None:
+        self._on_host.pop("weights", None)
+        self._executor.release(["weights"])
+        self._is_discarded = True
 
     def _send_away(self, name: Part) -> None:
         self._on_host[name] = jax.tree.map(np.array, self._executor.state.part(name))

@@ -1,6 +1,7 @@
 """From settings to a loaded engine. Whatever can be refused is, before any weights are read."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -51,6 +52,7 @@ _HOST_SETTINGS = {
     "revision",
     "tokenizer",
     "tokenizer_revision",
+    "download_dir",
     "allow_control_tokens",
     "skip_tokenizer_init",
     "load_format",
@@ -64,6 +66,7 @@ _HOST_SETTINGS = {
     "enable_chunked_prefill",
     "async_scheduling",
     "speculative_config",
+    "structured_outputs_config",
 }
 
 
@@ -73,6 +76,8 @@ class Started(NamedTuple):
     inputs: InputProcessor
     adapters: AdapterLibrary
     source: Source
+    load_weights: Callable[[], list[jax.Array]]
+    """Reads them from disk again, as the devices hold them."""
 
     @property
     def limits(self) -> Limits:
@@ -81,7 +86,7 @@ class Started(NamedTuple):
 
 def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
     """Its files, its `config.json` and its shape."""
-    files = ModelFiles.open(config.model, config.revision)
+    files = _model_files(config)
     is_dummy = config.load_format == "dummy"  # Files that describe the weights then mean nothing.
     given = read_json(files.folder / "config.json") if is_dummy else files.config_json()
     config_json = apply_overrides(given, config.hf_overrides or {})
@@ -99,9 +104,17 @@ def pinned(config: EngineConfig) -> EngineConfig:
     """For several starts that must be of one commit, whatever is pushed to the Hub meanwhile."""
     commits = {"revision": describe_model(config)[0].commit}
     if _has_own_tokenizer(config):
-        name = config.tokenizer or config.model
-        commits["tokenizer_revision"] = ModelFiles.open(name, config.tokenizer_revision).commit
+        commits["tokenizer_revision"] = _tokenizer_files(config).commit
     return replace(config, **commits)  # type: ignore[arg-type]
+
+
+def _model_files(config: EngineConfig) -> ModelFiles:
+    return ModelFiles.open(config.model, config.revision, config.download_dir)
+
+
+def _tokenizer_files(config: EngineConfig) -> ModelFiles:
+    name = config.tokenizer or config.model
+    return ModelFiles.open(name, config.tokenizer_revision, config.download_dir)
 
 
 def _has_own_tokenizer(config: EngineConfig) -> bool:
@@ -112,8 +125,8 @@ def load_tokenizer(config: EngineConfig, model: ModelFiles | None = None) -> Tok
     if config.skip_tokenizer_init:
         return None
     if _has_own_tokenizer(config):
-        model = ModelFiles.open(config.tokenizer or config.model, config.tokenizer_revision)
-    folder = (model or ModelFiles.open(config.model, config.revision)).folder
+        model = _tokenizer_files(config)
+    folder = (model or _model_files(config)).folder
     if Tokenizer.exists_in(folder):
         return Tokenizer(folder, config.allow_control_tokens)
     if config.tokenizer:
@@ -209,9 +222,20 @@ def start_engine(
     facts = _device_settings(config), config_json, spec, limits, backend, drafter
     options = gpu_options(backend) if device.platform == "gpu" else None
     executor = Executor(mesh, None if backend.is_interpreted else facts, options)
-    stored = checkpoint.read_as_stored if checkpoint else None
-    decoder = load_decoder(spec, stored, backend.dense, backend.dtype, mesh, config.seed or 0)
-    weights, structure = jax.tree.flatten(decoder)
+
+    def load_weights(checkpoint: Checkpoint | None) -> tuple[list[jax.Array], Any]:
+        stored = checkpoint.read_as_stored if checkpoint else None
+        decoder = load_decoder(spec, stored, backend.dense, backend.dtype, mesh, config.seed or 0)
+        return jax.tree.flatten(decoder)
+
+    def load_weights_again() -> list[jax.Array]:
+        """The files are opened and checked anew, since they may have been replaced."""
+        leaves, found = load_weights(Checkpoint(folder, spec) if checkpoint else None)
+        if found != structure:
+            raise StartupError(f"the weights in {folder} are no longer in the same format")
+        return leaves
+
+    weights, structure = load_weights(checkpoint)
     executor.state = executor.state._replace(weights=weights)
     model = Model(spec, backend, limits, structure, requirements.aux_layers, len(limits.groups))
     runner = Runner(
@@ -236,7 +260,7 @@ def start_engine(
     )
     engine = Engine(config, limits, runner, tokenizer, speculator, offloader)
     source = Source.of(folder, config_json, checkpoint)
-    return Started(engine, InputProcessor(info, tokenizer), adapters, source)
+    return Started(engine, InputProcessor(info, tokenizer), adapters, source, load_weights_again)
 
 
 def _device_settings(config: EngineConfig) -> dict[str, Any]:

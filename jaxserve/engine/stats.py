@@ -34,6 +34,8 @@ class Stats:
     num_state_blocks: int = 0
     """Of the pool, those that hold snapshots of recurrent state."""
     sleep_level: int | None = None
+    running_adapters: tuple[str, ...] = ()
+    waiting_adapters: tuple[str, ...] = ()
 
     total_preemptions: int = 0
     total_prefix_queries: int = 0
@@ -49,4 +51,6 @@ class Stats:
     """For each time that a request had drafts: how many, and how many were accepted."""
     first_token_latencies: list[float] = field(default_factory=list)
     inter_token_latencies: list[float] = field(default_factory=list)
+    longest_outputs: list[int] = field(default_factory=list)
+    """For each request whose samples have all ended well, the tokens of its longest."""
     finished: list[FinishedCompletion] = field(default_factory=list)

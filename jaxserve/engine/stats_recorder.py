@@ -1,12 +1,14 @@
 """Notes what happens to each completion and when, for `Stats`."""
 
 import time
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jaxserve.engine.completion import Completion
-from jaxserve.engine.messages import Update
+from jaxserve.engine.messages import EngineRequest, Update
 from jaxserve.engine.stats import FinishedCompletion, Stats
-from jaxserve.scheduler import Scheduler
+from jaxserve.scheduler import Scheduler, Sequence
 
 
 @dataclass(slots=True)
@@ -20,6 +22,14 @@ class StatsRecorder:
     def __init__(self) -> None:
         self._stats = Stats()
         self._times: dict[Completion, _Times] = {}
+        self._ended: dict[int, list[FinishedCompletion]] = {}
+        """By key, for each request that has other samples still open."""
+        self._adapter_uses: Counter[str] = Counter()
+        """By name, how many open samples have each adapter."""
+
+    def added(self, request: EngineRequest) -> None:
+        if request.lora:
+            self._adapter_uses[request.lora.lora_name] += request.params.n
 
     def admitted(self, completion: Completion) -> None:
         self._times.setdefault(completion, _Times(time.monotonic()))
@@ -59,10 +69,20 @@ class StatsRecorder:
                 prefill_time=times.first_token - times.admitted,
                 decode_time=now - times.first_token,
             )
-            stats.finished.append(finished)
+            self._finished(request, finished)
 
-    def take(self, scheduler: Scheduler, sleep_level: int | None) -> Stats:
+    def take(
+        self,
+        scheduler: Scheduler,
+        completions: Mapping[Sequence, Completion],
+        sleep_level: int | None,
+    ) -> Stats:
         stats, self._stats = self._stats, Stats()
+        if self._adapter_uses:
+            loras = (completions[sequence].request.lora for sequence in scheduler.running)
+            running = Counter(lora.lora_name for lora in loras if lora)
+            stats.running_adapters = tuple(sorted(running))
+            stats.waiting_adapters = tuple(sorted(self._adapter_uses - running))
         stats.num_running, stats.num_waiting = len(scheduler.running), len(scheduler.waiting)
         stats.kv_cache_usage, stats.sleep_level = scheduler.cache.pool.usage, sleep_level
         stats.num_state_blocks = scheduler.cache.pool.num_state_blocks
@@ -72,3 +92,14 @@ class StatsRecorder:
         stats.total_host_queries = scheduler.cache.host.queried_tokens
         stats.total_host_hits = scheduler.cache.host.hit_tokens
         return stats
+
+    def _finished(self, request: EngineRequest, finished: FinishedCompletion) -> None:
+        self._stats.finished.append(finished)
+        if request.lora:
+            self._adapter_uses -= Counter([request.lora.lora_name])
+        samples = self._ended.setdefault(request.key, [])
+        samples.append(finished)
+        if len(samples) == request.params.n:
+            del self._ended[request.key]
+            if all(sample.reason not in ("abort", "error") for sample in samples):
+                self._stats.longest_outputs.append(max(sample.num_generated for sample in samples))

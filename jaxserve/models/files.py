@@ -11,6 +11,7 @@ import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 from jaxserve.errors import StartupError
+from jaxserve.utils.checks import require_local
 
 TEMPLATES_FOLDER = "additional_chat_templates"
 _QUANTIZATION_FILES = {
@@ -42,12 +43,15 @@ class ModelFiles:
     folder: Path
     commit: str | None
     """None for a folder."""
+    download_dir: str | None = None
 
     @staticmethod
-    def open(name: str, revision: str | None = None) -> "ModelFiles":
-        folder = locate(name, SMALL_FILES, revision)
+    def open(
+        name: str, revision: str | None = None, download_dir: str | None = None
+    ) -> "ModelFiles":
+        folder = locate(name, SMALL_FILES, revision, download_dir)
         is_local = Path(name).expanduser().is_dir()
-        return ModelFiles(name, folder, None if is_local else folder.name)
+        return ModelFiles(name, folder, None if is_local else folder.name, download_dir)
 
     def config_json(self) -> dict[str, Any]:
         """With the `quantization_config` that some tools keep in a file of its own."""
@@ -68,10 +72,15 @@ class ModelFiles:
 
     def fetch(self, *patterns: str) -> None:
         if self.commit:
-            locate(self.name, patterns, self.commit)
+            locate(self.name, patterns, self.commit, self.download_dir)
 
 
-def locate(name: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
+def locate(
+    name: str,
+    patterns: tuple[str, ...],
+    revision: str | None = None,
+    download_dir: str | None = None,
+) -> Path:
     """The folder that `name` is, or else one that holds those of its Hub files that match."""
     path = Path(name).expanduser()
     if name and path.is_dir():
@@ -85,10 +94,12 @@ def locate(name: str, patterns: tuple[str, ...], revision: str | None = None) ->
     if _A_PATH.match(name):
         raise StartupError(f"{name!r} is neither a folder nor a Hub model name: it does not exist")
     what = repr(name) if revision is None else f"{name!r} at revision {revision!r}"
+    options: dict[str, Any] = {"revision": revision, "allow_patterns": [*patterns]}
+    if download_dir:
+        require_local(download_dir)
+        options["cache_dir"] = Path(download_dir).expanduser()
     try:
-        return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*patterns])
-        )
+        return Path(huggingface_hub.snapshot_download(name, **options))
     except HFValidationError as error:
         raise StartupError(f"{name!r} is neither a folder nor a Hub model name") from error
     except HfHubHTTPError as error:

@@ -19,7 +19,9 @@ from jaxserve.replicas.forwarding import Forwarded
 from jaxserve.replicas.loopback import keep_to_loopback
 from jaxserve.server.app import guard
 from jaxserve.server.encoding import json_response
+from jaxserve.server.middleware.optional import with_optional_middleware
 from jaxserve.server.options import ServerOptions
+from jaxserve.utils.logs import set_up_logging
 
 _PATIENCE = 5  # Seconds for which a replica may keep /health and /metrics waiting.
 
@@ -29,6 +31,8 @@ _MOST_SKETCHED = 2**22  # Every stream waits while a body is parsed here. A larg
 class Ingress:
     def __init__(self, engines: DeploymentHandle, options: ServerOptions) -> None:
         keep_to_loopback()
+        if options.logs_access:
+            set_up_logging()
         self._engines, self._options = engines, options
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -71,7 +75,7 @@ class Ingress:
             )
             return Forwarded(self._engines, forwarded)
 
-        return app
+        return with_optional_middleware(app, self._options)
 
     async def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
         """The answers of those that are up."""

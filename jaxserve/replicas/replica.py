@@ -13,6 +13,7 @@ from jaxserve.engine.startup import start_engine
 from jaxserve.replicas.forwarded_request import ForwardedRequest
 from jaxserve.replicas.loopback import keep_to_loopback
 from jaxserve.server.app import create_app
+from jaxserve.server.middleware.optional import with_optional_middleware
 from jaxserve.server.monitor import Monitor
 from jaxserve.server.options import ServerOptions
 from jaxserve.server.serve import open_core
@@ -30,7 +31,9 @@ class Replica:
         started = start_engine(config, favours_latency=True)
         core = open_core(options, started)
         self._client = EngineClient(started.inputs, core.connect)
-        self._app = create_app(ServedModel(options, self._client))
+        app = create_app(ServedModel(options, self._client))
+        # The ingress keeps the access log.
+        self._app = with_optional_middleware(app, replace(options, logs_access=False))
         self._monitor = Monitor(core.loop, options, started.limits.block_size)
 
     async def check_health(self) -> None:

@@ -9,6 +9,7 @@ from jaxserve.errors import EngineStoppedError
 from jaxserve.server.api_servers import STOP_NOW
 from jaxserve.server.app import create_app
 from jaxserve.server.connections import Sockets
+from jaxserve.server.middleware.optional import with_optional_middleware
 from jaxserve.server.options import FAILING_SECONDS, KEEP_ALIVE_SECONDS
 from jaxserve.server.served_model import ServedModel
 
@@ -21,7 +22,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, model: ServedModel) -> None:
         options = model.options
         config = uvicorn.Config(
-            create_app(model),
+            with_optional_middleware(create_app(model), options),
             lifespan="off",
             http=Sockets().connection,  # type: ignore[arg-type]
             ws="none",

@@ -1,5 +1,6 @@
 """The engine's statistics for Prometheus, under vLLM's names so that its dashboards work."""
 
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -77,6 +78,15 @@ class _Page(Collector):
         levels = {"awake": None, "weights_offloaded": 1, "discard_all": 2}
         states = {(name,): int(now.sleep_level == level) for name, level in levels.items()}
         yield gauge("engine_sleep_state", "1 for its state.", states, "sleep_state")
+        if config.enable_lora:
+            adapters = {
+                "max_lora": str(config.max_loras),
+                "running_lora_adapters": ",".join(now.running_adapters),
+                "waiting_lora_adapters": ",".join(now.waiting_adapters),
+            }
+            # Routers take the series with the largest value for the present one.
+            sample = {tuple(adapters.values()): time.time()}
+            yield gauge("lora_requests_info", "Adapters in use, at this time.", sample, *adapters)
 
     def _counters(self) -> Iterator[Metric]:
         metrics, counter = self.metrics, partial(self._family, CounterMetricFamily)

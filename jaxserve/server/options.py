@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ KEEP_ALIVE_SECONDS = 75
 
 # As shells, Kubernetes, Windows and templates spell a variable.
 _UNFILLED = re.compile(r".*\$\{.*\}.*|\$[A-Z_][A-Z0-9_]*|\$\(\w+\)|%\w+%|\{\{.*\}\}")
+_PREFIX = re.compile(r"(/[\w.~@+-]+)*", re.ASCII)
 
 
 def _lora_modules(given: list[str]) -> tuple[tuple[str, str], ...]:
@@ -70,19 +72,29 @@ def _seconds(help: str, name: str | None = None, least: float = 0) -> Flag:
     return Flag(help, "SECONDS", name, least=least, most=10**6)
 
 
+def _parser(formats: Iterable[str]) -> Flag:
+    help = "By default it is found from the model. none turns it off."
+    return Flag(help, "|".join([*formats, "none"]))
+
+
+def _root_path(given: str) -> str:
+    prefix = f"/{given.strip('/')}".rstrip("/")
+    if not _PREFIX.fullmatch(prefix):
+        raise StartupError(f"--root-path takes a URL's path, such as /llm, not {given!r}")
+    if prefix == "/v1":
+        raise StartupError("--root-path is what comes before /v1, and can't be /v1 itself")
+    return prefix
+
+
+def _paths(given: list[str]) -> tuple[str, ...]:
+    """vLLM takes them with commas between."""
+    return tuple(path.strip() for path in ",".join(given).split(","))
+
+
 @dataclass(frozen=True, kw_only=True)
-class ServerOptions:
-    host: Annotated[str, Flag("0.0.0.0 lets other machines in.")] = "127.0.0.1"
-    port: Annotated[int, Flag("0 takes any free port.")] = 8000
-    api_server_count: Annotated[int, count("Processes that speak HTTP, beside the engine's.")] = 1
-    ssl_certfile: Annotated[Path | None, Flag("Serves HTTPS with this certificate.", "FILE")] = None
-    ssl_keyfile: Annotated[Path | None, Flag("The certificate's key.", "FILE")] = None
-    api_keys: Annotated[
-        tuple[str, ...], Flag("Default: $VLLM_API_KEY.", "KEY", "--api-key", parse=_keys)
-    ] = field(default=(), repr=False)
-    allowed_origins: Annotated[
-        tuple[str, ...], Flag("For web pages.", "ORIGIN", parse=_origins)
-    ] = ()
+class ModelOptions:
+    """How a model's requests are read and reported. `jaxserve run-batch` has these too."""
+
     model_names: Annotated[
         tuple[str, ...], Flag("Default: MODEL.", "NAME", "--served-model-name", parse=_distinct)
     ] = ()
@@ -98,8 +110,44 @@ class ServerOptions:
             "The template's variables.", "JSON", "--default-chat-template-kwargs", parse=_variables
         ),
     ] = field(default_factory=dict)
-    tool_call_parser: Annotated[str | None, Flag(metavar="|".join(TOOL_FORMATS))] = None
-    reasoning_parser: Annotated[str | None, Flag(metavar="|".join(REASONING_FORMATS))] = None
+    tool_call_parser: Annotated[str | None, _parser(TOOL_FORMATS)] = None
+    reasoning_parser: Annotated[str | None, _parser(REASONING_FORMATS)] = None
+    logs_requests: Annotated[
+        bool, Flag("Log ids, lengths and parameters; no text.", name="--enable-log-requests")
+    ] = False
+    otlp_traces_endpoint: Annotated[str | None, Flag("Gets a span for each request.", "URL")] = None
+
+    def __post_init__(self) -> None:
+        for name, formats in (("tool_call", TOOL_FORMATS), ("reasoning", REASONING_FORMATS)):
+            if (value := getattr(self, f"{name}_parser")) not in (None, "none", *formats):
+                raise StartupError(
+                    f"{name}_parser must be one of {', '.join(formats)}, not {value!r}. Leave it "
+                    "out to have the format found from the model, or give none to turn it off"
+                )
+
+    def names(self, model: str) -> tuple[str, ...]:
+        """What clients may call the model. Replies use the first."""
+        return self.model_names or (model,)
+
+    def check_adapter_name(self, name: str, model: str) -> None:
+        if not name or name in self.names(model):
+            raise RequestError("lora_name", "must be a name, and not the base model's")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(ModelOptions):
+    host: Annotated[str, Flag("0.0.0.0 lets other machines in.")] = "127.0.0.1"
+    port: Annotated[int, Flag("0 takes any free port.")] = 8000
+    root_path: Annotated[str, Flag("The prefix that a proxy adds.", "PATH", parse=_root_path)] = ""
+    api_server_count: Annotated[int, count("Processes that speak HTTP, beside the engine's.")] = 1
+    ssl_certfile: Annotated[Path | None, Flag("Serves HTTPS with this certificate.", "FILE")] = None
+    ssl_keyfile: Annotated[Path | None, Flag("The certificate's key.", "FILE")] = None
+    api_keys: Annotated[
+        tuple[str, ...], Flag("Default: $VLLM_API_KEY.", "KEY", "--api-key", parse=_keys)
+    ] = field(default=(), repr=False)
+    allowed_origins: Annotated[
+        tuple[str, ...], Flag("For web pages.", "ORIGIN", parse=_origins)
+    ] = ()
     max_queued_sequences: Annotated[
         int, count("Samples that may wait.", "--max-num-queued-reqs", least=0)
     ] = 16_384
@@ -113,6 +161,19 @@ class ServerOptions:
     ] = None
     drain_timeout: Annotated[float, _seconds("For open requests.", "--shutdown-timeout")] = 10
     logs_stats: Annotated[bool, Flag("No periodic line.", name="--disable-log-stats")] = True
+    logs_access: Annotated[
+        bool, Flag("Log each HTTP request's path and status.", name="--enable-access-log")
+    ] = False
+    unlogged_paths: Annotated[
+        tuple[str, ...],
+        Flag(
+            "Paths to leave out of that log.",
+            "PATH",
+            "--disable-access-log-for-endpoints",
+            parse=_paths,
+        ),
+    ] = ()
+    enable_sleep_mode: Annotated[bool, Flag("With VLLM_SERVER_DEV_MODE=1, adds /sleep.")] = False
     trace_file: Annotated[
         Path | None, Flag("Lengths, times and hashes; no text.", "FILE", "--record-trace")
     ] = None
@@ -123,6 +184,7 @@ class ServerOptions:
     """The `engine` label of its metrics."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.host.strip():
             raise StartupError("host can't be empty: 0.0.0.0 lets other machines in")
         if not all(self.api_keys):
@@ -131,15 +193,7 @@ class ServerOptions:
             raise StartupError(
                 "an API key looks like a variable that nothing filled in: set VLLM_API_KEY instead"
             )
-        for name, formats in (("tool_call", TOOL_FORMATS), ("reasoning", REASONING_FORMATS)):
-            if (value := getattr(self, f"{name}_parser")) not in (None, "none", *formats):
-                allowed = ", ".join(formats)
-                raise StartupError(f"{name}_parser must be one of {allowed}, not {value!r}")
 
-    def names(self, model: str) -> tuple[str, ...]:
-        """What clients may call the model. Replies use the first."""
-        return self.model_names or (model,)
-
-    def check_adapter_name(self, name: str, model: str) -> None:
-        if not name or name in self.names(model):
-            raise RequestError("lora_name", "must be a name, and not the base model's")
+    @property
+    def has_sleep_routes(self) -> bool:
+        return self.enable_sleep_mode and self.has_dev_routes

@@ -16,6 +16,7 @@ from jaxserve.server.api_servers import STOP_NOW, ApiServers
 from jaxserve.server.monitor import Monitor
 from jaxserve.server.options import FAILING_SECONDS, ServerOptions
 from jaxserve.server.port import Port
+from jaxserve.server.spans import open_exporter
 from jaxserve.server.trace_recorder import check_trace_file
 from jaxserve.utils.profiling import make_profile_folder
 
@@ -36,19 +37,24 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
 
 def check_options(options: ServerOptions) -> None:
     _check_certificate(options)
+    if options.otlp_traces_endpoint:
+        open_exporter(options.otlp_traces_endpoint).shutdown()
     if options.trace_file:
         check_trace_file(options.trace_file)
     if options.profile_dir:
         make_profile_folder(options.profile_dir)
 
 
+def load_adapters(options: ServerOptions, started: Started) -> None:
+    for name, path in options.lora_modules:
+        options.check_adapter_name(name, started.inputs.info.config.model)
+        started.adapters.load(name, path)
+
+
 def open_core(options: ServerOptions, started: Started) -> EngineCore:
     """Gets an engine ready, so that nothing of its start is left to stall a stream."""
-    config = started.inputs.info.config
-    for name, path in options.lora_modules:  # A bad one is refused before the long wait.
-        options.check_adapter_name(name, config.model)
-        started.adapters.load(name, path)
-    seed = config.seed  # Replicas differ even with one.
+    load_adapters(options, started)  # A bad one is refused before the long wait.
+    seed = started.inputs.info.config.seed  # Replicas differ even with one.
     started.engine.reseed(
         f"{seed} {options.replica}" if seed is not None and options.replica else seed
     )

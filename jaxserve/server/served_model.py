@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing
 from typing import Any
 
 from jaxserve.engine.client import EngineClient
@@ -21,6 +21,9 @@ from jaxserve.server.chat_settings import chat_settings
 from jaxserve.server.encoding import Json
 from jaxserve.server.errors import UnknownModelError
 from jaxserve.server.options import ServerOptions
+from jaxserve.server.request_log import log_arrival, log_end
+from jaxserve.server.request_record import RequestRecord
+from jaxserve.server.spans import Spans
 from jaxserve.utils.checks import brief
 
 
@@ -40,13 +43,39 @@ class ServedModel:
             ledger or Ledger.new(),
         )
         self.chat_settings = chat_settings(options, client)
+        self._spans = Spans(options.otlp_traces_endpoint) if options.otlp_traces_endpoint else None
         self._created = int(time.time())
 
     def stream(
         self, requests: Sequence[EngineRequest]
     ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """Each request's index and outputs. Closing it aborts them."""
+        if self.options.logs_requests or self._spans:
+            return self._stream_and_report(requests)
         return self.client.stream(list(map(ScoresBuilder, requests)))
+
+    async def _stream_and_report(
+        self, requests: Sequence[EngineRequest]
+    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        records = [RequestRecord(request, self.name) for request in requests]
+        if self.options.logs_requests:
+            for record in records:
+                log_arrival(record)
+        reason = "abort"
+        try:
+            async with aclosing(self.client.stream(records)) as outputs:
+                async for indexed_output in outputs:
+                    yield indexed_output
+        except Exception:
+            reason = "error"
+            raise
+        finally:
+            for record in records:
+                record.end(reason)
+                if self.options.logs_requests:
+                    log_end(record)
+                if self._spans:
+                    self._spans.send(record)
 
     async def cards(self) -> list[Json]:
         card = {"object": "model", "created": self._created, "owned_by": "jaxserve"}

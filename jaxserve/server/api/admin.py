@@ -1,16 +1,24 @@
 """The routes that change a running server. Each group is there only if the operator asks for it."""
 
 from pathlib import Path
+from typing import Annotated, Literal, TypeVar
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse
 
 from jaxserve.engine import messages
+from jaxserve.errors import InputFileError, StartupError
 from jaxserve.server.api.schemas import Schema, Text
 from jaxserve.server.encoding import json_response
 from jaxserve.server.errors import UnknownModelError
 from jaxserve.server.served_model import ServedModel
 from jaxserve.utils.checks import brief
+
+T = TypeVar("T")
+
+
+class WorkerCall(Schema):
+    method: Literal["reload_weights"]
 
 
 class UnloadAdapterRequest(Schema):
@@ -68,5 +76,48 @@ def development_routes(model: ServedModel) -> APIRouter:
     async def reset_prefix_cache() -> Response:
         is_done = await model.client.call_async(messages.ResetPrefixCache())
         return json_response({"success": is_done})
+
+    if model.options.has_sleep_routes:
+        router.include_router(_sleep_routes(model))
+    return router
+
+
+def _sleep_routes(model: ServedModel) -> APIRouter:
+    """Requests that arrive while the engine sleeps wait in the queue."""
+    router = APIRouter()
+
+    async def read_from_disk(call: messages.Call[T]) -> T:
+        try:
+            return await model.client.call_async(call)
+        except (StartupError, InputFileError, OSError) as error:
+            problem = f"the weights can't be read, so the engine is still asleep: {error}"
+            raise HTTPException(500, problem) from error
+
+    @router.post("/sleep")
+    async def sleep(
+        level: Annotated[int, Query(ge=0, le=2)] = 1, mode: Literal["wait", "abort"] = "wait"
+    ) -> Response:
+        await model.client.call_async(messages.Sleep(level, aborts=mode == "abort"))
+        return Response()
+
+    @router.post("/wake_up")
+    async def wake_up(
+        tags: Annotated[list[Literal["weights", "kv_cache"]] | None, Query()] = None,
+    ) -> Response:
+        if await model.client.call_async(messages.IsAsleep()):
+            only_weights = bool(tags and "kv_cache" not in tags)
+            await read_from_disk(messages.WakeUp(reloads=True, only_weights=only_weights))
+        return Response()
+
+    @router.get("/is_sleeping")
+    async def read_sleep_state() -> Response:
+        status = await model.client.call_async(messages.GetStatus())
+        return json_response({"is_sleeping": status.sleep_level is not None})
+
+    @router.post("/collective_rpc")
+    async def reload_weights(body: WorkerCall) -> Response:
+        if not await read_from_disk(messages.ReloadWeights()):
+            raise HTTPException(409, "reload_weights needs a sleeping engine: call /sleep first")
+        return Response()
 
     return router
