@@ -13,6 +13,7 @@ from jaxserve.cli.convert import convert
 from jaxserve.cli.parser import Command, Parser, UsageError
 from jaxserve.cli.plan import plan
 from jaxserve.cli.process import exit_on_signals
+from jaxserve.cli.run_batch import run_batch
 from jaxserve.cli.serve import serve
 from jaxserve.cli.terminal import chat, generate
 from jaxserve.cli.train_drafter import train_drafter
@@ -43,6 +44,7 @@ _COMMANDS = Group(
     "An LLM inference engine and OpenAI-compatible server on JAX.",
     {
         "serve": serve,
+        "run-batch": run_batch,
         "generate": generate,
         "chat": chat,
         "plan": plan,
@@ -78,7 +80,7 @@ def _run(target: Callable[..., None] | Group, prog: str, arguments: list[str]) -
         name = _choose(target, prog, arguments[:1])
         return _run(target[name], f"{prog} {name}", arguments[1:])
     command = Command(target, prog)
-    if target is serve:
+    if target in (serve, run_batch):
         add_vllm_flags(command)
         arguments = with_config_file(arguments, command)
     command.run(arguments)

@@ -59,7 +59,16 @@ def test_a_config_file_gives_flags_as_they_were_written(served, tmp_path, encodi
         ("nnodes: 2\ndata-parallel-size: 2", "can't span hosts"),
         ("data-parallel-size: 2\nrecord-trace: trace", "works on one engine"),
         *((f"api-key: {empty}", "can't be empty") for empty in ("''", "", "[]")),
-        ("enable-sleep-mode: true", "not implemented"),
+        ("tool-server: demo", "not implemented: have the client"),
+        ("tool-call-parser: absent", "found from the model, or give none"),
+        ("root-path: http://proxy/llm", "a URL's path"),
+        ("root-path: /v1/", "comes before /v1"),
+        ("otlp-traces-endpoint: ftp://me:secret@127.0.0.1", "must be a URL"),
+        ("structured-outputs-config: {backend: other}", "backend must be one of"),
+        ("structured-outputs-config: {disable_any_whitespace: 2}", "true or false"),
+        ("structured-outputs-config: {enable_in_reasoning: true}", "--reasoning-parser none"),
+        ("structured-outputs-config: {reasoning_parser: absent}", "reasoning_parser must be"),
+        ("structured-outputs-config: {whitespace: 1}", "'whitespace' is not one of"),
         ("lora-modules: [a=b]", "needs --enable-lora"),
         ("enable-lora: true\nlora-modules: [a]", "NAME=PATH"),
         ("enable-lora: true\nlora-modules: [a=b, {name: a, path: c}]", "'a' twice"),
@@ -84,6 +93,33 @@ def test_flags_with_no_meaning_here_are_accepted_with_a_note(served, caplog):
     with caplog.at_level(logging.INFO, "jaxserve"):
         assert served(f"{flags} --seed 4") == served("--seed 4 --max-model-len=-1")
     assert len(caplog.messages) == 6 and "--enforce-eager has no effect" in caplog.text
+
+
+def test_the_command_line_wins_over_a_negated_switch_in_the_file(served, tmp_path):
+    lines = "no-enable-prefix-caching: true\nenable-log-requests: false\nenable-sleep-mode: false"
+    (path := tmp_path / "flags.yaml").write_text(lines)
+    assert served(f"--config {path}") == served("--no-enable-prefix-caching")
+    assert served(f"--config {path} --enable-prefix-caching") == served("")
+
+
+def test_an_operators_flags_reach_the_server(served):
+    flags = "--root-path llm/a/ --enable-access-log --enable-log-requests"
+    flags += " --disable-access-log-for-endpoints /health,/metrics"
+    flags += " --structured-outputs-config.reasoning_parser qwen3"
+    flags += " --structured-outputs-config.disable_any_whitespace=True"
+    engine, options = served(flags)
+    assert (options.root_path, options.unlogged_paths) == ("/llm/a", ("/health", "/metrics"))
+    assert options.logs_access and options.logs_requests and options.reasoning_parser == "qwen3"
+    assert engine.structured_outputs_config["disable_any_whitespace"] is True
+
+
+def test_sleep_routes_need_the_flag_the_variable_and_one_engine(served, jaxserve, monkeypatch):
+    assert not served("--enable-sleep-mode")[1].has_sleep_routes
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    assert served("--enable-sleep-mode")[1].has_sleep_routes and not served("")[1].has_sleep_routes
+    for flags in ("-dp 2", "-tp 2 --nnodes 2"):
+        status, _, errors = jaxserve("serve", "./no/model", "--enable-sleep-mode", *flags.split())
+        assert status == 1 and "works on one" in errors
 
 
 def test_a_json_flag_can_be_given_an_entry_at_a_time(served, tmp_path):
@@ -128,6 +164,7 @@ def test_a_value_may_open_with_a_hyphen_and_keeps_its_underscores(served):
         ("", "train-drafter"),
         ("bench", "latency"),
         ("serve", "--api-server-count N"),
+        ("run-batch", "--input-file"),
         ("bench serve", "--goodput NAME:MS"),
         *((name, "--max-model-len N") for name in ("generate", "chat", "plan", "tune")),
         *((name, "--dtype") for name in ("train-drafter", "bench throughput", "bench latency")),
