@@ -13,14 +13,17 @@ from jaxserve.requests.sampling_params import MAX_TOKEN_LIST
 from jaxserve.server.api.admin import adapter_routes, development_routes, profiler_routes
 from jaxserve.server.api.chat_completions import chat_routes
 from jaxserve.server.api.completions import MAX_PROMPT_TOKENS, MAX_SEQUENCES, completion_routes
+from jaxserve.server.api.messages import message_routes
+from jaxserve.server.api.responses import response_routes
 from jaxserve.server.api.tokenize import MAX_TOKENS, tokenizer_routes
 from jaxserve.server.encoding import json_response
-from jaxserve.server.errors import handle_errors
+from jaxserve.server.errors import UnknownModelError, handle_errors
 from jaxserve.server.metrics import render_metrics
 from jaxserve.server.middleware.access import RefuseOtherOrigins, RequireKey
 from jaxserve.server.middleware.body_limits import MAX_BODY_BYTES, MAX_PARTS, BodyLimits
 from jaxserve.server.options import ServerOptions
 from jaxserve.server.served_model import ServedModel
+from jaxserve.utils.checks import brief
 from jaxserve.version import VERSION
 
 _HEALTH_SECONDS = 5
@@ -46,11 +49,20 @@ def create_app(model: ServedModel) -> FastAPI:
     app = guard(FastAPI(title="jaxserve", version=VERSION), options, most_ids)
     app.include_router(completion_routes(model))
     app.include_router(chat_routes(model))
+    app.include_router(response_routes(model))
+    app.include_router(message_routes(model))
     app.include_router(tokenizer_routes(model))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
         return json_response({"object": "list", "data": await model.cards()})
+
+    @app.get("/v1/models/{name:path}")
+    async def describe_model(name: str) -> Response:
+        for card in await model.cards():
+            if card["id"] == name:
+                return json_response(card)
+        raise UnknownModelError("model", f"{brief(name)} does not exist: see /v1/models")
 
     @app.get("/health")
     @app.get("/ping")

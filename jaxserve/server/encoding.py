@@ -24,6 +24,11 @@ to_json = json.JSONEncoder(
 ).encode
 
 
+def named_event(body: Json) -> str:
+    """A server-sent event that is named after its `type`."""
+    return f"event: {body['type']}\ndata: {to_json(body)}\n\n"
+
+
 def json_response(body: Json, status: int = 200) -> Response:
     text = to_json(body)
     if len(text) > _PIECE:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,10 @@ from jaxserve.text.constraint import GRAMMAR_FAILED
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
+
+MAX_ID_LENGTH = 1024
+KEEP_ALIVE_SECONDS = 5.0
+"""A stream that wrote nothing in one such period gets a comment, so no silence lasts two."""
 
 # Below this, handing work to a thread delays a request by more than the work delays others.
 _LARGE_BODY_BYTES = 2048
@@ -48,7 +53,7 @@ class Endpoint(ABC):
 
     @abstractmethod
     def events(self, index: int, output: RequestOutput) -> str:
-        """The server-sent events for what the request at that index has added."""
+        """The server-sent events for what the request at that index has added, if any."""
 
     @abstractmethod
     def last_events(self, error: Exception | None) -> str:
@@ -57,6 +62,13 @@ class Endpoint(ABC):
     @abstractmethod
     def is_large(self, outputs: Sequence[RequestOutput]) -> bool:
         """Whether writing these would keep the event loop from other streams."""
+
+
+def request_id_of(http: Request, in_body: str | None) -> str:
+    request_id = http.headers.get("X-Request-Id") or in_body or uuid.uuid4().hex
+    if len(request_id) > MAX_ID_LENGTH:
+        raise RequestError("X-Request-Id", f"has over {MAX_ID_LENGTH} characters")
+    return request_id
 
 
 async def respond(
@@ -114,6 +126,7 @@ class EventStream(Response):
         self.status_code, self.background = 200, None
         self.init_headers({"Cache-Control": "no-cache"})
         self._model, self._endpoint, self._held = model, endpoint, held
+        self._has_written = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._held:
@@ -121,13 +134,25 @@ class EventStream(Response):
             await unless_client_leaves(self._send_events(send), receive)
 
     async def _send_events(self, send: Send) -> None:
+        keeping_alive = asyncio.create_task(self._keep_alive(send))
         try:
             ending = await self._send_all_but_last(send) + self._endpoint.last_events(None)
         except Exception as error:
             if not isinstance(error, EngineStoppedError | GenerationError | RequestError):
                 logger.exception("A stream failed")
             ending = self._endpoint.last_events(error)
+        finally:
+            keeping_alive.cancel()
         await send({"type": "http.response.body", "body": ending.encode()})
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Proxies cut a silent stream, as one is in the queue or in a long prefill."""
+        comment = b": keep-alive\n\n"
+        while True:
+            self._has_written = False
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if not self._has_written:
+                await send({"type": "http.response.body", "body": comment, "more_body": True})
 
     async def _send_all_but_last(self, send: Send) -> str:
         """One write for each output. The last one is returned, to go out with the ending."""
@@ -140,7 +165,8 @@ class EventStream(Response):
                 else:
                     events = endpoint.events(index, output)
                 num_unfinished -= output.finished
-                if num_unfinished:
+                if num_unfinished and events:
+                    self._has_written = True
                     body = events.encode()
                     await send({"type": "http.response.body", "body": body, "more_body": True})
         return events

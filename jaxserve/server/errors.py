@@ -1,4 +1,4 @@
-"""Turns every failure into an error body of vLLM's shape."""
+"""Turns every failure into an error body of vLLM's shape, or for its clients of Anthropic's."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -6,11 +6,22 @@ from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from jaxserve.errors import EngineStoppedError, RequestError
 from jaxserve.server.encoding import Json, json_response
 from jaxserve.utils.checks import brief
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class UnknownModelError(RequestError):
@@ -44,11 +55,29 @@ def handle_errors(app: FastAPI) -> None:
 
 
 async def _respond(request: Request, error: Exception) -> Response:
+    return error_response(error, request.scope)
+
+
+def error_response(error: Exception, scope: Scope) -> Response:
+    """In the shape that the sender of that request reads."""
     body = error_body(error)
-    response = json_response(body, body["error"]["code"])
+    status = body["error"]["code"]
+    response = json_response(anthropic_error_body(error) if is_anthropic(scope) else body, status)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     return response
+
+
+def is_anthropic(scope: Scope) -> bool:
+    """Its SDK also calls routes that it shares with OpenAI's, and always sends that header."""
+    is_own_route = scope["path"].endswith(("/v1/messages", "/v1/messages/count_tokens"))
+    return is_own_route or "anthropic-version" in Headers(scope=scope)
+
+
+def anthropic_error_body(error: Exception) -> Json:
+    fault = error_body(error)["error"]
+    kind = _ANTHROPIC_TYPES.get(fault["code"], "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": fault["message"]}}
 
 
 def error_body(error: Exception) -> Json:

@@ -4,6 +4,7 @@ import pytest
 
 from tests.reference import SMOLLM
 from tests.server.servers import server_process, server_thread
+from tests.server.wire import TEMPLATE
 from tests.tiny_model import write_tiny_model
 
 
@@ -36,3 +37,18 @@ def tiny(tmp_path_factory):
     sizes = {"max_num_batched_tokens": 4, "max_num_seqs": 4, "num_gpu_blocks_override": 10}
     with server_thread(folder, dtype="float32", max_model_len=128, **sizes) as (_, api, _):
         yield api
+
+
+@pytest.fixture(scope="package")
+def keyed(agent_folder):
+    """The core and the API of a server with a key, whose template shows all that it is given."""
+    options = {"tool_call_parser": "hermes", "reasoning_parser": "qwen3", "chat_template": TEMPLATE}
+    options |= {"api_keys": ("secret",), "model_names": ("acme/tiny",), "max_queued_sequences": 1}
+    sizes = {"max_num_seqs": 16, "max_num_batched_tokens": 64}
+    with server_thread(agent_folder, options, **sizes) as (parts, api, _):
+        yield parts, api
+
+
+@pytest.fixture(scope="package")
+def wire(keyed):
+    return keyed[1]

@@ -9,9 +9,11 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 
+import anthropic
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -60,7 +62,7 @@ class Api:
     """`complete` and `chat` go through the openai client, and are greedy unless told otherwise."""
 
     def __init__(self, url, key="none"):
-        self.url = url
+        self.url, self.key = url, key
         headers = {"Authorization": f"Bearer {key}"}
         self.http = httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(
@@ -70,6 +72,16 @@ class Api:
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
         self.name = self.openai.models.list().data[0].id
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key=self.key,
+            max_retries=0,
+            timeout=120,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        )
 
     def complete(self, prompt, stream=False, **fields):
         return self.openai.completions.create(

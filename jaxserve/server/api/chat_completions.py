@@ -1,44 +1,50 @@
 """/v1/chat/completions"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from jaxserve.chat import events
 from jaxserve.chat.conversation import ToolChoice
 from jaxserve.chat.messages import plain_content
-from jaxserve.chat.turn import Turn
-from jaxserve.engine.messages import EngineRequest
 from jaxserve.errors import RequestError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import CompletionOutput, RequestOutput
 from jaxserve.server.api.logprobs import LogprobWriter
 from jaxserve.server.api.openai import OpenAIEndpoint
-from jaxserve.server.api.sampling import Sampling
 from jaxserve.server.api.schemas import (
+    MAX_TOOLS,
     ConversationFields,
     GenerationRequest,
+    List,
+    Schema,
     ToolSchema,
-    length_names,
     must_be,
-    requested_structure,
-    structure_names,
 )
+from jaxserve.server.api.turns import TurnRequest, open_turn
 from jaxserve.server.encoding import Json
-from jaxserve.server.errors import renaming
 from jaxserve.server.middleware.body_limits import MAX_BODY_BYTES, ParsingAside
 from jaxserve.server.served_model import ServedModel
 
 
-class ChatRequest(GenerationRequest, ConversationFields):
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"]
+    tools: Annotated[List[ToolSchema], Field(max_length=MAX_TOOLS)]
+
+
+class AllowedChoice(Schema):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ChatRequest(GenerationRequest, ConversationFields, TurnRequest):
     logprobs: bool = False
     top_logprobs: int = 0
     tool_choice: Annotated[
-        Literal["none", "auto", "required"] | ToolSchema,
-        must_be('"none", "auto", "required" or a named function'),
+        Literal["none", "auto", "required"] | ToolSchema | AllowedChoice,
+        must_be('"none", "auto", "required", a named function or allowed_tools'),
     ] = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
@@ -53,7 +59,22 @@ class ChatRequest(GenerationRequest, ConversationFields):
     def choice_of_tools(self) -> ToolChoice:
         if isinstance(self.tool_choice, ToolSchema):
             return ToolChoice("required", self.tool_choice.function.name)
+        if isinstance(self.tool_choice, AllowedChoice):
+            allowed = self.tool_choice.allowed_tools
+            names = tuple(tool.function.name for tool in allowed.tools)
+            return ToolChoice(allowed.mode, is_parallel=self.parallel_tool_calls, allowed=names)
         return ToolChoice(self.tool_choice, is_parallel=self.parallel_tool_calls)
+
+    def sampling_arguments(self) -> dict[str, Any]:
+        arguments = super().sampling_arguments()
+        if self.logprobs:
+            arguments["logprobs"] = self.top_logprobs
+        elif self.top_logprobs:
+            raise RequestError("top_logprobs", "needs logprobs to be true")
+        return arguments
+
+    def own_names(self) -> dict[str, str]:
+        return super().own_names() | {"prompt": "messages", "logprobs": "top_logprobs"}
 
 
 def chat_routes(model: ServedModel) -> APIRouter:
@@ -74,7 +95,7 @@ class ChatCompletions(OpenAIEndpoint):
         self, model: ServedModel, body: ChatRequest, request_id: str, lora: LoRARequest | None
     ) -> None:
         super().__init__(model, body, request_id, lora)
-        turn, request = self._open_turn(request_id, lora)
+        turn, request = open_turn(model, body, request_id, lora)
         self.requests = [request]
         self._parsers = [turn.parser() for _ in range(request.params.n)]
         last = body.messages[-1]
@@ -106,37 +127,6 @@ class ChatCompletions(OpenAIEndpoint):
                 yield {"choices": [choice], **(self._about_prompt(output) if nth == 0 else {})}
         for completion in output.outputs:
             yield {"choices": [self._choice(completion, "delta")]}
-
-    def _open_turn(self, request_id: str, lora: LoRARequest | None) -> tuple[Turn, EngineRequest]:
-        body, model = self.body, self.model
-        tokenizer = model.inputs.require_tokenizer("messages")
-        arguments = body.sampling_arguments()
-        if body.logprobs:
-            arguments["logprobs"] = body.top_logprobs
-        elif body.top_logprobs:
-            raise RequestError("top_logprobs", "needs logprobs to be true")
-        names = {"prompt": "messages", "logprobs": "top_logprobs"}
-        names |= structure_names(body) | length_names(body)
-        with renaming(names):
-            structure = requested_structure(body)
-            turn = Turn(
-                body.conversation(),
-                tokenizer,
-                model.chat_settings,
-                body.choice_of_tools(),
-                structure,
-                structure_covers_calls=bool(body.structured_outputs),
-            )
-            if turn.structured_outputs is not structure and not (
-                structure and body.tool_choice == "auto"
-            ):
-                names["structured_outputs"] = "tools"
-            arguments["structured_outputs"] = turn.structured_outputs
-            sampling = Sampling.of(model, body, arguments, None, turn.preamble)
-            token_ids = sampling.encode(turn.prompt, body.add_special_tokens or False)
-            requests = [sampling.request(token_ids, request_id, lora)]
-            [request] = sampling.within_logprob_limit(requests, 1, model.options.max_reply_logprobs)
-        return turn, replace(request, shown_token_ids=turn.shown_token_ids)
 
     def _choice(self, completion: CompletionOutput, key: str) -> Json:
         parser = self._parsers[completion.index]

@@ -12,14 +12,7 @@ from jaxserve.requests.outputs import CompletionOutput, RequestOutput, TokenLogp
 from jaxserve.server.api.logprobs import LogprobWriter, TextOffsets
 from jaxserve.server.api.openai import OpenAIEndpoint
 from jaxserve.server.api.sampling import Sampling
-from jaxserve.server.api.schemas import (
-    GenerationRequest,
-    List,
-    length_names,
-    must_be,
-    requested_structure,
-    structure_names,
-)
+from jaxserve.server.api.schemas import GenerationRequest, List, must_be
 from jaxserve.server.encoding import Json
 from jaxserve.server.errors import renaming
 from jaxserve.server.middleware.body_limits import ParsingAside
@@ -82,8 +75,8 @@ class Completions(OpenAIEndpoint):
             field = "n" if n > 1 else "prompt"
             raise RequestError(field, f"asks for over {MAX_SEQUENCES} samples, over all prompts")
         requests, num_tokens = [], 0
-        with renaming(structure_names(body) | length_names(body)):
-            arguments["structured_outputs"] = requested_structure(body)
+        with renaming(body.own_names()):
+            arguments["structured_outputs"] = body.structure()
             sampling = Sampling.of(model, body, arguments, _DEFAULT_MAX_TOKENS)
             for index, prompt in enumerate(self._prompts):
                 token_ids = sampling.encode(prompt, body.add_special_tokens)

@@ -1,19 +1,17 @@
 """The frame of OpenAI's completions and chat completions: the header, usage and event syntax."""
 
 import time
-import uuid
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 
 from fastapi import Request, Response
 
-from jaxserve.errors import RequestError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import RequestOutput
-from jaxserve.server.api.schemas import MAX_ID_LENGTH, GenerationRequest, StreamOptions
+from jaxserve.server.api.schemas import GenerationRequest, StreamOptions
 from jaxserve.server.encoding import Json, to_json
-from jaxserve.server.endpoint import Endpoint, respond
+from jaxserve.server.endpoint import Endpoint, request_id_of, respond
 from jaxserve.server.errors import error_body
 from jaxserve.server.served_model import ServedModel
 
@@ -46,10 +44,7 @@ class OpenAIEndpoint(Endpoint):
 
     @classmethod
     async def serve(cls, model: ServedModel, body: GenerationRequest, http: Request) -> Response:
-        request_id = http.headers.get("X-Request-Id") or body.request_id or uuid.uuid4().hex
-        if len(request_id) > MAX_ID_LENGTH:
-            raise RequestError("X-Request-Id", f"has over {MAX_ID_LENGTH} characters")
-        make = partial(cls, model, body, request_id)
+        make = partial(cls, model, body, request_id_of(http, body.request_id))
         return await respond(model, http, body.model, make, body.may_need_a_grammar)
 
     @abstractmethod

@@ -11,7 +11,7 @@ from jaxserve.errors import RequestError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.server.api.logprobs import num_logprobs
-from jaxserve.server.api.schemas import GenerationRequest
+from jaxserve.server.api.schemas import SamplingRequest
 from jaxserve.server.served_model import ServedModel
 
 
@@ -20,7 +20,7 @@ class Sampling:
     """A request is refused for a length of its own that can't be met. A default shrinks to fit."""
 
     inputs: InputProcessor
-    body: GenerationRequest
+    body: SamplingRequest
     options: Options
     has_own_length: bool
     output_len: int
@@ -30,7 +30,7 @@ class Sampling:
     def of(
         cls,
         model: ServedModel,
-        body: GenerationRequest,
+        body: SamplingRequest,
         arguments: dict[str, Any],
         default_max_tokens: int | None,
         preamble: str | None = None,
@@ -39,9 +39,8 @@ class Sampling:
         chosen = model.with_defaults(arguments, default_max_tokens)
         kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
         options = model.inputs.options(SamplingParams(**chosen, output_kind=kind), preamble)
-        has_own_length = "max_tokens" in arguments
-        output_len = chosen["max_tokens"] if has_own_length else default_max_tokens or 1
-        return cls(model.inputs, body, options, has_own_length, output_len)
+        output_len = chosen["max_tokens"] if "max_tokens" in arguments else default_max_tokens or 1
+        return cls(model.inputs, body, options, body.has_own_length, output_len)
 
     def encode(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
         if self.body.truncate_prompt_tokens is None:

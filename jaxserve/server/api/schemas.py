@@ -1,13 +1,17 @@
-"""The fields that OpenAI's bodies share. Ranges are for the engine's own checks."""
+"""The fields that the wire formats' bodies share. Ranges are for the engine's own checks."""
 
+import json
+from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import fields
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -18,7 +22,8 @@ from jaxserve.chat.conversation import Conversation, Tool
 from jaxserve.errors import RequestError
 from jaxserve.requests.sampling_params import MAX_STOPS
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
-from jaxserve.server.api.unsupported import note_ignored, refuse_unsupported
+from jaxserve.server.api.unsupported import Refused, note_ignored, refuse_unsupported
+from jaxserve.server.endpoint import MAX_ID_LENGTH
 from jaxserve.utils.checks import brief
 
 
@@ -47,7 +52,8 @@ T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]
 """One error, and not one for each item."""
 Texts = Annotated[List[Text], Field(max_length=MAX_STOPS)]
-MAX_TOOLS, MAX_ID_LENGTH = 4096, 1024
+Name = Annotated[Text, Field(min_length=1)]
+MAX_TOOLS = 4096
 
 
 def _whole(value: Any) -> Any:
@@ -57,16 +63,20 @@ def _whole(value: Any) -> Any:
 
 class Schema(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    harmless: ClassVar[tuple[str, ...]] = ()
+    """Fields of the wire format that change no output, and so are ignored with no warning."""
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _read_as_clients_mean(cls, body: Any) -> Any:
+    def _read_as_clients_mean(cls, body: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         """Null is absent, and 3.0 is 3."""
         if not isinstance(body, dict):
-            return body
+            return handler(body)
+        given = {name: _whole(value) for name, value in body.items() if value is not None}
+        parsed = handler(given)  # First, since a union also tries the members that don't fit.
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        note_ignored(name for name in body if name not in known and body[name] is not None)
-        return {name: _whole(value) for name, value in body.items() if value is not None}
+        note_ignored(name for name in given if name not in known and name not in cls.harmless)
+        return parsed
 
 
 class StreamOptions(Schema):
@@ -120,13 +130,32 @@ def _token_id(key: str) -> int:
 
 
 class ResponseFormat(Schema):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: dict[str, Any] = {}
     misplaced_schema: Any = Field(None, alias="schema")
+    # A structural tag has either the first of these, or the other two.
+    format: dict[str, Any] | None = None
+    structures: List[dict[str, Any]] | None = None
+    triggers: List[str] | None = None
+
+    def form(self) -> dict[str, Any]:
+        """As arguments of `StructuredOutputsParams`."""
+        if self.misplaced_schema is not None:
+            raise RequestError(
+                "response_format", 'takes a schema as json_schema.schema, with type "json_schema"'
+            )
+        if self.type == "json_schema":
+            if (schema := self.json_schema.get("schema")) is None:
+                raise RequestError("response_format", "needs json_schema.schema")
+            return {"json": schema}
+        if self.type == "structural_tag":
+            given = self.model_fields_set & {"type", "format", "structures", "triggers"}
+            return {"structural_tag": {name: getattr(self, name) for name in sorted(given)}}
+        return {"json_object": True} if self.type == "json_object" else {}
 
 
 class Function(Schema):
-    name: Annotated[Text, Field(min_length=1)]
+    name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
@@ -147,27 +176,39 @@ class ToolSchema(Schema):
 
 
 class ModelRequest(Schema):
+    refused: ClassVar[Mapping[str, Refused]] = {}
+
     model: str | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, body: Any) -> Any:
         if isinstance(body, dict):
-            refuse_unsupported(body)
+            refuse_unsupported(body, cls.model_fields, cls.refused)
         return body
 
 
-class ConversationFields(ModelRequest):
-    """What a chat template is given."""
+class TemplateFields(ModelRequest):
+    """vLLM's own, which every wire format for chat takes."""
+
+    chat_template_kwargs: dict[str, Any] = {}
+    thinking_token_budget: Annotated[int, Field(ge=-1)] | None = None
+    add_special_tokens: bool | None = None
+
+    @property
+    def thinking_budget(self) -> int | None:
+        return None if self.thinking_token_budget == -1 else self.thinking_token_budget
+
+
+class ConversationFields(TemplateFields):
+    """What a chat template is given, as chat completions name it."""
 
     messages: List[dict[str, Any]]
     tools: Annotated[List[ToolSchema], Field(max_length=MAX_TOOLS)] = []
     documents: List[Annotated[dict[str, str], Field(fail_fast=True)]] | None = None
     reasoning_effort: Text | None = None
-    chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    add_special_tokens: bool | None = None
 
     @property
     def adds_turn(self) -> bool:
@@ -180,29 +221,77 @@ class ConversationFields(ModelRequest):
             tools=[schema.tool() for schema in self.tools],
             documents=self.documents,
             reasoning_effort=self.reasoning_effort,
+            thinking_budget=self.thinking_budget,
             variables=self.chat_template_kwargs,
             add_generation_prompt=self.adds_turn,
             continue_final_message=self.continue_final_message,
         )
 
 
-class GenerationRequest(ModelRequest, SamplingFields):
+_KEYS = {field.name for field in fields(StructuredOutputsParams)}
+
+
+class SamplingRequest(ModelRequest, SamplingFields):
+    """What every request for text takes, whatever its wire format."""
+
+    format_field: ClassVar[str]
+    """The wire format's own field for the form of an answer."""
+
     request_id: Annotated[Text, Field(max_length=MAX_ID_LENGTH)] | None = None
     priority: int = 0
     cache_salt: Text | None = None
     stream: bool = False
-    stream_options: StreamOptions | None = None
-    echo: bool = False
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
-    response_format: ResponseFormat = ResponseFormat(type="text", schema=None)
     structured_outputs: dict[str, Any] | None = None
 
     @property
     def may_need_a_grammar(self) -> bool:
-        return bool(self.model_fields_set & {"response_format", "structured_outputs", "tools"})
+        causes = {"structured_outputs", "tools", "thinking", "thinking_token_budget"}
+        return bool(self.model_fields_set & {self.format_field, *causes})
+
+    @property
+    def has_own_length(self) -> bool:
+        """Whether it is refused for a length that doesn't fit. Otherwise the length shrinks."""
+        return self.max_tokens is not None or self.max_completion_tokens is not None
+
+    @abstractmethod
+    def answer_form(self) -> dict[str, Any]:
+        """What `format_field` asks for, as arguments of `StructuredOutputsParams`."""
+
+    def structure(self) -> StructuredOutputsParams | None:
+        given = {k: v for k, v in (self.structured_outputs or {}).items() if v is not None}
+        if unknown := [key for key, value in given.items() if value and key not in _KEYS]:
+            raise RequestError("structured_outputs", f"doesn't support {brief(unknown[0])}")
+        for key, value in self.answer_form().items():
+            if given.setdefault(key, value) != value:
+                raise RequestError(self.format_field, "differs from structured_outputs: give one")
+        if isinstance(given.get("structural_tag"), dict):
+            given["structural_tag"] = json.dumps(given["structural_tag"])
+        if not given:
+            return None
+        return StructuredOutputsParams(**{key: given[key] for key in given.keys() & _KEYS})
+
+    def own_names(self) -> dict[str, str]:
+        """The request's name for each field that the engine may complain of."""
+        names = {}
+        if not self.structured_outputs:
+            names["structured_outputs"] = self.format_field
+        if self.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        return names
+
+
+class GenerationRequest(SamplingRequest):
+    """What OpenAI's completions and chat completions add."""
+
+    format_field = "response_format"
+
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text", schema=None)
 
     @model_validator(mode="after")
     def _check_stream_options(self) -> Self:
@@ -210,34 +299,5 @@ class GenerationRequest(ModelRequest, SamplingFields):
             raise RequestError("stream_options", "needs stream to be true")
         return self
 
-
-_KEYS = {field.name for field in fields(StructuredOutputsParams)}
-
-
-def requested_structure(request: GenerationRequest) -> StructuredOutputsParams | None:
-    given = {k: v for k, v in (request.structured_outputs or {}).items() if v is not None}
-    if unknown := [key for key, value in given.items() if value and key not in _KEYS]:
-        raise RequestError("structured_outputs", f"doesn't support {brief(unknown[0])}")
-    if (wanted := request.response_format).misplaced_schema is not None:
-        raise RequestError(
-            "response_format", 'takes a schema as json_schema.schema, with type "json_schema"'
-        )
-    if wanted.type == "json_object":
-        given["json_object"] = True
-    elif wanted.type == "json_schema":
-        if (schema := wanted.json_schema.get("schema")) is None:
-            raise RequestError("response_format", "needs json_schema.schema")
-        if given.setdefault("json", schema) != schema:
-            raise RequestError("response_format", "differs from structured_outputs: give one")
-    if not given:
-        return None
-    return StructuredOutputsParams(**{key: given[key] for key in given.keys() & _KEYS})
-
-
-def length_names(request: GenerationRequest) -> dict[str, str]:
-    return {} if request.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
-
-
-def structure_names(request: GenerationRequest) -> dict[str, str]:
-    """The request's name for a field that the engine may complain of."""
-    return {} if request.structured_outputs else {"structured_outputs": "response_format"}
+    def answer_form(self) -> dict[str, Any]:
+        return self.response_format.form()

@@ -12,6 +12,7 @@ from jaxserve.server.api.schemas import ConversationFields, List, ModelRequest
 from jaxserve.server.encoding import json_response
 from jaxserve.server.middleware.body_limits import ParsingAside
 from jaxserve.server.served_model import ServedModel
+from jaxserve.text.tokenizer import Tokenizer
 
 MAX_TOKENS = 2**21
 
@@ -41,8 +42,7 @@ def tokenizer_routes(model: ServedModel) -> APIRouter:
         adds_special = request.add_special_tokens
         if adds_special is None:
             adds_special = request.prompt is not None
-        tokens = tokenizer.encode(text, adds_special, most=MAX_TOKENS)
-        _check_count("prompt", tokens)
+        tokens = encode_within_limit(tokenizer, text, adds_special)
         spellings = None
         if request.return_token_strs:
             spell = cache(tokenizer.spelling)
@@ -71,6 +71,13 @@ def tokenizer_routes(model: ServedModel) -> APIRouter:
         )
 
     return router
+
+
+def encode_within_limit(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    """The text need not fit the model's window."""
+    tokens = tokenizer.encode(text, add_special_tokens, most=MAX_TOKENS)
+    _check_count("prompt", tokens)
+    return tokens
 
 
 def _check_count(field: str, tokens: list[int]) -> None:

@@ -1,9 +1,9 @@
 """Options of OpenAI's and vLLM's that would change the output, so that ignoring one is wrong."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxserve.errors import RequestError
 from jaxserve.utils.checks import brief
@@ -72,6 +72,8 @@ _INSTEAD = (
         "function_call": "tool_choice",
         "functions": "tools",
         "logits_processors": "logit_bias, allowed_token_ids, bad_words or structured_outputs",
+        "structural_tag": "structured_outputs.structural_tag",
+        "thinking_token_budget": "/v1/chat/completions",
     }
     | {
         name: f"structured_outputs.{name.removeprefix('guided_')}"
@@ -84,9 +86,23 @@ _MOST_NOTED = 256
 _noted: set[str] = set()
 
 
-def refuse_unsupported(body: Mapping[str, Any]) -> None:
+class Refused(NamedTuple):
+    """An option that one wire format doesn't have."""
+
+    instead: str
+    neutral: tuple[Any, ...] = ("", [], {}, False)
+    """The values that ask for nothing."""
+
+
+def refuse_unsupported(
+    body: Mapping[str, Any], own: Collection[str], refused: Mapping[str, Refused]
+) -> None:
+    """`own` are the wire format's fields, which no other format's name for them rules out."""
+    for name, option in refused.items():
+        if body.get(name) is not None and body[name] not in option.neutral:
+            raise RequestError(name, f"is not supported: use {option.instead}")
     for name, neutral in UNSUPPORTED.items():
-        if body.get(name) is not None and body[name] not in neutral:
+        if body.get(name) is not None and body[name] not in neutral and name not in own:
             advice = f": use {_INSTEAD[name]}" if name in _INSTEAD else ""
             raise RequestError(name, f"is not supported{advice}")
 

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxserve.server.encoding import json_response
-from jaxserve.server.errors import error_body
+from jaxserve.server.errors import error_response, is_anthropic
 from jaxserve.utils.checks import brief
 
 _OPEN_PATHS = ("/health", "/metrics")
@@ -28,15 +28,23 @@ class RequireKey:
         is_open = scope["type"] == "lifespan" or scope["path"] in _OPEN_PATHS
         if is_open or self._has_key(Headers(scope=scope)):
             return await self._app(scope, receive, send)
-        refusal = json_response({"error": "Unauthorized"}, 401)
+        if is_anthropic(scope):
+            refusal = error_response(HTTPException(401, "x-api-key holds no valid key"), scope)
+        else:
+            refusal = json_response({"error": "Unauthorized"}, 401)
         refusal.headers["WWW-Authenticate"] = "Bearer"
         await refusal(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("Authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and self._is_known(key):
+            return True
+        return "x-api-key" in headers and self._is_known(headers["x-api-key"])
+
+    def _is_known(self, key: str) -> bool:
         digest = hashlib.sha256(key.encode("latin-1")).digest()
         matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        return scheme.lower() == "bearer" and any(matches)
+        return any(matches)
 
 
 class RefuseOtherOrigins:
@@ -50,7 +58,7 @@ class RefuseOtherOrigins:
         if origin is None or origin in self._allowed or "*" in self._allowed or _is_local(origin):
             return await self._app(scope, receive, send)
         problem = f"the origin {brief(origin)} needs --allowed-origins, or the server an --api-key"
-        await json_response(error_body(HTTPException(403, problem)), 403)(scope, receive, send)
+        await error_response(HTTPException(403, problem), scope)(scope, receive, send)
 
 
 def _is_local(origin: str) -> bool:
