@@ -25,6 +25,8 @@ _OPTIONS: list[dict[str, Any]] = [
     {"response_format": {"type": "json_object"}},
     {"bad_words": ["the"], "min_tokens": 2},
 ]
+_BLOCK_ROUTES = "/v1/responses", "/v1/messages"
+_ROUTES = "/v1/completions", "/v1/chat/completions", *_BLOCK_ROUTES
 _MALFORMED = [
     b"{",
     b"[" * 1000,
@@ -32,6 +34,8 @@ _MALFORMED = [
     b'{"prompt": "a", "temperature": NaN}',
     b'{"prompt": "a", "max_tokens": 9999}',
     b'{"prompt": "a", "structured_outputs": {"regex": "("}}',
+    b'{"input": [{"type": "item_reference"}]}',
+    b'{"messages": [{"role": "user", "content": [{"type": "image"}]}], "max_tokens": 1}',
 ]
 
 Case = tuple[str, dict[str, Any]]
@@ -61,7 +65,9 @@ async def soak(server: servers.Server, requests: int, connections: int) -> Count
         async def send_one() -> str:
             (case, reply), streams, kind = rng.choice(expected), rng.random() < 0.5, rng.random()
             if kind < 0.1:
-                async with session.post("/v1/completions", data=rng.choice(_MALFORMED)) as response:
+                async with session.post(
+                    rng.choice(_ROUTES), data=rng.choice(_MALFORMED)
+                ) as response:
                     return "refused" if response.status == 400 else "wrong"
             if kind < 0.2:
                 await hang_up(session, case, streams, rng)
@@ -95,18 +101,51 @@ def good_cases() -> list[Case]:
             cases.append(("/v1/completions", plain | {"prompt": text, "logprobs": 2} | options))
             cases.append(("/v1/chat/completions", chat | options))
         cases.append(("/v1/chat/completions", chat | {"tools": [_TOOL], "tool_choice": _TOOL}))
+        cases += block_cases(text, plain)
     return cases
 
 
-async def answer(session: aiohttp.ClientSession, case: Case, streams: bool) -> dict[Any, Any]:
-    """Each choice's text, ids and finish reason, joined over its chunks."""
+def block_cases(text: str, plain: dict[str, Any]) -> list[Case]:
+    """The Responses and Messages APIs have no `n`, and their own fields for forms and tools."""
+    response = plain | {"input": text}
+    message = plain | {"messages": [{"role": "user", "content": text}]}
+    shared = [option for option in _OPTIONS if not option.keys() & {"n", "response_format"}]
+    form = {"format": {"type": "json_schema", "schema": {"type": "object"}}}
+    function, tool = {"type": "function", "name": "now"}, {"name": "now", "input_schema": {}}
+    responses: list[dict[str, Any]] = [
+        {"text": form},
+        {"tools": [function], "tool_choice": function},
+    ]
+    messages: list[dict[str, Any]] = [
+        {"output_config": form},
+        {"tools": [tool], "tool_choice": {"type": "tool", "name": "now"}},
+    ]
+    return [
+        *(("/v1/responses", response | options) for options in shared + responses),
+        *(("/v1/messages", message | options) for options in shared + messages),
+    ]
+
+
+async def answer(session: aiohttp.ClientSession, case: Case, streams: bool) -> Any:
+    """What must be the same however busy the server is, streamed or not."""
     route, body = case
-    body = body | {"stream": streams, "return_token_ids": True}
+    body = body | {"stream": streams, "return_token_ids": route not in _BLOCK_ROUTES}
     async with session.post(route, json=body, raise_for_status=True) as response:
         text = await response.text()
-    joined: dict[Any, Any] = {}
-    for event in re.findall(r"^data: (\{.*)$", text, re.M) if streams else [text]:
-        for choice in json.loads(event)["choices"]:
+    chunks = re.findall(r"^data: (\{.*)$", text, re.M) if streams else [text]
+    events = [json.loads(chunk) for chunk in chunks]
+    if route == "/v1/responses":
+        return read_response(events[-1]["response"] if streams else events[0])
+    if route == "/v1/messages":
+        return read_message_stream(events) if streams else read_message(events[0])
+    return read_choices(events)
+
+
+def read_choices(events: list[dict[str, Any]]) -> dict[int, Any]:
+    """Each choice's text, ids and finish reason, joined over its chunks."""
+    joined: dict[int, Any] = {}
+    for event in events:
+        for choice in event["choices"]:
             content = choice.get("text") or choice.get("delta", choice.get("message", {})).get(
                 "content"
             )
@@ -114,6 +153,22 @@ async def answer(session: aiohttp.ClientSession, case: Case, streams: bool) -> d
             ids = ids + choice.get("token_ids", [])
             joined[choice["index"]] = before + (content or ""), ids, choice["finish_reason"]
     return joined
+
+
+def read_response(response: dict[str, Any]) -> tuple[Any, ...]:
+    items = [item.get("content") or item["arguments"] for item in response["output"]]
+    return items, response["status"], response["usage"]["output_tokens"]
+
+
+def read_message(message: dict[str, Any]) -> tuple[Any, ...]:
+    text = "".join(block.get("text", "") for block in message["content"])
+    return text, message["stop_reason"], message["usage"]["output_tokens"]
+
+
+def read_message_stream(events: list[dict[str, Any]]) -> tuple[Any, ...]:
+    text = "".join(event.get("delta", {}).get("text", "") for event in events)
+    ending = events[-2]
+    return text, ending["delta"]["stop_reason"], ending["usage"]["output_tokens"]
 
 
 async def hang_up(

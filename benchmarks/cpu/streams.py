@@ -27,11 +27,28 @@ _TINY_MODEL = {
     "max_position_embeddings": 512,
 }
 _FLAGS = "--load-format dummy --disable-log-stats --max-num-batched-tokens 2048 --tokenizer"
-_PROMPTS: dict[str, dict] = {
-    "/v1/completions": {"prompt": [7] * 16},
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}]},
-}
+_CHAT = "/v1/chat/completions"
+_MESSAGES = [{"role": "user", "content": "a"}]
+_WITH_USAGE = {"max_tokens": _TOKENS, "stream_options": {"include_usage": True}}
 _TEMPLATE = "{{ messages[0].content }}"  # The model's own spells tokens beyond this vocabulary.
+
+
+class Route(NamedTuple):
+    body: dict
+    chunk_mark: bytes
+    """Each chunk of text has it once."""
+    baseline: str
+    """The other checkout's route to compare with. Every API for chat should keep up with one."""
+
+
+_ROUTES = {
+    "/v1/completions": Route(
+        {"prompt": [7] * 16, **_WITH_USAGE}, b'"weight_version"', "/v1/completions"
+    ),
+    _CHAT: Route({"messages": _MESSAGES, **_WITH_USAGE}, b'"weight_version"', _CHAT),
+    "/v1/responses": Route({"input": _MESSAGES, "max_output_tokens": _TOKENS}, b'"delta"', _CHAT),
+    "/v1/messages": Route({"messages": _MESSAGES, "max_tokens": _TOKENS}, b'"text_delta"', _CHAT),
+}
 
 
 class Streamed(NamedTuple):
@@ -55,18 +72,18 @@ def main(
             return asyncio.run(stream(server.url, route, users)).tokens_per_second
 
         print_header("This checkout, tokens/s", "The other")
-        for route in _PROMPTS:
-            merged = [
-                asyncio.run(stream(s.url, route, users)).tokens_per_chunk for s in (ours, theirs)
-            ]
-            work = f"{users} streams of {route}, {merged[0]:.1f} and {merged[1]:.1f} tokens a chunk"
-            compare(work, partial(rate, ours, route), partial(rate, theirs, route), rounds)
+        for route, (_, _, baseline) in _ROUTES.items():
+            sides = (ours, route), (theirs, baseline)
+            merged = [asyncio.run(stream(s.url, r, users)).tokens_per_chunk for s, r in sides]
+            name = route if route == baseline else f"{route} against {baseline}"
+            work = f"{users} streams of {name}, {merged[0]:.1f} and {merged[1]:.1f} tokens a chunk"
+            compare(work, partial(rate, ours, route), partial(rate, theirs, baseline), rounds)
 
 
 async def stream(url: str, route: str, users: int) -> Streamed:
     """The client shares the server's cores, so it parses nothing until the clock has stopped."""
-    body = _PROMPTS[route] | {"max_tokens": _TOKENS, "temperature": 0, "ignore_eos": True}
-    content = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+    options = {"temperature": 0, "ignore_eos": True, "stream": True}
+    content = json.dumps(_ROUTES[route].body | options)
     head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     head += f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
     address, loop = urlsplit(url), asyncio.get_running_loop()
@@ -80,9 +97,9 @@ async def stream(url: str, route: str, users: int) -> Streamed:
     replies = await asyncio.gather(*(read_reply() for _ in range(users)))
     seconds = time.perf_counter() - start
     for reply in replies:
-        if not re.search(rb'"completion_tokens":%d,' % _TOKENS, reply):
+        if not re.search(rb'"(completion|output)_tokens":%d,' % _TOKENS, reply):
             raise RuntimeError(f"{url} didn't do the work asked of it: {reply[-300:]!r}")
-    chunks = sum(reply.count(b'"weight_version"') for reply in replies)
+    chunks = sum(reply.count(_ROUTES[route].chunk_mark) for reply in replies)
     return Streamed(users * _TOKENS / seconds, users * _TOKENS / chunks)
 
 
