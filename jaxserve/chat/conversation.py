@@ -28,7 +28,7 @@ class Tool:
     parameters: dict[str, Any] | None = None
     """A JSON schema."""
     is_strict: bool = False
-    """Whether its arguments are held to that schema, even when the model chooses to call it."""
+    """Whether a keyword that can't be enforced is refused. Otherwise it is left out."""
 
     def for_template(self) -> dict[str, Any]:
         parts = {"name": self.name, "description": self.description, "parameters": self.parameters}

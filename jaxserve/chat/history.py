@@ -2,17 +2,21 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from jaxserve.errors import RequestError
+from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.checks import brief
 
 Turn = dict[str, Any]
 Conversation = list[Turn]
 Template = Callable[[Conversation], str]
 
+_PYTHON_OPEN, _PYTHON_CLOSE = "<|tool_call_start|>", "<|tool_call_end|>"
 _CALL = {
     "id": "a" * 9,
     "type": "function",
@@ -20,11 +24,18 @@ _CALL = {
 }
 
 
-def with_calls_shown(template: Template, conversation: Conversation) -> Conversation:
+def with_calls_shown(
+    template: Template, conversation: Conversation, tokenizer: Tokenizer
+) -> Conversation:
     """Earlier tool calls, in the first form that the template writes out."""
     if not any(turn.get("tool_calls") for turn in conversation):
         return conversation
     form = _form_for_calls(template)
+    if form is None:
+        write = _as_python if tokenizer.ids_of([_PYTHON_OPEN]) else _as_tagged_json
+        form = partial(_with_calls_as_content, write)
+    elif _has_parallel_calls(conversation) and not _shows_a_second_call(template, form):
+        conversation = _with_one_call_a_turn(conversation)
     return [form(turn) if turn.get("tool_calls") else turn for turn in conversation]
 
 
@@ -44,7 +55,8 @@ def with_no_message_lost(
     )
 
 
-def _form_for_calls(template: Template) -> Callable[[Turn], Turn]:
+def _form_for_calls(template: Template) -> Callable[[Turn], Turn] | None:
+    """None if the template has no place for calls."""
     asking = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
     has_rendered = False
     for form in (dict, _with_text_arguments):
@@ -53,7 +65,41 @@ def _form_for_calls(template: Template) -> Callable[[Turn], Turn]:
             if "c0c" in text:
                 return form
             has_rendered = True
-    return _with_calls_as_content if has_rendered else dict
+    return None if has_rendered else dict
+
+
+def _has_parallel_calls(conversation: Conversation) -> bool:
+    return any(len(turn.get("tool_calls", ())) > 1 for turn in conversation)
+
+
+def _shows_a_second_call(template: Template, form: Callable[[Turn], Turn]) -> bool:
+    """gpt-oss's drops it, and Llama 3's refuses it."""
+    second = _CALL | {"function": {"name": "c1c", "arguments": {}}}
+    asking = {"role": "assistant", "content": "", "tool_calls": [_CALL, second]}
+    with suppress(Exception):
+        return "c1c" in template([{"role": "user", "content": "?"}, form(asking)])
+    return False
+
+
+def _with_one_call_a_turn(conversation: Conversation) -> Conversation:
+    """Each is followed by its own result, which is found by its id, or else by its place."""
+    fitted: Conversation = []
+    rest = deque(conversation)
+    while rest:
+        turn = rest.popleft()
+        if len(calls := turn.get("tool_calls", ())) < 2:
+            fitted.append(turn)
+            continue
+        results = []
+        while rest and rest[0]["role"] == "tool":
+            results.append(rest.popleft())
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
+        for place, call in enumerate(calls):
+            speaker = {"role": turn["role"], "content": ""} if place else turn
+            fitted += speaker | {"tool_calls": [call]}, *results[place : place + 1]
+        fitted += results[len(calls) :]
+    return fitted
 
 
 def _with_text_arguments(turn: Turn) -> Turn:
@@ -67,13 +113,27 @@ def _with_text_arguments(turn: Turn) -> Turn:
     return turn | {"tool_calls": calls}
 
 
-def _with_calls_as_content(turn: Turn) -> Turn:
-    """As the models with such templates write them."""
-    functions = (call["function"] for call in turn["tool_calls"])
-    calls = ({key: function.get(key) for key in ("name", "arguments")} for function in functions)
-    parts = [turn["content"], *(f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)]
+def _with_calls_as_content(write: Callable[[list[Turn]], str], turn: Turn) -> Turn:
+    parts = [turn["content"], write([call["function"] for call in turn["tool_calls"]])]
     rest = {key: value for key, value in turn.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, parts))}
+
+
+def _as_tagged_json(functions: list[Turn]) -> str:
+    """As most models with no place for calls in their templates write them."""
+    calls = ({key: function.get(key) for key in ("name", "arguments")} for function in functions)
+    return "\n".join(f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)
+
+
+def _as_python(functions: list[Turn]) -> str:
+    """As LFM2 does."""
+    calls = []
+    for function in functions:
+        keywords = function["arguments"]
+        if isinstance(keywords, dict):
+            keywords = ", ".join(f"{key}={_json(value)}" for key, value in keywords.items())
+        calls.append(f"{function.get('name')}({keywords})")
+    return f"{_PYTHON_OPEN}[{', '.join(calls)}]{_PYTHON_CLOSE}"
 
 
 def _json(value: Any) -> str:

@@ -24,6 +24,9 @@ def for_template(message: Message) -> dict[str, Any]:
         plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
     if "reasoning" in plain:
         plain.setdefault("reasoning_content", plain["reasoning"])
+    # gpt-oss's template wants it by this name, and refuses it beside both content and calls.
+    if plain.get("reasoning_content") and not (plain["content"] and calls):
+        plain.setdefault("thinking", plain["reasoning_content"])
     return plain
 
 
@@ -44,6 +47,13 @@ def for_strict_template(message: dict[str, Any]) -> dict[str, Any]:
     if "tool_calls" in message:
         message = message | {"tool_calls": list(map(plain_call, message["tool_calls"]))}
     return with_short_id(message, "tool_call_id")
+
+
+def with_description(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """gpt-oss's template fails on a tool that has none."""
+    if not isinstance(function := tool.get("function"), Mapping):
+        return tool
+    return {**tool, "function": {"description": "", **function}}
 
 
 def plain_content(message: Message) -> str:

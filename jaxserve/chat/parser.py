@@ -23,6 +23,7 @@ class ReplyParser:
     def __init__(self, sections: list[Section], is_parallel: bool = True) -> None:
         self.reader, self.num_calls = Reader(), 0
         self._is_parallel = is_parallel
+        self._num_finished = 0
         self._events: list[Event] = []
         self._progress = self._read(sections)
 
@@ -30,8 +31,11 @@ class ReplyParser:
         """The events that this text settles. The last text comes with a `finish_reason`."""
         self.reader.text += text
         self.reader.has_ended = finish_reason is not None
+        self.reader.is_cut_short = finish_reason not in (None, "stop")
         next(self._progress)
         events, self._events = self._events, []
+        if finish_reason == "stop" and self._num_finished < self.num_calls:
+            finish_reason = "length"  # A stop string cut a call, which no client should run.
         if finish_reason is not None:
             events.append(End(finish_reason, has_calls=self.num_calls > 0))
         return events
@@ -44,15 +48,30 @@ class ReplyParser:
         if text:
             self._events.append(Text(text))
 
+    def read_call(self, name: str, arguments: Waiting[bool]) -> Waiting[bool]:
+        """`arguments` passes them to `add_arguments`, and returns whether they were whole."""
+        self._start_call(name)
+        is_whole = yield from arguments
+        self._num_finished += is_whole
+        return is_whole
+
     def add_call(self, name: str, arguments: str) -> None:
+        self._start_call(name)
+        self.add_arguments(arguments)
+        self._num_finished += 1
+
+    def add_arguments(self, text: str) -> None:
+        if not text or not (self._is_parallel or self.num_calls == 1):
+            return
+        if self._events and isinstance(last := self._events[-1], CallArguments):
+            last.text += text
+        else:
+            self._events.append(CallArguments(self.num_calls - 1, text))
+
+    def _start_call(self, name: str) -> None:
         if self._is_parallel or not self.num_calls:
             self._events.append(CallStart(self.num_calls, _call_id(), name))
         self.num_calls += 1
-        self.add_arguments(arguments)
-
-    def add_arguments(self, text: str) -> None:
-        if text and (self._is_parallel or self.num_calls == 1):
-            self._events.append(CallArguments(self.num_calls - 1, text))
 
     def _read(self, sections: list[Section]) -> Waiting[None]:
         for section in sections:

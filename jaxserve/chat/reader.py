@@ -4,7 +4,7 @@ Each method is a generator that yields while it needs more text: call it with `y
 """
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,6 +18,23 @@ class Reader:
         self.text = ""
         """What has arrived and is not yet taken."""
         self.has_ended = False
+        self.is_cut_short = False
+        """Whether it ended for another reason than a stop."""
+        self._taken: list[str] = []
+
+    def mark(self) -> int:
+        """A place to `rewind` to."""
+        return len(self._taken)
+
+    def rewind(self, mark: int) -> None:
+        self.text = "".join(self._taken[mark:]) + self.text
+        del self._taken[mark:]
+
+    def peek(self) -> Waiting[str]:
+        """The next character, or nothing at the end."""
+        while not (self.text or self.has_ended):
+            yield
+        return self.text[:1]
 
     def sees(self, prefix: str) -> Waiting[bool]:
         while len(self.text) < len(prefix) and prefix.startswith(self.text) and not self.has_ended:
@@ -27,6 +44,37 @@ class Reader:
     def take(self, prefix: str) -> Waiting[str]:
         """The prefix if the text opens with it, and otherwise nothing."""
         return self._cut(len(prefix) if (yield from self.sees(prefix)) else 0)
+
+    def take_any(self, prefixes: Collection[str]) -> Waiting[str]:
+        """The longest that the text opens with."""
+        for prefix in sorted(prefixes, key=len, reverse=True):
+            if (yield from self.take(prefix)):
+                return prefix
+        return ""
+
+    def take_each(self, *parts: str) -> Waiting[bool]:
+        """Whether these follow, each after any whitespace. It stops at the first that doesn't."""
+        for part in parts:
+            yield from self.take_run()
+            if not (yield from self.take(part)):
+                return False
+        return True
+
+    def take_name(self, known: Collection[str], endings: Sequence[str]) -> Waiting[str | None]:
+        """What comes before one of the endings, which stays. A known name may hold one itself."""
+        for name in sorted(known, key=len, reverse=True):
+            for ending in endings:
+                if (yield from self.sees(name + ending)):
+                    return self._cut(len(name))
+        return (yield from self.take_before(endings))
+
+    def take_before(self, endings: Sequence[str]) -> Waiting[str | None]:
+        """The ending stays. If none comes, the result is None."""
+        pieces: list[str] = []
+        if not (yield from self.pass_until(endings, pieces.append)):
+            return None
+        self.rewind(self.mark() - 1)
+        return "".join(pieces)
 
     def take_run(self, characters: str = " \t\r\n") -> Waiting[str]:
         while not (self.text.lstrip(characters) or self.has_ended):
@@ -50,26 +98,28 @@ class Reader:
             emit(self._cut(len(self.text)))
             yield
 
-    def take_object(self) -> Waiting[str]:
-        """From an opening brace to the one that matches it, or to the end. It may not be JSON."""
+    def pass_object(self, emit: Callable[[str], None]) -> Waiting[bool]:
+        """Emits from an opening brace to the one that matches it. Returns whether that came."""
         if not (yield from self.sees("{")):
-            return ""
-        depth, in_string, scanned = 0, False, 0
+            return False
+        depth, in_string = 0, False
         while True:
-            for token in _JSON_SYNTAX.finditer(self.text, scanned):
-                if token[0] == "\\":  # What it escapes is yet to come.
-                    break
-                scanned = token.end()
+            settled = len(self.text)
+            for token in _JSON_SYNTAX.finditer(self.text):
+                if token[0] == "\\" and not self.has_ended:  # What it escapes is yet to come.
+                    settled = token.start()
                 in_string ^= token[0] == '"'
                 depth += 0 if in_string else {"{": 1, "}": -1}.get(token[0], 0)
                 if depth == 0:
-                    return self._cut(scanned)
-            else:
-                scanned = len(self.text)
+                    emit(self._cut(token.end()))
+                    return True
+            emit(self._cut(settled))
             if self.has_ended:
-                return self._cut(len(self.text))
+                return False
             yield
 
     def _cut(self, length: int) -> str:
         taken, self.text = self.text[:length], self.text[length:]
+        if taken:
+            self._taken.append(taken)
         return taken

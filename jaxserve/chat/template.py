@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from jaxserve.chat.history import with_calls_shown, with_no_message_lost, with_one_system_message
-from jaxserve.chat.messages import Message, for_strict_template, for_template
+from jaxserve.chat.messages import Message, for_strict_template, for_template, with_description
 from jaxserve.errors import RequestError, StartupError
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.json_records import read_text
@@ -70,17 +70,18 @@ def render_chat(
         }
         roles = [message["role"] for message in conversation]
 
-        def fit_and_apply(turns: list[dict[str, Any]]) -> str:
-            return apply(
-                with_no_message_lost(apply, with_calls_shown(apply, turns), roles), **ending
-            )
+        def fit_and_apply(apply: Callable[..., str], turns: list[dict[str, Any]]) -> str:
+            shown = with_calls_shown(apply, turns, tokenizer)
+            named = roles if len(shown) == len(roles) else [turn["role"] for turn in shown]
+            return apply(with_no_message_lost(apply, shown, named), **ending)
 
         try:
-            return fit_and_apply(own)
+            return fit_and_apply(apply, own)
         except Exception:
             plainer = with_one_system_message(list(map(for_strict_template, own)))
             with suppress(Exception):
-                return fit_and_apply(plainer)
+                described = tools and keep_as_text(list(map(with_description, tools)))
+                return fit_and_apply(partial(apply, tools=described), plainer)
             raise
 
     try:

@@ -21,7 +21,8 @@ class BackgroundServer:
     """Lets agents reach a trainer's `LLM` over HTTP. It is serving once this returns.
 
     Args:
-        llm: whose engine it shares. The other arguments are `jaxserve serve`'s flags.
+        llm: whose engine it shares. The other arguments are `jaxserve serve`'s flags, but a
+            reply stays raw text unless a parser is named, since a trainer wants all of it.
     """
 
     def __init__(
@@ -41,8 +42,8 @@ class BackgroundServer:
         options = ServerOptions(
             api_keys=(api_key.strip(),) if api_key is not None else (),
             model_names=(served_model_name,) if served_model_name else (),
-            tool_call_parser=tool_call_parser,
-            reasoning_parser=reasoning_parser,
+            tool_call_parser=tool_call_parser or "none",
+            reasoning_parser=reasoning_parser or "none",
             drain_timeout=shutdown_timeout,
         )
         place, core, inputs = Port(host, port), llm._core, llm._inputs

@@ -20,7 +20,10 @@ MAX_SPELLINGS = 2**18
 _SCAN = 2**20
 _TAG = r"<[^<>\s]{1,80}>|\[[^\[\]\s]{1,80}\]"
 # Control tokens that a vocabulary may not call special, and that a template may never write.
-_USUAL_MARKERS = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
+_USUAL_MARKERS = (
+    "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response> "
+    "<|tool_call_start|> <|tool_call_end|> [THINK] [/THINK]"
+)
 
 
 class ChatText(str):

@@ -44,7 +44,13 @@ class Tokenizer:
         )
         self.token_bytes = TokenBytes(self._backend)
         self.allows_control_tokens = allows_control_tokens
-        self.control_tokens = ControlTokens(self._backend, str(self.hugging_face.chat_template))
+        self.control_tokens = ControlTokens(self._backend, self.template_source)
+
+    @property
+    def template_source(self) -> str:
+        """The model's chat template, or all of them if it has several."""
+        found = self.hugging_face.chat_template or ""
+        return "\n".join(found.values()) if isinstance(found, dict) else found
 
     @staticmethod
     def exists_in(folder: Path) -> bool:

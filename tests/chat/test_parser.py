@@ -4,14 +4,17 @@ from functools import partial
 
 import pytest
 
+from jaxserve.chat.arguments.json_calls import read_arguments
+from jaxserve.chat.arguments.schema import Parameters
 from jaxserve.chat.events import CallArguments, CallStart, End, Reasoning, Text
 from jaxserve.chat.formats import REASONING_FORMATS, TOOL_FORMATS
-from jaxserve.chat.formats.base import Thinking
+from jaxserve.chat.formats.base import EarlyCall, Thinking
 from jaxserve.chat.parser import ReplyParser
-from jaxserve.chat.tool_use import read_arguments
 
-HERMES = partial(TOOL_FORMATS["hermes"].read, ["f"])
-LLAMA = partial(TOOL_FORMATS["llama3_json"].read, ["f", "g"])
+TOOLS = {name: Parameters(name, {"additionalProperties": True}, False) for name in "fg"}
+READERS = {name: partial(each.read, TOOLS) for name, each in TOOL_FORMATS.items()}
+HERMES, LLAMA = READERS["hermes"], READERS["llama3_json"]
+EARLY_CALL = EarlyCall("<tool_call>", "</tool_call>", rule="")
 THINK = REASONING_FORMATS["qwen3"]
 TRICKY = json.dumps({"a": 'é "}{" \\ </tool_call>', "b": {"c": [1]}}, ensure_ascii=False)
 TAGGED = f'<tool_call>\n{{"name": "f", "arguments": {TRICKY}}}\n</tool_call>'
@@ -19,7 +22,7 @@ BARE = f'{{"name": "f", "parameters": {TRICKY}}}'
 
 
 def parser_for(answer, thinking):
-    thought = partial(THINK.read, thinking, "<tool_call>" if answer is HERMES else None)
+    thought = partial(THINK.read, thinking, EARLY_CALL if answer is HERMES else None)
     return ReplyParser([thought] * (thinking is not Thinking.NEVER) + [answer] * bool(answer))
 
 
@@ -40,7 +43,7 @@ def parse(pieces, answer, thinking):
             case CallArguments(index, text):
                 assert index == len(calls) - 1
                 calls[index][1] += text
-    assert end == End("stop", has_calls=bool(calls))
+    assert end.has_calls == bool(calls)
     return reasoning, content, calls
 
 
@@ -56,13 +59,18 @@ def every_cut(text):
         (HERMES, '<tool_call>{"name": "f"}</tool_call> Done', "Done", [["f", "{}"]]),
         (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\":1}"}', "", [["f", '{"a": 1}']]),
         (HERMES, "<tool_call> {oops}</tool_call>", None, []),
-        (HERMES, TAGGED[:50], None, []),
+        (HERMES, TAGGED[:30], None, []),
+        (HERMES, TAGGED[:47], "", [["f", TRICKY[:8]]]),
         (HERMES, "a <tool_cal", None, []),
-        (LLAMA, f'<|python_tag|>{BARE}; {{"name": "g"}}\n', "", [["f", TRICKY], ["g", "{}"]]),
+        (LLAMA, f"<|python_tag|>{BARE}; {BARE}\n", "", [["f", TRICKY]] * 2),
+        (LLAMA, '{"type": "function", "name": "g", "parameters": {}}', "", [["g", "{}"]]),
         (LLAMA, f"{BARE} and so on", " and so on", [["f", TRICKY]]),
         (LLAMA, ' {"name": "Ada", "parameters": {}} is a person', None, []),
         (LLAMA, f" See {BARE}", None, []),
-        (LLAMA, BARE[:-1], None, []),
+        (READERS["pythonic"], "[f, g] are letters", None, []),
+        (READERS["pythonic"], r"[f(a='\x41\'\d\n')]", "", [["f", r"""{"a": "A'\\d\n"}"""]]),
+        (READERS["mistral"], "[TOOL_CALLS]f[CALL_ID]a1[ARGS]{}", "", [["f", "{}"]]),
+        (READERS["glm45"], "Use <tool_call> tags", None, []),
         (partial(read_arguments, "f"), TRICKY, "", [["f", TRICKY]]),
     ],
 )
@@ -96,11 +104,26 @@ def test_reasoning_is_split_off_wherever_the_text_is_cut(prompt, text, expected)
         assert (reasoning, content, len(calls)) == expected, pieces
 
 
-@pytest.mark.parametrize("answer", [HERMES, LLAMA, partial(read_arguments, "f"), None])
-def test_any_jumble_reads_the_same_in_pieces_as_whole(answer):
-    rng = random.Random(0)
-    scraps = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name":"f"}', *'{}"\\ ;<a\n']
-    for _ in range(150):
+SCRAPS = {
+    "hermes": [
+        "<tool_call>\n",
+        "</tool_call>",
+        '{"name":"f"}',
+        '<tool_call>{"name":"f","arguments":{',
+    ],
+    "llama3_json": ['{"name":"f","parameters":{', '{"name":"f"}', ";"],
+    "qwen3_coder": ["<tool_call><function=f><parameter=a>", "</parameter>", "</function>"],
+    "gemma4": ["<|tool_call>call:f{", "<tool_call|>", '<|"|>', ":"],
+    "lfm2": ["<|tool_call_start|>[f(a=", "<|tool_call_end|>", ")", "'", "]"],
+    "mistral": ["[TOOL_CALLS]", "[TOOL_CALLS]f[ARGS]", "[", "]"],
+}
+
+
+@pytest.mark.parametrize("name", SCRAPS)
+def test_any_jumble_reads_the_same_in_pieces_as_whole(name):
+    rng, answer = random.Random(0), READERS[name]
+    scraps = ["<think>", "</think>", *SCRAPS[name] * 2, *'{}"\\ ,<1\n']
+    for _ in range(60):
         text, thinking = "".join(rng.choices(scraps, k=8)), rng.choice(list(Thinking))
         whole = parse([text], answer, thinking)
         assert all(parse(pieces, answer, thinking) == whole for pieces in every_cut(text)), text
@@ -113,6 +136,19 @@ def test_text_is_released_as_soon_as_it_is_settled():
     assert parser.feed("<think>ab") == [Reasoning("ab")]
     assert parser.feed("</think>Hi <to") == [Text("Hi ")]
     assert parser.feed("p>") == [Text("<top>")]
+
+
+def test_arguments_are_released_as_they_are_written():
+    for name, opening in (
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "x'),
+        ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=a>\nx"),
+        ("gemma4", '<|tool_call>call:f{a:<|"|>x'),
+        ("pythonic", "[f(a='x"),
+    ):
+        parser = parser_for(READERS[name], Thinking.NEVER)
+        assert parser.feed(opening)[1:] == [CallArguments(0, '{"a": "x')]
+        assert parser.feed("yz") == [CallArguments(0, "yz")]
+        assert parser.feed("", "stop") == [End("length", has_calls=True)]
 
 
 def test_text_and_calls_come_in_their_order():

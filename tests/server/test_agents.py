@@ -13,13 +13,12 @@ from tests.server.servers import HI, force, server_thread
 from tests.server.test_tools import SCHEMA, reply
 from tests.tiny_model import CHAT_TEMPLATE, EOS, TAGS
 
-OPTIONS = {"tool_call_parser": "hermes", "reasoning_parser": "qwen3"}
 SIZES = {"max_num_seqs": 16, "max_num_batched_tokens": 64}
 
 
 @pytest.fixture(scope="module")
 def agent(agent_folder):
-    with server_thread(agent_folder, OPTIONS, **SIZES) as (_, api, _):
+    with server_thread(agent_folder, {}, **SIZES) as (_, api, _):
         yield api
 
 
@@ -50,14 +49,13 @@ def test_reasoning_effort_reaches_the_template(agent):
     assert (ending("low"), ending("none")) == ("low", "none<think></think>")
 
 
-def test_a_strict_tool_holds_a_call_under_auto_and_leaves_text_free(agent):
-    eager = {"logit_bias": {str(TAGS["<tool_call>"]): 100}, "max_tokens": 120}
-    assert not reply(agent, tools=tool(), **eager)[2]
-    _, _, [[name, arguments], *_], _ = reply(agent, tools=tool(strict=True), **eager)
+def test_a_call_is_held_under_auto_and_leaves_text_free(agent):
+    eager = {"logit_bias": {str(TAGS["<tool_call>"]): 100}, "max_tokens": 160}
+    _, _, [[name, arguments], *_], _ = reply(agent, tools=tool(), **eager)
     jsonschema.validate(json.loads(arguments), SCHEMA)
     assert name == "f"
     plain = {"max_tokens": 3, **force(300)}
-    assert reply(agent, tools=tool(strict=True), **plain) == reply(agent, tools=tool(), **plain)
+    assert reply(agent, tools=tool(), **plain) == reply(agent, **plain)
 
 
 def test_a_response_format_leaves_room_for_a_call(agent):
@@ -71,7 +69,9 @@ def test_a_response_format_leaves_room_for_a_call(agent):
 
 def test_a_call_that_was_cut_short_may_come_back(agent):
     named = {"tools": tool(), "tool_choice": tool()[0], "reasoning_effort": "none"}
-    message = agent.chat(max_tokens=3, **named).choices[0].message
+    [choice] = agent.chat(stop="days", max_tokens=200, **named).choices
+    message = choice.message
+    assert choice.finish_reason == "length"
     [call] = message.tool_calls
     assert re.fullmatch("[a-zA-Z0-9]{9}", call.id) and not call.function.arguments.endswith("}")
     result = {"role": "tool", "tool_call_id": call.id, "content": "bad arguments"}
@@ -79,7 +79,7 @@ def test_a_call_that_was_cut_short_may_come_back(agent):
 
 
 def test_a_model_that_does_not_think_gives_its_constrained_answer(agent_folder):
-    options = OPTIONS | {"chat_template": CHAT_TEMPLATE}
+    options = {"reasoning_parser": "qwen3", "chat_template": CHAT_TEMPLATE}
     bias = {str(TAGS["<think>"]): 100, str(EOS): 50}
     with server_thread(agent_folder, options, **SIZES) as (_, api, _):
         found = reply(api, structured_outputs={"choice": ["yes"]}, logit_bias=bias)

@@ -1,67 +1,71 @@
-"""Thinking between `<think>` and `</think>`, at the start of a reply."""
+"""Thinking between two tags, such as `<think>` and `</think>`, at the start of a reply."""
 
-from collections.abc import Callable
-
-from jaxserve.chat.formats.base import ReasoningFormat, Thinking
+from jaxserve.chat.formats.base import EarlyCall, ReasoningFormat, Thinking
+from jaxserve.chat.lark import GAP, Grammar, literal
 from jaxserve.chat.parser import ReplyParser
-from jaxserve.chat.reader import Reader, Waiting
-from jaxserve.text.tokenizer import Tokenizer
-
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+from jaxserve.chat.reader import Waiting
 
 
 class ThinkTags(ReasoningFormat):
-    markers = THINK_OPEN, THINK_CLOSE
+    def __init__(
+        self, opening: str = "<think>", closing: str = "</think>", label: str = ""
+    ) -> None:
+        """A `label` follows the opening, and is no part of the thought."""
+        self.opening, self.closing, self._label = opening, closing, label
+        self.markers = opening, closing
+
+    def is_known_to(self, template: str) -> bool:
+        return self.opening in template or self.closing in template
 
     def thinking_after(self, prompt: str) -> Thinking:
         ending = prompt.rstrip()
-        if ending.endswith(THINK_CLOSE):
+        if ending.endswith(self.closing):
             return Thinking.NEVER
-        return Thinking.BEGUN if ending.endswith(THINK_OPEN) else Thinking.MAY
-
-    def is_known_to(self, template: str) -> bool:
-        return "think" in template
+        has_begun = ending.endswith(self.opening + self._label.rstrip())
+        return Thinking.BEGUN if has_begun else Thinking.MAY
 
     def read(
-        self, thinking: Thinking, call_opening: str | None, reply: ReplyParser
+        self, thinking: Thinking, early_call: EarlyCall | None, reply: ReplyParser
     ) -> Waiting[None]:
-        """Models go from a thought straight to a tool call too, with no end to the thought."""
-        reader, emit = reply.reader, reply.add_reasoning
-        space = yield from reader.take_run()
-        if not ((yield from reader.take(THINK_OPEN)) or thinking is Thinking.BEGUN):
-            reader.text = space + reader.text
+        reader, start = reply.reader, reply.reader.mark()
+        if (yield from reader.take_each(self.opening)):
+            yield from reader.take(self._label)
+        elif thinking is not Thinking.BEGUN:
+            reader.rewind(start)
             return
-        endings = [THINK_CLOSE, call_opening] if call_opening else [THINK_CLOSE]
-        while True:
-            ending = yield from reader.pass_until(endings, emit)
-            space = yield from reader.take_run()
-            if ending != call_opening:
+        endings = [self.closing, early_call.opening + "\n"] if early_call else [self.closing]
+        ending = yield from reader.pass_until(endings, reply.add_reasoning)
+        if early_call and ending == endings[1]:
+            # Calls are left to be read only if the reply ends with them. Otherwise they are drafts.
+            pieces = [ending]
+            is_closed = yield from reader.pass_until([self.closing], pieces.append)
+            rest = "".join(pieces)
+            if rest.rstrip().endswith(early_call.closing) and not (
+                is_closed or reader.is_cut_short
+            ):
+                reader.text = rest
                 return
-            if (yield from reader.sees("{")):
-                return (yield from _read_last_calls(reader, ending + space, emit))
-            emit(ending + space)  # The thought only mentions it.
-
-    def preamble(self, thinking: Thinking, tokenizer: Tokenizer) -> str:
-        opening, closing = map(tokenizer.grammar_symbol, self.markers)
-        # llguidance matches a marker's own token apart from text, and text only lazily.
-        thought = "thought" if closing.startswith("<[") else "thought[lazy]"
-        before = f"({opening} thought SPACE?)?" if thinking is Thinking.MAY else "thought SPACE?"
-        rules = [
-            f"start: {before} @answer",
-            f"{thought}: TEXT {closing}",
-            r"TEXT: /(?s:.*)/",
-            r"SPACE: /[ \t\r\n]{1,4}/",
-        ]
-        return "\n".join(rules)
-
-
-def _read_last_calls(reader: Reader, opening: str, emit: Callable[[str], None]) -> Waiting[None]:
-    """Calls are left to be read only if the reply ends with them. Otherwise they were drafts."""
-    pieces = [opening]
-    is_closed = yield from reader.pass_until([THINK_CLOSE], pieces.append)
-    rest = "".join(pieces)
-    if not is_closed and rest.rstrip().endswith(("}", opening.rstrip().removeprefix("<"))):
-        reader.text = rest
-    else:
-        emit(rest)
+            reply.add_reasoning(rest)
         yield from reader.take_run()
+
+    def thought_then(
+        self,
+        grammar: Grammar,
+        thinking: Thinking,
+        rest: str,
+        budget: int | None,
+        early_call: EarlyCall | None = None,
+    ) -> str:
+        rest, thought = grammar.rule(rest), grammar.new_name()
+        if budget is None:
+            body = f"{grammar.until(self.closing)} {GAP} {rest}"
+        else:
+            body = f"{grammar.tokens_until(self.closing, budget)} {GAP} {rest}"
+        if early_call:
+            opening = grammar.until(early_call.opening, then="\n")
+            body += f" | {opening} {early_call.rule} ({thought} | {GAP})"
+        grammar.define(thought, body)
+        if thinking is Thinking.BEGUN:
+            return thought
+        label = literal(self._label) if self._label else ""
+        return f"({grammar.opened_by(self.opening)} {label} {thought} | {rest})"
