@@ -195,7 +195,7 @@ def start_engine(
     sizing = Sizing(
         config, spec, backend.dtype, memory, favours_latency, requirements, samples_in_xla
     )
-    limits = sizing.limits()
+    limits = _limits(sizing, config)
     if limits.max_model_len not in (config.max_model_len, spec.max_positions):
         lengths = spec.max_positions, limits.max_model_len
         logger.warning("Lowering max_model_len from %d to the KV pool's %d tokens", *lengths)
@@ -261,6 +261,18 @@ def start_engine(
     engine = Engine(config, limits, runner, tokenizer, speculator, offloader)
     source = Source.of(folder, config_json, checkpoint)
     return Started(engine, InputProcessor(info, tokenizer), adapters, source, load_weights_again)
+
+
+def _limits(sizing: Sizing, config: EngineConfig) -> Limits:
+    try:
+        return sizing.limits()
+    except StartupError as error:
+        if config.enable_chunked_prefill or config.max_num_batched_tokens:
+            raise
+        raise StartupError(
+            f"{error}. Without chunked prefill a step needs room for the longest prompt: turn "
+            "enable_chunked_prefill on, or lower max_model_len"
+        ) from error
 
 
 def _device_settings(config: EngineConfig) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from jaxserve.engine.channel import Channel
 from jaxserve.engine.messages import EngineInfo, Failure, FromCore
-from jaxserve.errors import EngineStoppedError, RequestError, StartupError
+from jaxserve.errors import EngineStoppedError, InputFileError, RequestError, StartupError
 from jaxserve.server.capacity import Ledger
 from jaxserve.server.options import ServerOptions
 from jaxserve.server.port import Port
@@ -110,7 +110,7 @@ class ApiServers:
 
 def _send(channel: Channel, message: FromCore) -> None:
     """An error that nobody expected may not survive pickling, and its traceback never does."""
-    expected = RequestError, EngineStoppedError
+    expected = RequestError, EngineStoppedError, StartupError, InputFileError
     if isinstance(message, Failure) and not isinstance(message.error, expected):
         logger.error("The core failed to do what it was asked", exc_info=message.error)
         message = replace(message, error=RuntimeError(repr(message.error)))

@@ -47,6 +47,9 @@ def test_a_bad_line_fails_alone_and_results_keep_the_order(batch):
         (request("hot", top_p=2), "line 11: top_p must be"),
         (request("who", model="absent"), "does not exist"),
         (request("chat", "/v1/chat/completions", **chat), None),
+        (request("agent", "/v1/responses", prompt=None, input="Hi", max_output_tokens=16), None),
+        (request("message", "/v1/messages", **chat), None),
+        (request("silent", "/v1/messages"), "messages is required"),
     ]
     status, _, results = batch(*(line for line, _ in lines), b"", b" ")
     assert status == 0 and len({result["id"] for result in results}) == len(lines)
@@ -54,9 +57,18 @@ def test_a_bad_line_fails_alone_and_results_keep_the_order(batch):
         assert cause in result["error"]["message"] if cause else result["error"] is None
     answered = {r["custom_id"]: r["response"] for r in results if r["response"]}
     statuses = {name: response["status_code"] for name, response in answered.items()}
-    assert statuses == {"long": 200, "hot": 400, "who": 404, "chat": 200}
+    assert statuses == {
+        "long": 200,
+        "hot": 400,
+        "who": 404,
+        "chat": 200,
+        "agent": 200,
+        "message": 200,
+        "silent": 400,
+    }
     assert answered["long"]["body"]["usage"]["completion_tokens"] == 20
     assert answered["chat"]["body"]["object"] == "chat.completion"
+    assert answered["agent"]["body"]["object"] == "response"
 
 
 def test_a_stopped_run_resumes_and_repeats_only_what_failed(batch, tmp_path, monkeypatch):
@@ -92,6 +104,13 @@ def test_a_failed_engine_stops_the_run_and_fails_no_line(batch, tmp_path, monkey
     status, errors, _ = batch(request("a"), request("b"))
     assert status == 1 and "the step loop failed" in errors
     assert (tmp_path / "out.jsonl").read_bytes() == b""
+
+
+def test_a_resumed_run_draws_other_samples_for_a_repeated_prompt(batch):
+    lines = [request(name, prompt="a", temperature=1, max_tokens=8) for name in "ab"]
+    assert batch(lines[0])[0] == 0
+    first, second = (r["response"]["body"]["choices"][0]["text"] for r in batch(*lines)[2])
+    assert first != second
 
 
 def test_no_file_of_value_is_overwritten(batch, tmp_path):

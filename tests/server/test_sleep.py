@@ -1,11 +1,15 @@
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jax
 import pytest
 
 from jaxserve import LLM
-from jaxserve.engine.messages import Sleep, WakeUp
+from jaxserve.engine.messages import Failure, Sleep, WakeUp
+from jaxserve.errors import StartupError
+from jaxserve.server import api_servers
 from tests.quantization.recorded import FOLDER, load, save
 from tests.quantization.test_serving import EXACT, scores
 from tests.server.servers import server_thread, wait_until
@@ -67,6 +71,12 @@ def test_dropped_weights_come_from_the_disk_as_it_is_now(serving, tmp_path):
     assert post(api, "/collective_rpc", method="reload_weights") == 409
     assert post(api, "/sleep") == post(api, "/collective_rpc", method="reload_weights") == 200
     assert post(api, "/wake_up") == 200 and answer(api) == before
+
+
+def test_why_the_weights_can_not_be_read_reaches_an_api_servers_process():
+    sent = []
+    api_servers._send(SimpleNamespace(send=sent.append), Failure([0], StartupError("no files")))
+    assert repr(pickle.loads(pickle.dumps(sent[0])).error) == "StartupError('no files')"
 
 
 def test_a_sleep_can_abort_what_is_open(serving):

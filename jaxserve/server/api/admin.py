@@ -89,7 +89,7 @@ def _sleep_routes(model: ServedModel) -> APIRouter:
     async def read_from_disk(call: messages.Call[T]) -> T:
         try:
             return await model.client.call_async(call)
-        except (StartupError, InputFileError, OSError) as error:
+        except (StartupError, InputFileError) as error:
             problem = f"the weights can't be read, so the engine is still asleep: {error}"
             raise HTTPException(500, problem) from error
 
