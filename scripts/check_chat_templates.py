@@ -17,7 +17,10 @@ ONE_CALL_A_TURN = "openai", "llama3_json"
 
 
 def check(template: str, folder: Path) -> str:
-    markers = [marker for marker in MARKERS if marker in template] + ["<|constrain|>"]
+    # Only a model whose template writes [ARGS] has that token, and the newer form of call.
+    markers = [marker for marker in MARKERS if marker in template or marker != "[ARGS]"]
+    if find_format(TOOL_FORMATS, template) != "lfm2":
+        markers.remove("<|tool_call_start|>")
     for is_special in (False, True):
         chat = Chat(Vocabulary(folder, is_special, markers), template)
         calls = [("plan", ARGUMENTS), ("now", {})][: 1 if chat.names[0] in ONE_CALL_A_TURN else 2]

@@ -49,11 +49,12 @@ def for_strict_template(message: dict[str, Any]) -> dict[str, Any]:
     return with_short_id(message, "tool_call_id")
 
 
-def with_description(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """gpt-oss's template fails on a tool that has none."""
+def with_every_part(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """gpt-oss's template fails on a tool with no description, and others with no parameters."""
     if not isinstance(function := tool.get("function"), Mapping):
         return tool
-    return {**tool, "function": {"description": "", **function}}
+    nothing = {"type": "object", "properties": {}}
+    return {**tool, "function": {"description": "", "parameters": nothing, **function}}
 
 
 def plain_content(message: Message) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from jaxserve.chat.history import with_calls_shown, with_no_message_lost, with_one_system_message
-from jaxserve.chat.messages import Message, for_strict_template, for_template, with_description
+from jaxserve.chat.messages import Message, for_strict_template, for_template, with_every_part
 from jaxserve.errors import RequestError, StartupError
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.json_records import read_text
@@ -80,8 +80,8 @@ def render_chat(
         except Exception:
             plainer = with_one_system_message(list(map(for_strict_template, own)))
             with suppress(Exception):
-                described = tools and keep_as_text(list(map(with_description, tools)))
-                return fit_and_apply(partial(apply, tools=described), plainer)
+                fuller = tools and keep_as_text(list(map(with_every_part, tools)))
+                return fit_and_apply(partial(apply, tools=fuller), plainer)
             raise
 
     try:

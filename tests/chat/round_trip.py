@@ -16,7 +16,9 @@ from tests.tiny_model import EOS, _write_tokenizer
 
 FORMATS = [*TOOL_FORMATS.values(), *REASONING_FORMATS.values()]
 MARKERS = sorted({marker for each in FORMATS for marker in each.markers})
-ENDINGS = "<|im_end|> </s> <|call|> <|return|> <|eot_id|> <turn|> <|tool_response> [e~[ <|end_of"
+ENDINGS = (
+    "<|im_end|> </s> <|call|> <|return|> <|eot_id|> <turn|> <|tool_response> [e~[ </assistant>"
+)
 QUESTION = [{"role": "user", "content": "Plan it."}]
 SCHEMA = {
     "type": "object",

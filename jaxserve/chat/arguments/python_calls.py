@@ -41,7 +41,9 @@ class _Python(Notation):
         for quote in self.quotes:
             if body == ANY_TEXT:
                 inside = rf"/([^{quote}\\]|\\(?s:.))*/"
-            elif "pattern" in case:  # It would see an escape, and not what that stands for.
+            elif (
+                "pattern" in case or "format" in case
+            ):  # It would see an escape, and not what that stands for.
                 inside = rf"({body} & /[^{quote}\\]*/)"
             else:
                 inside = rf"""/([^{quote}\\]|\\[nrt\\'"]){length}/"""

@@ -1,12 +1,12 @@
 """A tool's JSON schema, taken apart for notations that llguidance's `%json` can't hold."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from jaxserve.chat.arguments.patterns import FORMATS, searching_for
 from jaxserve.chat.lark import ANY_TEXT
 from jaxserve.errors import RequestError
 from jaxserve.text.json_grammar import json_rule
@@ -35,9 +35,6 @@ _BEYOND_A_CASE = (
 )
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _MOST_STEPS = 400  # A few references can stand for a vast number of cases, or for a loop.
-_PATTERN_PART = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
-_IN_LARK = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n", r"\d": "[0-9]"}
-_IN_LARK[r"\w"] = "[0-9A-Za-z_]"
 
 
 class Member(NamedTuple):
@@ -104,9 +101,11 @@ class Parameters:
 
     def string_body(self, case: Case) -> str:
         """A terminal's expression for a string's characters, with no quotes or escapes."""
-        if "format" in case:
-            self.leave_out("format")
-        limits = [_searching_for(case["pattern"])] if "pattern" in case else []
+        limits = [searching_for(case["pattern"])] if "pattern" in case else []
+        if case.get("format") in FORMATS:
+            limits.append(f"/{FORMATS[case['format']]}/")
+        elif "format" in case:
+            self.leave_out(f"the format {brief(case['format'])}")
         if "minLength" in case or "maxLength" in case:
             limits.append(f"/(?s:.{repetition(case, 'minLength', 'maxLength')})/")
         return "(" + " & ".join(limits) + ")" if limits else ANY_TEXT
@@ -217,14 +216,3 @@ def _merge(first: Case, second: Case, lost: list[str]) -> Case | None:
         else:
             lost.append(f"two values of {brief(key)} for one place")
     return _with_enum_of_its_type(merged)
-
-
-def _searching_for(pattern: str) -> str:
-    """A schema's pattern may match anywhere unless it is anchored. Lark's matches the whole."""
-    parts = _PATTERN_PART.findall(pattern)
-    unanchored = "".join(part for part in parts if part not in ("^", "$"))
-    if parts[-1:] == ["\\"]:
-        raise RequestError("tools", f"have the pattern {brief(pattern)}, which is unfinished")
-    body = re.sub(r"\\.|.", lambda part: _IN_LARK.get(part[0], part[0]), unanchored, flags=re.S)
-    before, after = ("" if anchor in parts else "(?s:.*)" for anchor in "^$")
-    return f"/{before}(?:{body}){after}/"
