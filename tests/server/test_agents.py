@@ -8,9 +8,11 @@ import jsonschema
 import openai
 import pytest
 
+from jaxserve import LLM
 from jaxserve.server.api import unsupported
-from tests.server.servers import HI, force, server_thread
-from tests.server.test_tools import SCHEMA, reply
+from jaxserve.server.background import BackgroundServer
+from tests.server.servers import HI, Api, force, server_thread
+from tests.server.test_tools import SCHEMA, reply, saying
 from tests.tiny_model import CHAT_TEMPLATE, EOS, TAGS
 
 SIZES = {"max_num_seqs": 16, "max_num_batched_tokens": 64}
@@ -56,6 +58,26 @@ def test_a_call_is_held_under_auto_and_leaves_text_free(agent):
     assert name == "f"
     plain = {"max_tokens": 3, **force(300)}
     assert reply(agent, tools=tool(), **plain) == reply(agent, **plain)
+
+
+def test_a_thought_is_closed_at_its_budget_and_the_answer_follows(agent):
+    fields = {"logit_bias": {"300": 100}, "max_tokens": 7}
+    fields["chat_template_kwargs"] = {"reasoning_effort": "<think>"}  # The prompt ends with this.
+    word = agent.http.post("/detokenize", json={"tokens": [300]}).json()["prompt"]
+    assert reply(agent, **fields)[:2] == (word * 7, "")
+    assert reply(agent, thinking_token_budget=4, **fields)[:2] == (word * 4, word * 2)
+
+
+def test_formats_are_found_and_logged_but_not_for_a_trainer(agent_folder, caplog, monkeypatch):
+    with caplog.at_level(logging.INFO, "jaxserve"), server_thread(agent_folder, **SIZES):
+        pass
+    [line] = [message for message in caplog.messages if "parser" in message]
+    assert line.endswith("--tool-call-parser hermes --reasoning-parser qwen3")
+    with LLM(str(agent_folder), **SIZES) as llm:
+        monkeypatch.setattr(llm, "warm_up", lambda: None)
+        with BackgroundServer(llm) as server:
+            text = "<think>a</think>b"
+            assert reply(Api(server.url), **saying(text))[:2] == ("", text)
 
 
 def test_a_response_format_leaves_room_for_a_call(agent):
