@@ -55,6 +55,11 @@ def test_thinking_can_be_omitted_or_turned_off(wire):
     assert gist(off)[0] == [("text", "Hi")]
 
 
+def test_a_model_that_does_not_think_takes_a_budget(tiny):
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    assert gist(send(tiny, LETTERS, max_tokens=2, thinking=thinking))[0] == [("text", "aa")]
+
+
 def test_each_way_to_stop_has_its_reason(wire):
     stopped = send(wire, saying("one;two"), stop_sequences=[";"])
     assert gist(stopped) == ([("text", "one")], "stop_sequence", ";")

@@ -105,6 +105,46 @@ def test_an_assistants_last_message_is_continued_and_a_failed_tool_says_so(wire,
     assert prompt.endswith("tool\nxError: no<|im_end|><|im_start|>assistant\nWell")
 
 
+def test_only_an_allowed_tool_is_called(wire):
+    for name in "fg":
+        tools = [{"type": "function", "function": {"name": n}} for n in "fg"]
+        allowed = {"mode": "required", "tools": [tools["fg".index(name)]]}
+        choice = {"type": "allowed_tools", "allowed_tools": allowed}
+        [reply] = wire.chat(tools=tools, tool_choice=choice, **ENDS_SOON).choices
+        assert [call.function.name for call in reply.message.tool_calls] == [name]
+        assert reply.finish_reason == "tool_calls"
+
+        tools = [{"type": "function", "name": n} for n in "fg"]
+        choice = {"type": "allowed_tools", "mode": "required", "tools": [tools["fg".index(name)]]}
+        response = wire.openai.responses.create(
+            model=wire.name, input="Hi", tools=tools, tool_choice=choice, extra_body=ENDS_SOON
+        )
+        assert [item.name for item in response.output] == [name]
+
+
+def test_a_thought_ends_at_its_budget_in_all_three(wire):
+    budget = {"thinking_token_budget": 3}
+    chat = wire.chat(max_tokens=9, reasoning_effort="low", **budget, **LETTERS).choices[0].message
+    response = wire.openai.responses.create(
+        model=wire.name,
+        input="Hi",
+        max_output_tokens=9,
+        reasoning={"effort": "low"},
+        extra_body=budget | LETTERS,
+    )
+    thought, text = wire.anthropic.messages.create(
+        model=wire.name,
+        messages=HI,
+        max_tokens=9,
+        thinking={"type": "enabled", "budget_tokens": 3},
+        extra_body=LETTERS,
+    ).content
+    assert chat.reasoning == response.output[0].content[0].text == thought.thinking == "aaa"
+    assert chat.content == response.output_text == text.text
+    with pytest.raises(openai.BadRequestError, match="thinking_token_budget is not supported"):
+        wire.complete("Hi", **budget)
+
+
 def test_a_structural_tag_holds_what_follows_its_trigger(wire):
     structure = {"begin": "a=", "schema": {"const": 7}, "end": ";"}
     tag = {"type": "structural_tag", "structures": [structure], "triggers": ["a"]}

@@ -285,6 +285,9 @@ class Messages(BlockEndpoint):
     def __init__(
         self, model: ServedModel, body: MessagesRequest, request_id: str, lora: LoRARequest | None
     ) -> None:
+        if body.thinking and model.chat_settings.reasoning_format is None:
+            # Agents send a budget to every model, and one that doesn't think is within it.
+            body.thinking.budget_tokens = None
         super().__init__(model, body, request_id, lora)
         self._header = {
             "id": f"msg_{request_id}",

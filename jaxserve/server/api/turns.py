@@ -37,9 +37,7 @@ def open_turn(
             model.chat_settings,
             choice,
             structure,
-            # A structural tag is the client's own grammar for calls.
-            structure_covers_calls=bool(body.structured_outputs)
-            or "structural_tag" in body.answer_form(),
+            structure_covers_calls=bool(body.structured_outputs),
         )
         if turn.structured_outputs is not structure and not (structure and choice.mode == "auto"):
             names["structured_outputs"] = "tools"
