@@ -70,14 +70,18 @@ def test_each_way_to_stop_has_its_reason(wire):
     assert full.usage.output_tokens == 512 - count(wire, long)
 
 
-def test_a_chosen_tool_is_used_and_may_be_cut_short(wire):
+def test_a_chosen_tool_is_used(wire):
     chosen = {"tools": [TOOL], "tool_choice": {"type": "tool", "name": "f"}}
     message = send(wire, ENDS_SOON, **chosen)
     assert (message.content[0].input["n"], message.stop_reason) == (7, "tool_use")
-    cut = send(wire, ENDS_SOON, max_tokens=message.usage.output_tokens - 4, **chosen)
-    assert gist(cut) == ([("tool_use", {})], "max_tokens", None)
     one = {"type": "any", "disable_parallel_tool_use": True}
     assert [b.name for b in send(wire, ENDS_SOON, tools=[TOOL], tool_choice=one).content] == ["f"]
+
+
+def test_a_call_that_is_cut_short_keeps_its_whole_values(wire):
+    call = '<tool_call>{"name": "f", "arguments": {"n": 7, "s": "' + "1" * 200
+    cut = send(wire, saying(call), tools=[TOOL], max_tokens=100)
+    assert gist(cut) == ([("tool_use", {"n": 7})], "max_tokens", None)
 
 
 def test_the_counts_of_input_add_up_to_what_count_tokens_says(wire):
@@ -88,7 +92,7 @@ def test_the_counts_of_input_add_up_to_what_count_tokens_says(wire):
     assert count(wire, [{"role": "user", "content": "1" * 600}]) > 600
 
 
-def test_the_sdk_parses_an_answer(wire):
+def test_an_answer_keeps_to_its_format(wire):
     class Answer(pydantic.BaseModel):
         city: Literal["Rome", "Oslo"]
 

@@ -51,6 +51,21 @@ def test_reasoning_text_and_calls_are_items_in_order(wire):
     assert len({item.call_id for item in response.output[2:]}) == 2
 
 
+def test_the_sdk_gathers_a_stream_of_items_and_sends_them_back(wire):
+    fields = {"model": wire.name, "tools": [TOOL], "reasoning": {"effort": "low"}}
+    with wire.openai.responses.stream(
+        input="Hi", extra_body=saying(f"So{CALLS}"), **fields
+    ) as stream:
+        first = stream.get_final_response()
+    assert [item.type for item in first.output] == ["reasoning", "message", *["function_call"] * 2]
+    items = [{"role": "user", "content": "Hi"}, *first.output]
+    for call in first.output[2:]:
+        items.append({"type": "function_call_output", "call_id": call.call_id, "output": "7"})
+    second = wire.openai.responses.create(input=items, extra_body=saying("Done"), **fields)
+    assert second.output_text == "Done"
+    assert second.usage.input_tokens > first.usage.total_tokens
+
+
 def test_a_reply_that_is_cut_short_is_incomplete_and_a_second_one_is_cached(wire):
     first, second = (respond(wire, LETTERS, input="1" * 40, max_output_tokens=3) for _ in "12")
     assert (first.output_text, first.output[0].status) == ("aaa", "incomplete")

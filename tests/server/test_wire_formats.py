@@ -10,7 +10,7 @@ import pytest
 from jaxserve.server import endpoint
 from jaxserve.server.served_model import ServedModel
 from tests.server.servers import HI, wait_until
-from tests.server.wire import GREEDY, LETTERS, SCHEMA
+from tests.server.wire import ENDS_SOON, GREEDY, LETTERS, SCHEMA
 
 BODIES = {
     "completions": {"prompt": "Hi", "max_tokens": 2},

@@ -50,6 +50,27 @@ class Block:
         return "".join(self.pieces)
 
 
+@dataclass
+class AssistantParts:
+    """The blocks of an earlier reply, as a client sends them back. A template reads one message."""
+
+    thoughts: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+
+    def add_call(self, call_id: str, name: str, arguments: str | Json) -> None:
+        function = {"name": name, "arguments": arguments}
+        self.calls.append({"id": call_id, "type": "function", "function": function})
+
+    def message(self) -> Json:
+        message: Json = {"role": "assistant", "content": "\n".join(self.texts)}
+        if any(self.thoughts):
+            message["reasoning"] = "\n".join(self.thoughts)
+        if self.calls:
+            message["tool_calls"] = self.calls
+        return message
+
+
 class BlockEndpoint(Endpoint):
     """Gathers a turn's events into `blocks`. A subclass spells them, and a stream's steps."""
 

@@ -13,7 +13,7 @@ from jaxserve.chat.conversation import Conversation, Tool, ToolChoice
 from jaxserve.errors import RequestError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.sampling_params import MAX_STOPS
-from jaxserve.server.api.blocks import CHAT_ONLY, Block, BlockEndpoint
+from jaxserve.server.api.blocks import CHAT_ONLY, AssistantParts, Block, BlockEndpoint
 from jaxserve.server.api.schemas import (
     MAX_TOOLS,
     List,
@@ -226,24 +226,18 @@ def _chat_messages(message: Json) -> list[Json]:
 
 
 def _assistant_message(blocks: list[Any]) -> Json:
-    texts, thoughts, calls = [], [], []
+    parts = AssistantParts()
     for block in blocks:
         match block:
             case {"type": "thinking", "thinking": str(thought)}:
-                thoughts.append(thought)
+                parts.thoughts.append(thought)
             case {"type": "redacted_thinking"}:  # Only the server that wrote it can read it.
                 pass
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(given)}:
-                function = {"name": name, "arguments": given}
-                calls.append({"id": call_id, "type": "function", "function": function})
+                parts.add_call(call_id, name, given)
             case _:
-                texts.append(_text_of(block))
-    message: Json = {"role": "assistant", "content": "\n".join(texts)}
-    if any(thoughts):
-        message["reasoning"] = "\n".join(thoughts)
-    if calls:
-        message["tool_calls"] = calls
-    return message
+                parts.texts.append(_text_of(block))
+    return parts.message()
 
 
 def _text_of(block: Any, field: str = "messages") -> str:

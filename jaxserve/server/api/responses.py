@@ -12,7 +12,7 @@ from jaxserve.chat.conversation import Conversation, Tool, ToolChoice
 from jaxserve.errors import RequestError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import RequestOutput
-from jaxserve.server.api.blocks import CHAT_ONLY, Block, BlockEndpoint
+from jaxserve.server.api.blocks import CHAT_ONLY, AssistantParts, Block, BlockEndpoint
 from jaxserve.server.api.schemas import MAX_TOOLS, List, Name, Schema, Text, must_be
 from jaxserve.server.api.turns import TurnRequest
 from jaxserve.server.api.unsupported import Refused
@@ -184,12 +184,11 @@ class ResponsesRequest(TurnRequest):
         return ToolChoice(choice, is_parallel=self.parallel_tool_calls)
 
     def conversation(self) -> Conversation:
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        if isinstance(self.input, str):
-            messages.append({"role": "user", "content": self.input})
-        else:
-            for item in self.input:
-                _add_item(messages, item)
+        items = (
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        )
+        if self.instructions:
+            items = [{"role": "system", "content": self.instructions}, *items]
         tools = [
             Tool(
                 name=_full_name(namespace, function.name),
@@ -200,7 +199,7 @@ class ResponsesRequest(TurnRequest):
             for namespace, function in self.functions
         ]
         return Conversation(
-            messages=messages,
+            messages=_chat_messages(items),
             tools=tools,
             reasoning_effort=self.reasoning.effort,
             thinking_budget=self.thinking_budget,
@@ -213,28 +212,36 @@ def _full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def _add_item(messages: list[Json], item: Json) -> None:
-    """An assistant's reasoning, text and calls come as items of their own, and form one message."""
-    last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+def _chat_messages(items: list[Json]) -> list[Json]:
+    messages: list[Json | AssistantParts] = []
+    for item in items:
+        _add_item(messages, item)
+    return [each.message() if isinstance(each, AssistantParts) else each for each in messages]
+
+
+def _assistant(messages: list[Json | AssistantParts], is_call: bool = False) -> AssistantParts:
+    """The one that an item adds to. Text with no call ends a message, unless a call follows it."""
+    last = messages[-1] if messages else None
+    if isinstance(last, AssistantParts) and (is_call or last.calls or not last.texts):
+        return last
+    messages.append(new := AssistantParts())
+    return new
+
+
+def _add_item(messages: list[Json | AssistantParts], item: Json) -> None:
     kind = item.get("type") or "message"
     match kind, item:
         case "message", {"role": "assistant", "content": content}:
-            if last and (last.get("tool_calls") or not last["content"]):
-                last["content"] += _text_of(content)
-            else:
-                messages.append({"role": "assistant", "content": _text_of(content)})
+            _assistant(messages).texts.append(_text_of(content))
         case "message", {"role": role, "content": content} if role in _ROLES:
             messages.append({"role": role, "content": _text_of(content)})
         case "reasoning", _:
             # Another server's item may hold only encrypted content, which says nothing here.
             if thought := _text_of(item.get("content") or item.get("summary") or ""):
-                messages.append({"role": "assistant", "content": "", "reasoning": thought})
+                _assistant(messages).thoughts.append(thought)
         case "function_call", {"call_id": str(call_id), "name": str(name), "arguments": str(text)}:
-            if last is None:
-                messages.append(last := {"role": "assistant", "content": ""})
-            function = {"name": _full_name(item.get("namespace"), name), "arguments": text}
-            call = {"id": call_id, "type": "function", "function": function}
-            last.setdefault("tool_calls", []).append(call)
+            full_name = _full_name(item.get("namespace"), name)
+            _assistant(messages, is_call=True).add_call(call_id, full_name, text)
         case "function_call_output", {"call_id": str(call_id), "output": output}:
             messages.append({"role": "tool", "tool_call_id": call_id, "content": _text_of(output)})
         case "message", _:
