@@ -16,9 +16,8 @@ from tests.tiny_model import EOS, _write_tokenizer
 
 FORMATS = [*TOOL_FORMATS.values(), *REASONING_FORMATS.values()]
 MARKERS = sorted({marker for each in FORMATS for marker in each.markers})
-ENDINGS = (
-    "<|im_end|> </s> <|call|> <|return|> <|eot_id|> <turn|> <|tool_response> [e~[ </assistant>"
-)
+ENDINGS = ["<|im_end|>", "</s>", "<|call|>", "<|return|>", "<|eot_id|>", "<|end_of_text|>"]
+ENDINGS += ["<turn|>", "<|tool_response>", "[e~[", "</assistant>"]
 QUESTION = [{"role": "user", "content": "Plan it."}]
 SCHEMA = {
     "type": "object",
@@ -89,7 +88,7 @@ class Chat:
         prompt = self.turn.prompt.rstrip("\n")
         assert whole.startswith(prompt), (whole[-300:], prompt[-100:])
         reply = whole[len(prompt) :].removeprefix(self.turn.prompt[len(prompt) :])
-        return re.split("|".join(map(re.escape, ENDINGS.split())), reply)[0]
+        return re.split("|".join(map(re.escape, ENDINGS)), reply)[0]
 
     def read(self, *pieces, finish_reason="stop"):
         """(reasoning, content, calls as (name, JSON text), finish reason)."""

@@ -246,12 +246,13 @@ def test_what_cannot_be_done_is_refused(vocabularies, name, fields, cause):
     ("template", "flags", "expected"),
     [
         (CHAT_TEMPLATE, (None, None), ("none", "none")),
+        ("<tool_call><invoke>", (None, None), ("none", "none")),
         (BY_NAME["hermes"], (None, None), ("hermes", "qwen3")),
         (BY_NAME["hermes"], ("pythonic", "none"), ("pythonic", "none")),
         (BY_NAME["openai"], (None, "none"), ("none", "none")),
         (BY_NAME["openai"], ("openai", "none"), ("openai", "openai_gptoss")),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_flag_wins_over_the_template(template, flags, expected):
     options = ServerOptions(tool_call_parser=flags[0], reasoning_parser=flags[1])

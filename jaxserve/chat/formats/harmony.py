@@ -103,7 +103,8 @@ def _final_header(grammar: Grammar) -> str:
 
 
 def _header_end(grammar: Grammar) -> str:
-    return grammar.rule(f'(" "? {grammar.marker(_CONSTRAIN)}? "json")? {grammar.marker(_MESSAGE)}')
+    content_type = f'" "? ({grammar.marker(_CONSTRAIN)} " "?)? "json"'
+    return grammar.rule(f"({content_type})? {grammar.marker(_MESSAGE)}")
 
 
 def _read_header(reader: Reader) -> Waiting[str]:
