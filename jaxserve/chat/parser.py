@@ -48,12 +48,16 @@ class ReplyParser:
         if text:
             self._events.append(Text(text))
 
-    def read_call(self, name: str, arguments: Waiting[bool]) -> Waiting[bool]:
-        """`arguments` passes them to `add_arguments`, and returns whether they were whole."""
+    def read_call(self, name: str, arguments: Waiting[bool]) -> Waiting[None]:
+        """`arguments` passes them to `add_arguments`, and returns whether they were whole.
+
+        If they weren't, nothing more of the reply is read.
+        """
         self._start_call(name)
         is_whole = yield from arguments
-        self._num_finished += is_whole
-        return is_whole
+        if not is_whole:
+            yield from self.reader.pass_rest(lambda part_of_a_tag: None)
+        self._num_finished += 1
 
     def add_call(self, name: str, arguments: str) -> None:
         self._start_call(name)

@@ -60,6 +60,11 @@ class Reader:
                 return False
         return True
 
+    def skip_closing(self, marker: str) -> Waiting[None]:
+        """Takes whitespace and the marker, or as much of it as came before the end."""
+        if not (yield from self.take_each(marker)) and marker.startswith(self.text):
+            self._cut(len(self.text))
+
     def take_name(self, known: Collection[str], endings: Sequence[str]) -> Waiting[str | None]:
         """What comes before one of the endings, which stays. A known name may hold one itself."""
         for name in sorted(known, key=len, reverse=True):

@@ -131,7 +131,8 @@ class Chat:
         assert self.read(*text) == whole, text
         for at in range(len(text)):
             assert self.read(text[:at], text[at:]) == whole, (text, at)
-            *_, begun, finish_reason = self.read(text[:at])
+            _, stray, begun, finish_reason = self.read(text[:at])
+            assert not found or len(begun) < len(found) or stray == said, text[:at]
             for (name, arguments), (true_name, true) in zip(begun, found, strict=False):
                 assert name == true_name and (arguments == true or finish_reason == "length")
         assert self.allows(text), text

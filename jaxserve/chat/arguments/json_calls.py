@@ -38,10 +38,11 @@ def after_name(grammar: Grammar, parameters: Parameters, key: str) -> str:
 
 
 def read_arguments(name: str, reply: ReplyParser) -> Waiting[bool]:
-    """Returns whether they came, and were whole."""
+    """Returns whether they came."""
     if not (yield from reply.reader.sees("{")):
         return False
-    return (yield from reply.read_call(name, reply.reader.pass_object(reply.add_arguments)))
+    yield from reply.read_call(name, reply.reader.pass_object(reply.add_arguments))
+    return True
 
 
 def read_call(names: Collection[str], reply: ReplyParser) -> Waiting[bool]:
@@ -51,8 +52,8 @@ def read_call(names: Collection[str], reply: ReplyParser) -> Waiting[bool]:
     if name is None:
         reader.rewind(start)
         return False
-    if (yield from read_arguments(name, reply)):
-        yield from reader.pass_until(["}"], lambda other_keys: None)
+    yield from read_arguments(name, reply)
+    yield from reader.pass_until(["}"], lambda other_keys: None)
     return True
 
 

@@ -116,8 +116,7 @@ def read_list(tools: Tools, reply: ReplyParser) -> Waiting[None]:
         if not opening:
             return
         name, separator = opening[:-1], ","
-        if not (yield from reply.read_call(name, _read_keywords(tools[name], reply))):
-            return
+        yield from reply.read_call(name, _read_keywords(tools[name], reply))
     yield from reader.take("]")
 
 

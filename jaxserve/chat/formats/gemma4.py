@@ -61,4 +61,4 @@ class Gemma4(MarkedFormat):
             name := (yield from reader.take_name(tools, "{"))
         ):
             yield from reply.read_call(name, _VALUES.pass_value(reader, reply.add_arguments))
-            yield from reader.take_each(_CLOSE)
+            yield from reader.skip_closing(_CLOSE)

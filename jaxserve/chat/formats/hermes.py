@@ -30,4 +30,4 @@ class Hermes(MarkedFormat):
 
     def read_block(self, tools: Tools, reply: ReplyParser) -> Waiting[None]:
         if (yield from read_any_call(tools, reply)):
-            yield from reply.reader.take_each(_CLOSE)
+            yield from reply.reader.skip_closing(_CLOSE)

@@ -23,4 +23,4 @@ class Lfm2(MarkedFormat):
 
     def read_block(self, tools: Tools, reply: ReplyParser) -> Waiting[None]:
         yield from read_list(tools, reply)
-        yield from reply.reader.take_each(_CLOSE)
+        yield from reply.reader.skip_closing(_CLOSE)

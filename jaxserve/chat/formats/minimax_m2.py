@@ -36,7 +36,7 @@ class MinimaxM2(MarkedFormat):
                 return
             name = opening.removesuffix(_NAME_CLOSE)
             yield from reply.read_call(name, _ARGUMENTS.read(tools[name], reply, _INVOKE_CLOSE))
-        yield from reader.take(_CLOSE)
+        yield from reader.skip_closing(_CLOSE)
 
 
 class ThinkInContent(ThinkTags):

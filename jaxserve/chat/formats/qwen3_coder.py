@@ -39,4 +39,4 @@ class Qwen3Coder(MarkedFormat):
         if opening := (yield from reader.take_any([name + ">" for name in tools])):
             name = opening.removesuffix(">")
             yield from reply.read_call(name, _ARGUMENTS.read(tools[name], reply, _FUNCTION_CLOSE))
-            yield from reader.take_each(_CLOSE)
+            yield from reader.skip_closing(_CLOSE)
