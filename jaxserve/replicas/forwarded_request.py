@@ -7,6 +7,7 @@ from typing import Any
 
 _PIECE = 64  # Characters: about a block of tokens.
 _MOST_PIECES = 16_384
+_ROOT_FIELDS = "model", "cache_salt", "tools", "documents", "system", "instructions"
 _FIRST_LETTER, _NUM_LETTERS = 0x10000, 0x100000
 
 
@@ -31,8 +32,9 @@ def sketch(body: bytes) -> str:
     """
     try:
         request = json.loads(body)
-        root = [request.get(name) for name in ("model", "cache_salt", "tools", "documents")]
-        prompt = json.dumps(request.get("messages") or request.get("prompt"), ensure_ascii=False)
+        root = [request.get(name) for name in _ROOT_FIELDS]
+        given = request.get("messages") or request.get("prompt") or request.get("input")
+        prompt = json.dumps(given, ensure_ascii=False)
     except (ValueError, AttributeError):  # The replica says what is wrong with it.
         return ""
     checksum, letters = zlib.crc32(json.dumps(root).encode()), []

@@ -8,11 +8,11 @@ from starlette.types import Receive, Scope, Send
 
 from jaxserve.errors import EngineStoppedError
 from jaxserve.replicas.forwarded_request import ForwardedRequest
-from jaxserve.server.encoding import json_response, to_json
+from jaxserve.server.encoding import named_event, to_json
 from jaxserve.server.endpoint import EventStream, unless_client_leaves
-from jaxserve.server.errors import error_body
+from jaxserve.server.errors import anthropic_error_body, error_body, error_response, is_anthropic
 
-_LOST = error_body(EngineStoppedError("the replica that had this request stopped: send it again"))
+_LOST = EngineStoppedError("the replica that had this request stopped: send it again")
 
 
 class Forwarded(Response):
@@ -37,9 +37,15 @@ class Forwarded(Response):
                     await send(held.pop(0))
         except (RayActorError, RayTaskError):
             if is_stream and not has_ended:
-                ending = f"data: {to_json(_LOST)}\n\ndata: [DONE]\n\n"
-                await send({"type": "http.response.body", "body": ending.encode()})
+                await send({"type": "http.response.body", "body": _last_events(scope).encode()})
             elif not has_ended:
-                await json_response(_LOST, _LOST["error"]["code"])(scope, receive, send)
+                await error_response(_LOST, scope)(scope, receive, send)
         finally:
             reply.cancel()
+
+
+def _last_events(scope: Scope) -> str:
+    """Of a stream whose replica is lost, in a form on which its SDK raises."""
+    if is_anthropic(scope):
+        return named_event(anthropic_error_body(_LOST))
+    return f"data: {to_json(error_body(_LOST))}\n\ndata: [DONE]\n\n"

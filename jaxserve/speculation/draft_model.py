@@ -34,7 +34,7 @@ from jaxserve.weights.loading import load_whole
 
 
 def open_draft_model(target: Target) -> DrafterFactory:
-    files = ModelFiles.open(str(target.speculation.model))
+    files = ModelFiles.open(str(target.speculation.model), download_dir=target.config.download_dir)
     spec = read_spec(files.config_json())
     if spec.vocab_size != target.spec.vocab_size:
         raise StartupError(

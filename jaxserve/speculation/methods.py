@@ -20,12 +20,15 @@ _OPENERS: dict[str, Callable[[Target], DrafterFactory]] = {
 
 
 def open_drafter(target: Target) -> DrafterFactory:
-    method = target.speculation.method or _method_of(str(target.speculation.model))
+    method = target.speculation.method or _method_of(target)
     return _OPENERS[method](target)
 
 
-def _method_of(model: str) -> str:
-    config = read_json(locate(model, SMALL_FILES) / "config.json")
+def _method_of(target: Target) -> str:
+    model = str(target.speculation.model)
+    config = read_json(
+        locate(model, SMALL_FILES, download_dir=target.config.download_dir) / "config.json"
+    )
     kind = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
     if states_a_head(config):
         return "mtp"

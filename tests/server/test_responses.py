@@ -67,7 +67,7 @@ def test_the_sdk_gathers_a_stream_of_items_and_sends_them_back(wire):
 
 
 def test_a_reply_that_is_cut_short_is_incomplete_and_a_second_one_is_cached(wire):
-    first, second = (respond(wire, LETTERS, input="1" * 40, max_output_tokens=3) for _ in "12")
+    first, second = (respond(wire, LETTERS, input="7" * 40, max_output_tokens=3) for _ in "12")
     assert (first.output_text, first.output[0].status) == ("aaa", "incomplete")
     assert first.incomplete_details.reason == "max_output_tokens"
     assert first.usage.total_tokens == first.usage.input_tokens + 3

@@ -148,7 +148,7 @@ def one_layer_like(target: ModelSpec) -> Llama:
 
 def open_head(target: Target) -> tuple[dict[str, Any], TensorFiles | None]:
     """A separate head's config and files. The speculators format wraps the layer's config."""
-    files = ModelFiles.open(str(target.speculation.model))
+    files = ModelFiles.open(str(target.speculation.model), download_dir=target.config.download_dir)
     config = read_json(files.folder / "config.json")
     if isinstance(layer := config.get("transformer_layer_config"), dict):
         config = (
