@@ -6,7 +6,7 @@ A word holds consecutive inputs of one output, the first in its lowest bits.
     uint4, uint8  (code - zero) * scale   int32: the scale as float32, with zero in its lowest byte
     fp8           e4m3(code) * scale      int32: the scale as float32
     fp4           e2m1(code) * scale      the scale as bfloat16
-    compact4      (code - zero) * scale   uint8: 5 bits of `compact_scale` over 3 of `compact_zero`
+    compact4      (code - zero) * scale   uint8: 6 bits of `compact_scale` over 2 of `compact_zero`
 """
 
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from jax import Array, lax
 
 CODE_BITS = {"uint4": 4, "uint8": 8, "fp4": 4, "fp8": 8, "compact4": 4}
 ENTRY_TYPES = dict.fromkeys(CODE_BITS, "int32") | {"fp4": "bfloat16", "compact4": "uint8"}
-LEAST_ZERO = 4
+LEAST_ZERO = 6
 ZERO_POINT = 0xFF
 
 
@@ -31,6 +31,7 @@ class Groups:
     """How many consecutive inputs share an entry, if there is no `index`."""
     entries: Array  # [outputs, groups]
     index: Array | None = None  # int32[inputs]: each input's group
+    balance: Array | None = None  # float32[inputs]: a factor of each input's weights
 
 
 def pack_words(codes: Array, code: str) -> Array:
@@ -56,17 +57,17 @@ def dequantise(codes: Array, entries: Array, code: str) -> Array:
         return _small_float(codes, exponent_bits=4, fraction_bits=3) * _as_float(entries)
     if code == "compact4":
         entries = entries.astype(jnp.int32)
-        return (codes.astype(jnp.float32) - compact_zero(entries & 7)) * compact_scale(entries >> 3)
+        return (codes.astype(jnp.float32) - compact_zero(entries & 3)) * compact_scale(entries >> 2)
     return (codes - (entries & ZERO_POINT)).astype(jnp.float32) * _as_float(entries & ~ZERO_POINT)
 
 
 def compact_scale(level: Array) -> Array:
-    """From 1 to 15: a float with 2 bits of exponent and 3 of fraction."""
-    return _as_float((level << 20) + (127 << 23))
+    """From 1 to 15.5: a float with 2 bits of exponent and 4 of fraction."""
+    return _as_float((level << 19) + (127 << 23))
 
 
 def compact_zero(level: Array) -> Array:
-    """From 4 to 11. With fractions the squared error is less, but a model needs its exact zeros."""
+    """From 6 to 9. With fractions the squared error is less, but a model needs its exact zeros."""
     return (level + LEAST_ZERO).astype(jnp.float32)
 
 

@@ -82,5 +82,7 @@ def _check_groups(groups: Groups, words: tuple[int, ...], inputs: int) -> None:
         raise ValueError(f"{words[2]} words don't hold {inputs} codes of type {groups.code}")
     count = groups.entries.shape[-1] if groups.index is not None else -(-inputs // groups.size)
     check_operand("groups.entries", groups.entries, ENTRY_TYPES[groups.code], (*words[:2], count))
+    if groups.balance is not None:
+        check_operand("groups.balance", groups.balance, "float32", (words[0], inputs))
     if groups.index is not None:
         check_operand("groups.index", groups.index, "int32", (words[0], inputs))

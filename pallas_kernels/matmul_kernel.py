@@ -147,7 +147,11 @@ def _decode(
         which = pltriton.load(index, mask=columns.inside, other=0)
     entries = _load(groups.entries, matrix, rows, _Span(which, which < groups.entries.shape[2]))
     entries = jnp.broadcast_to(entries[:, :, None], (*entries.shape, run)).reshape(codes.shape)
-    return dequantise(codes, entries, groups.code)
+    values = dequantise(codes, entries, groups.code)
+    if groups.balance is None:
+        return values
+    balance = cast(Any, groups.balance).at[matrix, columns.indices]
+    return values * pltriton.load(balance, mask=columns.inside, other=0)[None, :]
 
 
 def _power_of_2(size: int, most: int) -> int:

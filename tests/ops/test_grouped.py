@@ -33,8 +33,9 @@ def values_of(matrix):
     index = np.arange(matrix.codes.shape[-1]) // size if matrix.index is None else matrix.index
     entries = np.take_along_axis(matrix.entries, np.broadcast_to(index, matrix.codes.shape), -1)
     if code == "compact4":
-        scales = 2.0 ** (entries >> 6) * (1 + (entries >> 3 & 7) / 8)
-        return (matrix.codes - 4.0 - (entries & 7)) * scales * matrix.scales
+        scales = 2.0 ** (entries >> 6) * (1 + (entries >> 2 & 15) / 16)
+        scales = scales * matrix.scales * matrix.balance[..., None, :]
+        return (matrix.codes - 6.0 - (entries & 3)) * scales
     if code in _FLOATS:
         values = matrix.codes.view(_FLOATS[code]).astype(float)
     else:
@@ -51,7 +52,7 @@ def normal(*shape):
 def test_products_at_sizes_that_fill_no_word_or_panel(backend, format):
     ops, x = dense_backend(backend), normal(9, 403)
     first, second = (random_matrix(format, (size, 403), size) for size in (70, 5))
-    second = replace(second, index=first.index)
+    second = replace(second, index=first.index, balance=first.balance)
 
     @jax.jit
     def run(x, *matrices):
@@ -91,7 +92,8 @@ def test_four_bits_multiply_as_integers_whatever_the_batch(backend, format, most
 
 
 @pytest.mark.parametrize(
-    ("format", "width", "inner"), [(FORMATS[0], 72, 44), (Grouped("fp4", 32), 96, 64)]
+    ("format", "width", "inner"),
+    [(FORMATS[0], 72, 44), (Grouped("fp4", 32), 96, 64), (INT4, 96, 64)],
 )
 def test_each_expert_has_its_own_codes_and_order_of_inputs(backend, format, width, inner):
     ops, x = dense_backend(backend), normal(6, width)
@@ -99,7 +101,7 @@ def test_each_expert_has_its_own_codes_and_order_of_inputs(backend, format, widt
         random_matrix(format, shape, seed)
         for seed, shape in enumerate([(3, inner, width), (3, inner, width), (3, width, inner)])
     )
-    up, chosen = replace(up, index=gate.index), np.int32([2, 0, 1, 1, 2, 0])
+    up, chosen = replace(up, index=gate.index, balance=gate.balance), np.int32([2, 0, 1, 1, 2, 0])
 
     @jax.jit
     def run(gate, up, down):
@@ -112,7 +114,8 @@ def test_each_expert_has_its_own_codes_and_order_of_inputs(backend, format, widt
         return np.einsum("toi,ti->to", values_of(matrix)[chosen], rows.astype(float))
 
     hidden = times(gate, x) / (1 + np.exp(-times(gate, x))) * times(up, x)
-    np.testing.assert_allclose(run(gate, up, down), times(down, hidden), atol=0.04)
+    most = 0.12 if format == INT4 else 0.04  # It alone may round its inputs to 8 bits.
+    np.testing.assert_allclose(run(gate, up, down), times(down, hidden), atol=most)
 
 
 def test_a_table_gives_its_rows(backend):
@@ -120,3 +123,13 @@ def test_a_table_gives_its_rows(backend):
     ids = np.int32([129, 0, 64])
     rows = jax.jit(lambda table: ops.embed(ids, ops.pack_quantised(table)))(table)
     np.testing.assert_allclose(rows, values_of(table)[ids], rtol=2**-7)
+
+
+def test_int4_keeps_an_inputs_small_weights_beside_large_ones(backend):
+    ops, matrix = dense_backend(backend), normal(128, 64)
+    matrix[:, 3] /= 32
+    rounded = jax.jit(lambda own: ops.unpack(ops.pack(own[:100], own[100:], format=INT4)))(matrix)
+    errors = np.float32(np.concatenate(rounded)) - np.float32(matrix)
+    assert (
+        np.linalg.norm(errors, axis=0) < 0.11 * np.linalg.norm(np.float32(matrix), axis=0)
+    ).all()

@@ -27,6 +27,7 @@ def random_matrix(format: Grouped, shape: tuple[int, ...], seed: int = 0) -> Qua
         entries = integer_entries(scales, rng.integers(limit, size=groups))
     factors = rng.uniform(0.5, 1.5, (*rows, 1)) * inputs**-0.5 / _SPREADS[format.code]
     index = rng.integers(groups[-1], size=(*rows[:-1], 1, inputs), dtype=np.int32)
+    balance = rng.uniform(0.5, 1.5, (*rows[:-1], inputs)).astype(np.float32)
     return Quantised(
         format,
         codes,
@@ -34,4 +35,5 @@ def random_matrix(format: Grouped, shape: tuple[int, ...], seed: int = 0) -> Qua
         entries,
         index if format.is_indexed else None,
         np.dtype(jnp.bfloat16),
+        balance if format.code == "compact4" else None,
     )

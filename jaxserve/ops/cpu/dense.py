@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any, cast
 
 import jax
@@ -35,7 +37,9 @@ class CpuDense:
         across: str | None = None,
     ) -> PackedWeight:
         if isinstance(format, Grouped):
-            rounded = (format.round(matrix, across) for matrix in matrices)
+            whole = format.round(jnp.concatenate(matrices), across)
+            ends = pairwise(accumulate(map(len, matrices), initial=0))
+            rounded = (whole.with_outputs(itemgetter(slice(*own))) for own in ends)
             return self.pack_quantised(*rounded, gated=gated)
         if format not in (FLOATS, INT8):
             raise ValueError(f"the CPU kernels have no layout for {format}")
@@ -227,4 +231,7 @@ def _arrays(weight: PackedWeight) -> list[Array]:
 def _swap_entries(scales: GroupScales, index: Array) -> GroupScales:
     """To the kernels' `[panels, groups, columns]`, or back."""
     entries = scales.groups.entries.swapaxes(1, 2)
-    return scales._replace(groups=replace(scales.groups, entries=entries, index=index))
+    if (balance := scales.groups.balance) is not None:
+        balance = layout.padded(balance, 0, 8)[: len(index)]
+    groups = replace(scales.groups, entries=entries, index=index, balance=balance)
+    return scales._replace(groups=groups)

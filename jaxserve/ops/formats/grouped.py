@@ -15,7 +15,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxserve.ops.formats.base import WeightFormat, product
-from jaxserve.ops.formats.compact import to_compact
+from jaxserve.ops.formats.compact import input_balance, to_compact
 from jaxserve.ops.formats.int8 import INT8
 from jaxserve.ops.quantize import FP8, row_peaks, to_fp8
 from pallas_kernels.codes import (
@@ -49,22 +49,23 @@ class Quantised:
     index: Any = None  # int32[1, inputs]: each input's group, where those aren't consecutive
     dtype: np.dtype = field(default=np.dtype(np.float32), metadata={"static": True})
     """Of its products."""
+    balance: Any = None  # float32[inputs], as `Groups` has it
 
     @property
     def ndim(self) -> int:
         return self.codes.ndim
 
     def with_outputs(self, change: Callable[..., Any], *others: "Quantised") -> "Quantised":
-        """Changes each array that has an axis of outputs. `others` must have the same `index`."""
-        changed = jax.tree.map(change, *(replace(own, index=None) for own in (self, *others)))
-        return replace(changed, index=self.index)
+        """Changes each array that has an axis of outputs. `others` must share the rest."""
+        bare = (replace(own, index=None, balance=None) for own in (self, *others))
+        return replace(jax.tree.map(change, *bare), index=self.index, balance=self.balance)
 
     def packed(self) -> tuple[Array, Any]:
         """Its format's data and scales."""
         if not isinstance(self.format, Grouped):
             return self.codes, self.scales[..., 0]
         index = None if self.index is None else self.index[..., 0, :]
-        groups = Groups(self.format.code, self.format.size, self.entries, index)
+        groups = Groups(self.format.code, self.format.size, self.entries, index, self.balance)
         return pack_words(self.codes, groups.code), GroupScales(self.scales[..., 0], groups)
 
     def dequantised(self) -> Array:
@@ -91,11 +92,12 @@ class Grouped(WeightFormat):
             scales = _or_one(row_peaks(x, across)[:, None] / float(jnp.finfo(FP8).max))
             codes = to_fp8(x / scales).view(jnp.uint8)
             entries = jnp.ones_like(scales).view(jnp.int32)
-        elif self == INT4:
-            codes, scales, entries = to_compact(matrix, self.size, across)
-        else:
-            raise ValueError(f"only a checkpoint can supply {self}")
-        return Quantised(self, codes, scales, entries, dtype=matrix.dtype)
+            return Quantised(self, codes, scales, entries, dtype=matrix.dtype)
+        if self == INT4:
+            balance = input_balance(matrix)
+            arrays = to_compact(matrix, balance, self.size)
+            return Quantised(self, *arrays, dtype=matrix.dtype, balance=balance)
+        raise ValueError(f"only a checkpoint can supply {self}")
 
     def encode(self, matrix: Array, across: str | None) -> tuple[Array, GroupScales]:
         return self.round(matrix, across).packed()
@@ -107,7 +109,7 @@ class Grouped(WeightFormat):
         *stack, outputs, inputs = shape
         words, groups = -(-inputs * CODE_BITS[self.code] // 32), -(-inputs // self.size)
         row = 4 * words + groups * jnp.dtype(ENTRY_TYPES[self.code]).itemsize + 4
-        return math.prod(stack) * (outputs * row + 4 * inputs * self.is_indexed)
+        return math.prod(stack) * (outputs * row + 4 * inputs * (self.is_indexed + (self == INT4)))
 
     def multiply(
         self, x: Array, data: Array, scales: GroupScales, dtype: DTypeLike, result: DTypeLike
@@ -140,7 +142,11 @@ def _unscaled(words: Array, groups: Groups) -> Array:
     """With the last word's padding."""
     codes = unpack_words(words, groups.code)
     entries = jnp.take(groups.entries, input_groups(groups, codes.shape[-1]), -1, mode="clip")
-    return dequantise(codes, entries, groups.code)
+    values = dequantise(codes, entries, groups.code)
+    if groups.balance is None:
+        return values
+    balance = jnp.pad(groups.balance, (0, codes.shape[-1] - len(groups.balance)))
+    return values * jnp.broadcast_to(balance, values.shape)
 
 
 def _or_one(scales: Array) -> Array:

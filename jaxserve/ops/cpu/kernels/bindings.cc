@@ -79,11 +79,13 @@ class Operands {
 
  private:
   PackedWeight grouped_weight(ffi::AnyBuffer words) {
-    ffi::AnyBuffer scales = next(), entries = next(), index = next();
-    const int32_t* facts = next().typed_data<int32_t>();  // The code, inputs and group size.
+    ffi::AnyBuffer scales = next(), entries = next(), index = next(), last = next();
+    const float* balance = last.element_type() == ffi::F32 ? last.typed_data<float>() : nullptr;
+    if (balance) last = next();
+    const int32_t* facts = last.typed_data<int32_t>();  // The code, inputs and group size.
     GroupedPanel first{Code(facts[0]), static_cast<uint32_t*>(words.untyped_data()),
                        static_cast<char*>(entries.untyped_data()), index.typed_data<int32_t>(),
-                       facts[2]};
+                       facts[2], balance};
     auto shape = entries.dimensions().last(3);
     return {first.words, scales.typed_data<float>(), shape[0], round_up(facts[1], 2),
             first,       shape[1]};

@@ -22,7 +22,9 @@ struct PackedWeight {
     GroupedPanel own = first_grouped;
     own.words += index * ceil_div(inputs, codes_in_word(own.code)) * kPanelColumns;
     own.entries += index * groups * kPanelColumns * entry_bytes(own.code);
-    own.index += index / panels * round_up(inputs, kMostCodesInWord);
+    Index first_input = index / panels * round_up(inputs, kMostCodesInWord);
+    own.index += first_input;
+    if (own.balance) own.balance += first_input;
     return own;
   }
 

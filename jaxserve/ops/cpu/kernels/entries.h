@@ -17,8 +17,8 @@ struct Entries {
       scale = read<Floats>(from);
     } else if constexpr (C == Code::kCompact4) {
       Ints entries = zero_extend(read<Bytes>(from));
-      scale = Floats(((entries >> 3) << 20) + bit_cast<int32_t>(1.0f));
-      zero = __builtin_convertvector((entries & 7) + 4, Floats);
+      scale = Floats(((entries >> 2) << 19) + bit_cast<int32_t>(1.0f));
+      zero = __builtin_convertvector((entries & 3) + 6, Floats);
     } else {
       Ints entries = read<Ints>(from);
       scale = Floats(entries & ~0xFF);

@@ -16,16 +16,18 @@ constexpr Index kWaveRoutes = kBlockRows;
 
 struct Routes {
   std::vector<Group> groups;
-  std::vector<int32_t> tokens;
+  std::vector<int32_t> tokens, experts;
   std::vector<float> weights;
 };
 
 Routes sort_routes(const Mixture& mixture) {
   Index top_k = mixture.experts.columns, count = mixture.x.rows * top_k;
   Grouping by_expert(mixture.experts.data, count, mixture.num_experts, kBlockRows);
-  Routes routes{by_expert.groups, std::vector<int32_t>(count), std::vector<float>(count)};
+  Routes routes{by_expert.groups, std::vector<int32_t>(count), std::vector<int32_t>(count),
+                std::vector<float>(count)};
   for (Index i = 0; i < count; ++i) {
     routes.tokens[i] = by_expert.members[i] / top_k;
+    routes.experts[i] = mixture.experts.data[by_expert.members[i]];
     routes.weights[i] = mixture.weights.data[by_expert.members[i]];
   }
   return routes;
@@ -65,7 +67,7 @@ struct Wave {
     LowRank factors = by_route(mixture.gate_up_change, slots);
     LeftRows inputs{mixture.x.data, mixture.x.columns, num_routes(), &routes.tokens[first_route()]};
     LowRankChange change(pool, inputs, factors);
-    RoundedRows left(pool, inputs, mixture.gate_up);
+    RoundedRows left(pool, inputs, mixture.gate_up, &routes.experts[first_route()]);
     Index panels = mixture.gate_up.panels, items = num_groups * panels;
     auto panel_of = [&](Index item) { return groups[item / panels].key * panels + item % panels; };
     parallel_for(pool, items, [&](Index item) {
@@ -91,7 +93,7 @@ struct Wave {
     LowRank factors = by_route(mixture.down_change, slots);
     LeftRows inputs{hidden.data, hidden.columns, num_routes()};
     LowRankChange change(pool, inputs, factors);
-    RoundedRows left(pool, inputs, mixture.down);
+    RoundedRows left(pool, inputs, mixture.down, &routes.experts[first_route()]);
     Index panels = mixture.down.panels;
     parallel_for(pool, panels, [&](Index panel) {
       for (Index i = 0; i < num_groups; ++i) {

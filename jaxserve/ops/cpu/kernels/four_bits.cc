@@ -25,12 +25,22 @@ bool multiplies_as_integers(const PackedWeight& weight) {
          panel.group_size % span_of(panel.code) == 0;
 }
 
-void round_run(const Bf16* inputs, int terms, Run* runs) {
+ALWAYS_INLINE Floats every_other(const float* from) {
+  Floats values = {};
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) values[lane] = from[2 * lane];
+  return values;
+}
+
+void round_run(const Bf16* inputs, const float* balance, int terms, Run* runs) {
   Floats values[2][kPairVectors];
   Ints peaks = {};  // Compared as bits, so that a NaN wins and reaches the sums.
   for (int v = 0; v < kPairVectors; ++v) {
     Words pairs = read<Words>(inputs + 2 * v * kLanes);
     values[0][v] = Floats(pairs << 16), values[1][v] = Floats(pairs & 0xFFFF0000);
+    if (balance) {
+      const float* own = balance + 2 * v * kLanes;
+      for (int side = 0; side < 2; ++side) values[side][v] *= every_other(own + side);
+    }
     for (auto& side : values) peaks = maximum(peaks, Ints(side[v]) & 0x7FFFFFFF);
   }
   int32_t peak = bit_cast<int32_t>(1e-30f);  // Or one over the step could overflow.
@@ -131,7 +141,8 @@ void multiply_as(const LeftRows& x, const GroupedPanel& panel, Index inputs, flo
 
 }  // namespace
 
-RoundedRows::RoundedRows(const ThreadPool& pool, const LeftRows& x, const PackedWeight& weight)
+RoundedRows::RoundedRows(const ThreadPool& pool, const LeftRows& x, const PackedWeight& weight,
+                         const int32_t* matrices)
     : rows_(x) {
   if (!multiplies_as_integers(weight)) return;
   terms_ = terms_for(weight.first_grouped.code);
@@ -140,7 +151,10 @@ RoundedRows::RoundedRows(const ThreadPool& pool, const LeftRows& x, const Packed
   rows_.runs = runs_.get(), rows_.run_stride = stride;
   parallel_rows(pool, count, stride * kRunInputs, [&](Index run) {
     for (Index row = 0; row < x.count; ++row) {
-      round_run(x[row] + run * kRunInputs, terms_, &runs_[run * stride + row * terms_]);
+      Index input = run * kRunInputs, matrix = matrices ? matrices[row] : 0;
+      const float* balance = weight.first_grouped.balance;
+      if (balance) balance += matrix * weight.inputs + input;
+      round_run(x[row] + input, balance, terms_, &runs_[run * stride + row * terms_]);
     }
   });
 }

@@ -20,7 +20,9 @@ struct Run {
 // The left side of a product with `weight`. It has runs if that weight multiplies as integers.
 class RoundedRows {
  public:
-  RoundedRows(const ThreadPool&, const LeftRows& x, const PackedWeight& weight);
+  // If `weight` is a stack, `matrices` says which of it each row is for.
+  RoundedRows(const ThreadPool&, const LeftRows& x, const PackedWeight& weight,
+              const int32_t* matrices = nullptr);
 
   LeftRows part(Index first, Index count) const;
 

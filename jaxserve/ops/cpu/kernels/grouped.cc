@@ -46,6 +46,7 @@ ALWAYS_INLINE void decode_words(const GroupedPanel& panel, Index input, Bf16* to
     Entries<C> shared = entries_of<C>(panel, input, column);
     auto weight = [&](int nth) {  // Its high half is the nearest bfloat16.
       Entries<C> entries = IsOneGroup ? shared : entries_of<C>(panel, input + nth, column);
+      if constexpr (C == Code::kCompact4) entries.scale *= panel.balance[input + nth];
       return Words(weights_of(words, nth, entries)) + 0x8000;
     };
     UNROLLED for (int nth = 0; nth < codes_in_word(C); nth += 2) {

@@ -20,6 +20,7 @@ struct GroupedPanel {
   const char* entries;    // `[groups][columns]`
   const int32_t* index;   // Each input's group.
   Index group_size;       // Zero if a group's inputs aren't consecutive.
+  const float* balance;   // Each input's factor, if the code is kCompact4.
 
   // Writes `[size / 2][columns][2]`. It starts at a whole word, and goes on to the end of one.
   void decode(Index start, Index size, Bf16* to) const;
