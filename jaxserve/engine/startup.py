@@ -91,11 +91,8 @@ def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], Mo
     given = read_json(files.folder / "config.json") if is_dummy else files.config_json()
     config_json = apply_overrides(given, config.hf_overrides or {})
     check_size(spec := read_spec(config_json), size := config.tensor_parallel_size)
-    if spec.scheme and spec.scheme.has_kv_scales and config.kv_cache_dtype.startswith("fp8"):
-        raise StartupError(
-            "the checkpoint's KV scales are not implemented: use kv_cache_dtype "
-            "int8_per_token_head, which is as small and needs none"
-        )
+    if spec.scheme and not config.kv_cache_dtype.startswith("fp8"):
+        spec = replace(spec, scheme=replace(spec.scheme, has_kv_scales=False))
     spec = replace(spec.quantised_as(config.quantization), num_shards=size)
     return files, config_json, spec.adapting(config.lora_target_modules)
 

@@ -1,6 +1,7 @@
 """The half of `LLM` that a trainer uses. docs/research.md is its manual."""
 
 import os
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -121,6 +122,7 @@ class TrainerAPI(BaseLLM):
         """Writes a new folder that `LLM` and `jaxserve serve` load. It appears all at once."""
         with new_folder(folder) as draft:
             params = self._client.call(messages.ReadWeights(to_host=True))
-            save_model(draft, as_tensors(params, self._spec), self._source, self._spares)
+            tensors = as_tensors(params, replace(self._spec, scheme=None))
+            save_model(draft, tensors, self._source, self._spares)
             if self._inputs.tokenizer:
                 self._inputs.tokenizer.hugging_face.save_pretrained(draft)

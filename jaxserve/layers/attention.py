@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxserve.cache.spec import PagedKV
 from jaxserve.layers.context import ForwardContext
+from jaxserve.layers.kv_scales import KvScales
 from jaxserve.layers.linear import Linear, Vectors, biases_of, column_parallel, row_parallel
 from jaxserve.layers.mixer import Mixer
 from jaxserve.layers.norm import RMSNorm
@@ -55,6 +56,7 @@ class Attention(Mixer):
         self.head_norms = nnx.List(head_norms)
         sinks = Parameter("sinks", "self_attn.sinks", (cache.query_heads,), split=-1)
         self.sinks = nnx.data(Vectors(sinks) if cache.has_sinks else None)
+        self.kv_scales: KvScales | None = nnx.data(None)
         attended = cache.query_heads * cache.head_dim
         output = row_parallel("output", "self_attn.o_proj.weight", width, attended)
         self.output = Linear(output)
@@ -91,7 +93,11 @@ class Attention(Mixer):
         options = AttentionOptions(
             self.scale, self.cache.window, soft_cap=self.cache.soft_cap, sinks=sinks
         )
+        if self.kv_scales:
+            queries, new = self.kv_scales.before(queries, new)
         attended, kv = context.attend(kv, queries, new, self._rotary(context), options)
+        if self.kv_scales:
+            attended = self.kv_scales.after(attended)
         return attended.reshape(len(attended), -1), kv
 
     def keys_and_values(self, x: Array, context: ForwardContext) -> tuple[Array, Array]:

@@ -7,13 +7,16 @@ from functools import cached_property
 from typing import ClassVar, Self
 
 import jax
+from flax import nnx
 from jax import Array
 
 from jaxserve.cache.layer_groups import LayerGroups
 from jaxserve.cache.spec import PagedKV, RecurrentState
 from jaxserve.errors import StartupError
+from jaxserve.layers.attention import Attention
 from jaxserve.layers.decoder import Block, Decoder
 from jaxserve.layers.embedding import HEAD_TENSOR, EmbeddingAndHead
+from jaxserve.layers.kv_scales import KvScales
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.mixer import Cache
 from jaxserve.layers.norm import RMSNorm
@@ -133,8 +136,17 @@ class ModelSpec(ABC):
     def paged_kv(self, index: int) -> PagedKV:
         return PagedKV(self.num_heads, self.num_kv_heads, self.head_dim, self.windows[index])
 
+    def whole_block(self, index: int) -> Block:
+        """The family's, with what a quantised checkpoint adds to it."""
+        block = self.block(index)
+        if self.scheme and self.scheme.has_kv_scales:
+            for part in vars(block).values():
+                if isinstance(part, Attention):
+                    part.kv_scales = nnx.data(KvScales())
+        return block
+
     def decoder(self) -> Decoder:
-        return Decoder(self.embedding_and_head(), map(self.block, range(self.num_layers)))
+        return Decoder(self.embedding_and_head(), map(self.whole_block, range(self.num_layers)))
 
     def loader(self, ops: DenseOps) -> Loader:
         return Loader(ops, self.weight_format, self.num_shards)

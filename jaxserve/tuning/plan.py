@@ -93,8 +93,6 @@ class Planner:
         scheme = self.spec.scheme
         if "quantization" in change and (scheme or self._config.quantization in ("fp8", "int4")):
             return False
-        if scheme and scheme.has_kv_scales and change.get("kv_cache_dtype") == "fp8":
-            return False
         return replace(self._config, **change) != self._config
 
     def _option(self, change: Settings, lengths: dict[str, int]) -> Plan:

@@ -7,8 +7,10 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from jaxserve.cache.spec import PagedKV
 from jaxserve.errors import StartupError
 from jaxserve.layers.embedding import HEAD_TENSOR
+from jaxserve.layers.kv_scales import KV_SCALES
 from jaxserve.layers.parameter import OUTPUTS, Parameter, Stored, weighted_layers
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.formats import Quantised
@@ -29,7 +31,8 @@ class Checkpoint:
         self.files = files = open_tensors(folder, spec.scheme)
         self._spec = spec
         self._layout = Layout.of(spec, files.shapes)
-        expected = dict(self._layout.shapes)
+        shapes = self._layout.shapes.items()
+        expected = {name: shape for name, shape in shapes if not name.endswith(KV_SCALES)}
         embedding = spec.tensor_name(spec.parameters["embedding"].tensor, files)
         head = spec.tensor_name(HEAD_TENSOR, files)
         has_spare_head = spec.tied_embeddings and head in files  # Writers keep either, or both.
@@ -45,6 +48,8 @@ class Checkpoint:
             )
 
     def read(self, parameter: str, experts: slice = ALL) -> np.ndarray:
+        if parameter.endswith(KV_SCALES):
+            return self._kv_scales(layer=int(parameter.split(".")[1]))
         return whole(self._layout.take(parameter, self.files.read, experts), np)
 
     def read_as_stored(self, parameter: str, experts: slice = ALL) -> np.ndarray | Quantised:
@@ -59,6 +64,14 @@ class Checkpoint:
         rows, shape = stored._replace(is_transposed=False), self._spec.parameters[parameter].shape
         matrix = self.files.read_quantised(stored.tensor, experts)
         return matrix.with_outputs(lambda array: rows.view(array, shape))
+
+    def _kv_scales(self, layer: int) -> np.ndarray:
+        """Tools keep them at any depth within the attention of the layer that writes the KV."""
+        cache = self._spec.caches[layer]
+        assert isinstance(self.files, QuantisedFiles) and isinstance(cache, PagedKV)
+        writer = layer if cache.source is None else cache.source
+        query = self._layout.stored[f"layers.{writer}.query"].tensor
+        return self.files.kv_scales(query.rsplit(".", 2)[0])
 
     @cached_property
     def _stays_quantised(self) -> set[str]:

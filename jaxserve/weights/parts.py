@@ -65,7 +65,7 @@ def pack_layers(
 
 
 def new_module(spec: ModelSpec, part: Part) -> nnx.Module:
-    return spec.embedding_and_head() if part.kind is None else spec.block(part.kind)
+    return spec.embedding_and_head() if part.kind is None else spec.whole_block(part.kind)
 
 
 def unpack(spec: ModelSpec, mesh: Mesh, part: Part, module: nnx.Module) -> Flat:

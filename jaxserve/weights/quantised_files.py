@@ -28,11 +28,12 @@ _TYPES = {
     "I8": np.int8,
     "U8": np.uint8,
 }
-# Activations are never rounded, and KV is not with a stored scale.
+# These are for rounding activations, or say what is known.
 _NEEDLESS = (
     *(".input_scale", ".input_zero_point", ".input_global_scale", ".activation_scale"),
-    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".weight_shape"),
+    *(".q_scale", ".weight_shape"),
 )
+_KEY_SCALES, _VALUE_SCALES = (".k_scale", ".kv_scale"), (".v_scale", ".kv_scale")
 
 
 class _Matrix(NamedTuple):
@@ -52,9 +53,12 @@ class QuantisedFiles(TensorFiles):
         super().__init__(folder)
         self._matrices: dict[str, _Matrix] = {}
         self._offsets = cache(_offsets)
+        self._kv_scales: dict[str, np.ndarray] = {}
         endings = {encoding.codes for _, encoding in scheme.rules}
         for name, entry in list(self._entries.items()):
-            if name.endswith(_NEEDLESS):
+            if name.endswith(_KEY_SCALES + _VALUE_SCALES):
+                self._kv_scales[name] = super().read(name)
+            if name.endswith(_NEEDLESS) or name in self._kv_scales:
                 del self._entries[name]
             for ending, dtype in endings:
                 if name.endswith(ending) and entry.dtype == dtype and len(entry.shape) > 1:
@@ -70,6 +74,18 @@ class QuantisedFiles(TensorFiles):
     def index(self, name: str) -> list[np.ndarray]:
         """The group of each input, if the checkpoint lists them."""
         return [part for ending, part in self._map(name).items() if ending.endswith("g_idx")]
+
+    def kv_scales(self, attention: str) -> np.ndarray:
+        """That module's for its keys and its values, as the next powers of two. By default, 1."""
+        own = [name for name in self._kv_scales if name.startswith(attention + ".")]
+        scales = np.ones(2, np.float32)
+        for nth, endings in enumerate((_KEY_SCALES, _VALUE_SCALES)):
+            for name in (name for name in own if name.endswith(endings)):
+                largest = float(self._kv_scales[name].max())  # Each head may have one.
+                if not 0 < largest < math.inf:
+                    raise StartupError(f"{name} must be positive, not {largest}")
+                scales[nth] = 2.0 ** math.ceil(math.log2(largest))
+        return scales
 
     def read_quantised(self, name: str, experts: slice = ALL) -> Quantised:
         parts = self._map(name)

@@ -15,7 +15,6 @@ import yaml
 
 from jaxserve.cli import serve
 from jaxserve.engine.startup import describe_model
-from jaxserve.errors import StartupError
 from tests.quantization.recorded import FOLDER
 
 TOOLS = "--enable-auto-tool-choice"
@@ -134,7 +133,7 @@ def test_a_published_line_stops_with_what_to_do(jaxserve, starts, advice):
     assert status == 1 and advice in errors and not starts
 
 
-def test_the_line_for_a_checkpoint_with_kv_scales_stops_at_its_config(jaxserve, starts, tmp_path):
+def test_the_line_for_a_checkpoint_with_kv_scales_uses_them(jaxserve, starts, tmp_path):
     config = json.loads((FOLDER / "fp8_tensor/config.json").read_text())
     scheme = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
     (folder := tmp_path / "nvidia/Llama-3.3-70B-Instruct-FP8").mkdir(parents=True)
@@ -147,8 +146,7 @@ def test_the_line_for_a_checkpoint_with_kv_scales_stops_at_its_config(jaxserve, 
         "--max-model-len 9216"
     )
     assert jaxserve("serve", *line.split()) == (0, "", "")
-    with pytest.raises(StartupError, match="use kv_cache_dtype int8_per_token_head"):
-        describe_model(starts[0][0])
+    assert "layers.0.kv_scales" in describe_model(starts[0][0])[2].parameters
 
 
 def test_a_step_too_large_without_chunked_prefill_says_what_to_do(jaxserve, tiny_folder):

@@ -144,13 +144,31 @@ def test_floats_are_rounded_as_they_load_and_as_they_are_replaced(tmp_path, sett
     ("settings", "message"),
     [
         ({"quantization": "int8"}, "int8, but the checkpoint is quantised as compressed-tensors"),
-        ({"kv_cache_dtype": "fp8"}, "KV scales"),
         ({"load_format": "dummy"}, "makes only floats"),
         ({"quantization": "awq", "hf_overrides": {"quantization_config": None}}, "not quantised"),
     ],
 )
-def test_settings_that_do_not_suit_the_checkpoint_are_refused(tmp_path, settings, message):
+def test_settings_that_do_not_suit_the_checkpoint_are_refused(settings, message):
+    with pytest.raises(StartupError, match=message):
+        LLM(FOLDER / "int4", **settings)
+
+
+def test_stored_scales_bring_kv_into_the_range_of_fp8(tmp_path):
     config, tensors = load(FOLDER / "int4")
     config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
-    with pytest.raises(StartupError, match=message):
-        LLM(save(tmp_path, config, tensors), **settings)
+    stem = "model.layers.1.self_attn."
+    for matrix, power in {"q": 14, "k": -14, "v": 12, "o": -12}.items():
+        scales = tensors[name := f"{stem}{matrix}_proj.weight_scale"]
+        tensors[name] = (np.float32(scales) * 2.0**power).astype(scales.dtype)
+    # As compressed-tensors names one, and as ModelOpt does.
+    tensors[stem + "k_scale"] = np.array([0.7 * 2**-14], np.float32)
+    tensors[stem + "v_proj.v_scale"] = np.array(2**12, np.float32)
+    settings = EXACT | {"kv_cache_dtype": "fp8"}
+    with LLM(FOLDER / "int4", **settings) as llm:
+        expected = scores(llm)
+    with LLM(save(tmp_path, config, tensors), **settings) as llm:
+        assert llm.params["layers"][1]["kv_scales"].tolist() == [2**-14, 2**12]
+        np.testing.assert_allclose(scores(llm), expected, atol=1e-4)
+        llm.save_checkpoint(tmp_path / "floats")
+    with LLM(tmp_path / "floats", **settings) as llm:
+        assert np.abs(scores(llm) - expected).max() > 0.1
