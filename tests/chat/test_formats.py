@@ -142,6 +142,35 @@ def test_an_everyday_schema_works_unless_it_is_strict(vocabularies, name):
         Chat(vocabularies[0], BY_NAME[name], tools=strict).allows("")
 
 
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "lfm2"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "integer", "minimum": -(2**63), "maximum": 5}, 1, 6),
+        ({"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}, 1.5, -1),
+        ({"type": "integer", "minimum": "0", "maximum": None, "enum": None}, 1, 1.5),
+        ({"type": "integer", "$ref": "#/components/schemas/Day", "anyOf": []}, 1, 1.5),
+        ({"type": "integer", "enum": ["1", "2"]}, 1, 1.5),
+        ({"type": "array", "items": "string", "enum": ["x"], "maxItems": None}, ["x"], 1),
+        ({"type": "object", "required": True, "additionalProperties": None}, {"k": 1}, 1),
+        ({"type": "object", "required": ["gone"], "additionalProperties": False}, {}, {"k": 1}),
+        ({"type": "string", "pattern": r"\Ax\z"}, "x", "xx"),
+    ],
+    ids=range(9),
+)
+def test_a_slip_in_a_schema_is_left_out_and_the_rest_holds(vocabularies, name, schema, good, bad):
+    parameters = {"type": "object", "properties": {"a": schema}, "required": ["a"]}
+    chat = Chat(vocabularies[0], BY_NAME[name], tools=[Tool(name="f", parameters=parameters)])
+    assert chat.allows(chat.written([("f", {"a": good})]))
+    assert not chat.allows(chat.written([("f", {"a": bad})]))
+
+
+def test_arguments_are_an_object_whatever_a_loose_schema_says(vocabularies):
+    tools = [Tool(name="f", parameters={"type": "array", "items": {}, "required": True})]
+    chat = Chat(vocabularies[0], BY_NAME["hermes"], tools=tools)
+    assert [chat.allows(chat.written([("f", given)])) for given in ({}, [1])] == [True, False]
+
+
 @pytest.mark.parametrize("name", ["qwen3_coder", "gemma4", "lfm2"])
 def test_arguments_that_are_not_json_come_in_any_order_but_once(vocabularies, name):
     chat = Chat(vocabularies[0], BY_NAME[name])

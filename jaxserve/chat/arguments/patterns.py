@@ -30,13 +30,14 @@ FORMATS = {
 
 _PART = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 _CHARACTER = re.compile(r"\\.|.", re.DOTALL)
+_ANCHORS = {r"\A": "^", r"\z": "$"}
 # A slash or a line break would end the expression, and a schema's classes are of ASCII only.
 _IN_LARK = {"/": r"\/", "\n": r"\n", "\\\n": r"\n", r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
 
 
 def searching_for(pattern: str) -> str:
     """A schema's pattern may match anywhere unless it is anchored. Lark's matches the whole."""
-    parts = _PART.findall(pattern)
+    parts = [_ANCHORS.get(part, part) for part in _PART.findall(pattern)]
     if parts[-1:] == ["\\"]:
         raise RequestError("tools", f"have the pattern {brief(pattern)}, which is unfinished")
     unanchored = "".join(part for part in parts if part not in ("^", "$"))

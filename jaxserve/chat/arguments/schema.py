@@ -4,13 +4,12 @@ import json
 from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from jaxserve.chat.arguments.patterns import FORMATS, searching_for
 from jaxserve.chat.lark import ANY_TEXT
 from jaxserve.errors import RequestError
 from jaxserve.text.json_grammar import json_rule
-from jaxserve.text.loose_schema import enforceable
+from jaxserve.text.loose_schema import enforceable, referred_to
 from jaxserve.utils.checks import brief
 
 Case = dict[str, Any]
@@ -54,10 +53,10 @@ class Parameters:
 
     def __init__(self, name: str, schema: Mapping[str, Any] | None, is_strict: bool) -> None:
         self._name, self._is_strict = name, is_strict
-        schema = dict(schema or {})
-        if schema.keys() <= _PLAIN_OBJECT and _lists_all_it_requires(schema):
-            schema["additionalProperties"] = False  # A function takes no argument it doesn't name.
-        self.root = {"type": "object"} | (schema if is_strict else enforceable(schema))
+        schema, whole = dict(schema or {}), dict[str, Any](type="object")
+        self.root = whole | schema if is_strict else enforceable(schema) | whole
+        if schema.keys() <= _PLAIN_OBJECT and _lists_all_it_requires(self.root):
+            self.root["additionalProperties"] = False  # A function takes only what it names.
         self.kinds = {
             member.name: self.kinds_of(member.schema)
             for case in self._cases(self.root, count(), [])
@@ -135,12 +134,7 @@ class Parameters:
         return cases
 
     def _resolve(self, reference: str, lost: list[str]) -> Any:
-        target: Any = {"#": self.root}
-        try:
-            for step in unquote(reference).split("/"):
-                key = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(key) if isinstance(target, list) else key]
-        except (LookupError, TypeError, ValueError):
+        if (target := referred_to(self.root, reference)) is None:
             lost.append(f"the $ref {brief(reference)}")
             return {}
         return target
