@@ -131,7 +131,9 @@ def test_tools_and_earlier_calls_reach_the_template(both):
         ({"tools": TOOLS * 2}, "name of their own"),
         (
             {
-                "tools": [{"function": {"name": "f", "parameters": {"$ref": "#/x"}}}],
+                "tools": [
+                    {"function": {"name": "f", "parameters": {"$ref": "#/x"}, "strict": True}}
+                ],
                 "tool_choice": "required",
             },
             "tools can't be compiled",
