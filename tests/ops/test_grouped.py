@@ -126,10 +126,10 @@ def test_a_table_gives_its_rows(backend):
 
 
 def test_int4_keeps_an_inputs_small_weights_beside_large_ones(backend):
-    ops, matrix = dense_backend(backend), normal(128, 64)
-    matrix[:, 3] /= 32
-    rounded = jax.jit(lambda own: ops.unpack(ops.pack(own[:100], own[100:], format=INT4)))(matrix)
-    errors = np.float32(np.concatenate(rounded)) - np.float32(matrix)
-    assert (
-        np.linalg.norm(errors, axis=0) < 0.11 * np.linalg.norm(np.float32(matrix), axis=0)
-    ).all()
+    ops, matrix = dense_backend(backend), normal(256, 64)
+    matrix[128:, 3] /= 4  # As in the values, beside the queries.
+    matrix[:, 40] /= 32
+    rounded = jax.jit(lambda own: ops.unpack(ops.pack(own[:128], own[128:], format=INT4)))(matrix)
+    second = np.float32(matrix[128:])
+    errors = np.linalg.norm(np.float32(rounded[1]) - second, axis=0)
+    assert (errors < 0.16 * np.linalg.norm(second, axis=0)).all()

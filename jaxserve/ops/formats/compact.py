@@ -7,18 +7,22 @@ from pallas_kernels.codes import LEAST_ZERO, compact_scale, compact_zero
 
 _TOP_CODE, _TOP_SCALE = 15, 15.5
 _WEIGHTS_AT_ONCE = 2**15  # What the search makes of them stays in a CPU's cache.
-_LEAST_BALANCE = 2**-6
+_LEAST_BALANCE, _BAND_OUTPUTS = 2**-6, 128
 
 
 def input_balance(matrix: Array) -> Array:
     """How large each input's weights are, beside the rest of their rows.
 
     Without it a group's step drowns the small ones, which are those of the largest activations.
+    In a fused matrix the values' are often small just where the queries' are large. So this is a
+    harmonic mean over bands of outputs, in which the small ones count most.
     """
     squares = jnp.square(matrix.astype(jnp.float32))
     rows = squares.mean(axis=1, keepdims=True)
-    balance = jnp.sqrt((squares / jnp.where(rows > 0, rows, 1)).mean(axis=0))
-    return jnp.maximum(balance, _LEAST_BALANCE)
+    shares = jnp.where(rows > 0, squares / jnp.where(rows > 0, rows, 1), 1)
+    height = min(_BAND_OUTPUTS, len(matrix))
+    bands = shares[: len(matrix) // height * height].reshape(-1, height, matrix.shape[1])
+    return lax.rsqrt((1 / jnp.maximum(bands.mean(axis=1), _LEAST_BALANCE**2)).mean(axis=0))
 
 
 def to_compact(matrix: Array, balance: Array, size: int) -> tuple[Array, Array, Array]:
