@@ -1,6 +1,7 @@
 """The half of `LLM` that a trainer uses. docs/research.md is its manual."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -80,18 +81,43 @@ class TrainerAPI(BaseLLM):
             self._client.call(messages.UpdateAdapter(name, params, scale))
         return LoRARequest(name)
 
-    def token_logprobs(self, params: Any, token_ids: Any, attention_mask: Any = None) -> Array:
+    def token_logprobs(
+        self,
+        params: Any,
+        token_ids: Any,
+        attention_mask: Any = None,
+        temperature: float | Array = 1.0,
+        adapter: Any = None,
+        segment_ids: Any = None,
+    ) -> Array:
         """The logprob of each next token. It is pure, so it can be jitted and differentiated.
 
         Args:
             params: as for `update_weights`.
             token_ids: `[batch, length]`. With no mask, any padding must be on the right.
             attention_mask: of that shape, with 0 for padding, which may be on either side.
+            temperature: what the logits are divided by.
+            adapter: LoRA's factors, as for `update_adapter` with a scale of 1.
+            segment_ids: of that shape. A new sequence starts wherever the id changes.
 
         Returns:
-            float32 `[batch, length - 1]`, with 0 where the token or the one before it is masked.
+            float32 `[batch, length - 1]`, with 0 for padding and for a sequence's first token.
         """
-        return trainer_forward.token_logprobs(self._spec, params, token_ids, attention_mask)
+        return trainer_forward.token_logprobs(
+            self._spec, params, token_ids, attention_mask, temperature, adapter, segment_ids
+        )
+
+    def forward(
+        self, params: Any, token_ids: Any, attention_mask: Any = None, layers: Iterable[int] = ()
+    ) -> trainer_forward.Forward:
+        """Every token's `logits`, and its `hidden_states`. It is pure, as `token_logprobs` is.
+
+        Args:
+            params: as for `token_logprobs`, and so are `token_ids` and `attention_mask`.
+            layers: the states to give. As in transformers, number i enters layer i, and the last,
+                which is also -1, has been through the final norm.
+        """
+        return trainer_forward.forward(self._spec, params, token_ids, attention_mask, layers)
 
     def sleep(self, level: Literal[0, 1, 2] = 0) -> None:
         """Frees the KV pool, once idle. Level 1 moves the weights to the host; 2 drops them."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from jaxserve.cache.spec import PagedKV
 from jaxserve.layers.context import ForwardContext
@@ -19,6 +19,8 @@ from jaxserve.layers.residual import Update
 from jaxserve.layers.rope import Rope
 from jaxserve.ops.interface import AttentionOptions, LayerKV
 from jaxserve.ops.rotary import Rotary
+
+_QUERIES_AT_ONCE = 256
 
 
 class Attention(Mixer):
@@ -151,16 +153,23 @@ class DenseAttend:
         (rows, length), (_, kv_heads, size) = self.positions.shape, keys.shape
         grouped = rotate(queries).reshape(rows, length, kv_heads, -1, size)
         keys, values = (x.reshape(rows, length, kv_heads, size) for x in (keys, values))
-        distance = (jnp.arange(length)[:, None] - jnp.arange(length)[None])[None]
-        reach = jnp.minimum(self.positions + 1, options.window or length)[..., None]
-        visible = (distance >= 0) & (distance < reach)
-        scores = options.scaled(_einsum("bqhgd,bkhd->bhgqk", grouped, keys))
-        scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
-        normalizer = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
-        if options.sinks is not None:
-            normalizer = jnp.logaddexp(normalizer, options.sinks.reshape(1, kv_heads, -1, 1, 1))
-        weights = jnp.exp(scores - normalizer).astype(values.dtype)
-        return _einsum("bhgqk,bkhd->bqhgd", weights, values).reshape(queries.shape), kv
+        reaches = jnp.minimum(self.positions + 1, options.window or length)
+
+        @jax.checkpoint  # Or a gradient would keep a score for every pair of tokens.
+        def attend(query: Array, index: Array, reach: Array) -> Array:
+            distance = (index - jnp.arange(length))[None]
+            visible = (distance >= 0) & (distance < reach[:, None])
+            scores = options.scaled(_einsum("bhgd,bkhd->bhgk", query, keys))
+            scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
+            normalizer = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+            if options.sinks is not None:
+                normalizer = jnp.logaddexp(normalizer, options.sinks.reshape(1, kv_heads, -1, 1))
+            weights = jnp.exp(scores - normalizer).astype(values.dtype)
+            return _einsum("bhgk,bkhd->bhgd", weights, values)
+
+        by_index = grouped.swapaxes(0, 1), jnp.arange(length), reaches.T
+        attended = lax.map(lambda own: attend(*own), by_index, batch_size=_QUERIES_AT_ONCE)
+        return attended.swapaxes(0, 1).reshape(queries.shape), kv
 
 
 def _einsum(spec: str, a: Array, b: Array) -> Array:
