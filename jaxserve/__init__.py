@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxserve.errors import EngineStoppedError
+from jaxserve.requests.beams import BeamSearchParams
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxserve.requests.prompts import TextPrompt, TokensPrompt
 from jaxserve.requests.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
 
@@ -18,6 +20,7 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "BackgroundServer",
+    "BeamSearchParams",
     "CompletionOutput",
     "EngineStoppedError",
     "LoRARequest",
@@ -26,6 +29,8 @@ __all__ = [
     "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 # Imported on first use: an API server's process has no need of JAX, nor an `LLM` of FastAPI.

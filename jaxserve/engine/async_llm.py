@@ -11,6 +11,7 @@ from typing import Any, Self
 from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig
+from jaxserve.config.vllm_settings import own_settings
 from jaxserve.engine.base_llm import BaseLLM
 from jaxserve.engine.inputs import Prompt
 from jaxserve.engine.messages import EngineRequest, ResetPrefixCache
@@ -33,7 +34,7 @@ class AsyncLLM(BaseLLM):
     def __init__(
         self, model: str | os.PathLike[str], *, mesh: Mesh | None = None, **settings: Any
     ) -> None:
-        config = EngineConfig(model=os.fspath(model), **settings)
+        config = EngineConfig(model=os.fspath(model), **own_settings(settings))
         super().__init__(config, favours_latency=True, mesh=mesh)
         self._open: dict[str, EngineRequest] = {}
 

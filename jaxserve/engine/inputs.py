@@ -50,6 +50,8 @@ class Options:
     stop_token_ids: frozenset[int]
     token_lists: TokenLists
     constraint: Constraint | None
+    ends_at_window: bool = False
+    """Whether a `max_tokens` that doesn't fit is cut short, and not refused."""
 
 
 class InputProcessor:
@@ -103,7 +105,7 @@ class InputProcessor:
             prompt=text,
             prompt_token_ids=array("i", token_ids),
             params=options.params,
-            max_len=self._max_len(len(token_ids), options.params),
+            max_len=self._max_len(len(token_ids), options),
             stop_token_ids=options.stop_token_ids,
             priority=int(priority),
             cache_salt=cache_salt,
@@ -223,8 +225,9 @@ class InputProcessor:
                     field, f"holds {brief(token)}; token ids run from 0 to {self.vocab_size - 1}"
                 )
 
-    def _max_len(self, prompt_len: int, params: SamplingParams) -> int:
-        if params.max_tokens is None:
+    def _max_len(self, prompt_len: int, options: Options) -> int:
+        params = options.params
+        if params.max_tokens is None or (options.ends_at_window and params.max_tokens):
             field, needed = (
                 ("min_tokens", params.min_tokens) if params.min_tokens else ("prompt", 1)
             )
@@ -233,7 +236,8 @@ class InputProcessor:
         if prompt_len + needed > self.max_model_len:
             parts = f"{prompt_len} prompt tokens and {needed} output tokens"
             raise self._too_long(field, f"you requested {prompt_len + needed} tokens: {parts}")
-        return self.max_model_len if params.max_tokens is None else prompt_len + params.max_tokens
+        wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
+        return min(prompt_len + wanted, self.max_model_len)
 
     def _too_long(self, field: str, asked: str) -> RequestError:
         """Agents look for these words of OpenAI's, and then shorten their context."""

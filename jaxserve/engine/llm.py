@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from jax.sharding import Mesh
@@ -11,13 +12,16 @@ from jax.sharding import Mesh
 from jaxserve.chat.messages import Message
 from jaxserve.chat.template import render_chat
 from jaxserve.config import EngineConfig
+from jaxserve.config.vllm_settings import own_settings
+from jaxserve.engine.beam_search import BeamSearch
 from jaxserve.engine.inputs import Prompt, as_batch
 from jaxserve.engine.messages import EngineRequest, ResetPrefixCache
 from jaxserve.engine.outputs import OutputBuilder
 from jaxserve.engine.trainer_api import TrainerAPI
 from jaxserve.errors import RequestError
+from jaxserve.requests.beams import BeamSearchOutput, BeamSearchParams
 from jaxserve.requests.lora import LoRARequest
-from jaxserve.requests.outputs import RequestOutput
+from jaxserve.requests.outputs import Logprob, RequestOutput
 from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.utils.checks import brief
 from jaxserve.utils.progress import progress_bar
@@ -37,7 +41,7 @@ class LLM(TrainerAPI):
     def __init__(
         self, model: str | os.PathLike[str], *, mesh: Mesh | None = None, **settings: Any
     ) -> None:
-        config = EngineConfig(model=os.fspath(model), **settings)
+        config = EngineConfig(model=os.fspath(model), **own_settings(settings))
         super().__init__(config, favours_latency=False, mesh=mesh)
         self._request_ids = map(str, itertools.count())
 
@@ -68,7 +72,10 @@ class LLM(TrainerAPI):
             sampling_params = self.get_default_sampling_params()
         each = _one_each("sampling_params", sampling_params, len(batch))
         distinct = {id(params): params for params in each}  # A grammar is compiled only once.
-        options = {key: self._inputs.options(params) for key, params in distinct.items()}
+        options = {
+            key: replace(self._inputs.options(params), ends_at_window=True)
+            for key, params in distinct.items()
+        }
         requests = zip(
             batch,
             (options[id(params)] for params in each),
@@ -124,6 +131,44 @@ class LLM(TrainerAPI):
             token_ids = tokenizer.encode(text, add_special_tokens=False, field="messages")
             prompts.append({"prompt": str(text), "prompt_token_ids": token_ids})
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+
+    def beam_search(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: bool = False,
+    ) -> list[BeamSearchOutput]:
+        """The likeliest continuations of each prompt. The other arguments are as for `generate`."""
+        inputs, width = self._inputs, params.beam_width
+        if 2 * width > inputs.max_logprobs:
+            limit = f"half of max_logprobs, which is {inputs.max_logprobs}"
+            raise RequestError("beam_width", f"can be at most {limit}")
+        step = SamplingParams(
+            max_tokens=1, logprobs=2 * width, temperature=params.temperature, ignore_eos=True
+        )
+        read = list(map(inputs.read_prompt, as_batch(prompts)))
+        adapters = _one_each("lora_request", lora_request, len(read))
+        searches = [
+            BeamSearch(list(token_ids), params, inputs.eos_token_ids, inputs.max_model_len)
+            for _, token_ids, _ in read
+        ]
+        with progress_bar("Searching", params.max_tokens, use_tqdm) as advance:
+            while requests := [
+                inputs.request(
+                    {"prompt_token_ids": beam.tokens, "cache_salt": salt}, step, "beam", lora=lora
+                )
+                for search, (_, _, salt), lora in zip(searches, read, adapters, strict=True)
+                for beam in search.beams
+            ]:
+                tops = map(_next_logprobs, self._run(requests, shows_progress=False))
+                for search in searches:
+                    search.extend(itertools.islice(tops, len(search.beams)))
+                advance(1)
+        outputs = [BeamSearchOutput(search.result()) for search in searches]
+        for sequence in (sequence for output in outputs for sequence in output.sequences):
+            sequence.text = inputs.tokenizer.decode(sequence.tokens) if inputs.tokenizer else ""
+        return outputs
 
     def score(
         self,
@@ -185,6 +230,12 @@ class LLM(TrainerAPI):
                 if update.finish_reason:
                     advance(1)
         return [builder.take() for builder in builders.values()]
+
+
+def _next_logprobs(output: RequestOutput) -> dict[int, Logprob]:
+    if not (logprobs := output.outputs[0].logprobs):
+        raise RuntimeError(f"beam search failed: {output.outputs[0].stop_reason}")
+    return logprobs[0]
 
 
 def _continuation_logprobs(output: RequestOutput) -> list[float]:

@@ -28,7 +28,7 @@ from tests.tiny_model import BOS, CONFIG, write_tiny_model
         ("a\ud800", {}, "prompt"),
         (prompt(513), {"max_tokens": 0, "prompt_logprobs": 0}, "prompt"),
         (prompt(512), {"max_tokens": None}, "prompt"),
-        (prompt(500), {"max_tokens": 13}, "max_tokens"),
+        (prompt(500), {"max_tokens": 20, "min_tokens": 13}, "min_tokens"),
         (prompt(500), {"max_tokens": None, "min_tokens": 13}, "min_tokens"),
         ("a", {"logit_bias": {512: 1}}, "logit_bias"),
         ("a", {"stop_token_ids": [-1]}, "stop_token_ids"),
