@@ -90,8 +90,9 @@ def test_the_toy_run_passes(tmp_path):
     assert_ratio(prefill["tflop_per_s"], 2 * 16 * 16 * 2 * 64, prefill["us"] * 1e6)
     plain, quantised = rows(report, "kv").values()
     assert_ratio(quantised["speedup"], plain["us"], quantised["us"])
-    int8, few, many = rows(report, "matmul").values()
-    assert_ratio(int8["speedup"], int8["cublas_us"], int8["us"])
+    int8, fp8, int4, few, many = rows(report, "matmul").values()
+    for own in (int8, fp8, int4):
+        assert_ratio(own["speedup"], own["cublas_us"], own["us"])
     assert_ratio(many["slowdown"], many["us"], few["us"])
 
 
