@@ -258,9 +258,8 @@ def test_experts_with_biases_clamps_and_each_tokens_own_adapter(ops, normal, row
 
 class ForgetsScales(XlaDense):
     def matmul(self, x, weight, float32_result):
-        if weight.scales is not None:
-            if weight.format == INT8:
-                weight = replace(weight, scales=jnp.full_like(weight.scales, 1e-3))
+        if weight.format == INT8:
+            weight = replace(weight, scales=jnp.full_like(weight.scales, 1e-3))
         return super().matmul(x, weight, float32_result)
 
 
