@@ -97,6 +97,7 @@ class Checkpoint:
             return False
         if not getattr(formats.pop(), "is_indexed", False):
             return True
+        if matrices[0].is_table:  # No kernel gathers rows whose inputs are reordered.
+            return False
         orders = [list(map(files.index, self._layout.names(own.name))) for own in matrices]
-        is_table = matrices[0].split == OUTPUTS and not matrices[0].takes_lora  # No kernel for it.
-        return not is_table and all(np.array_equal(orders[0], order) for order in orders)
+        return all(np.array_equal(orders[0], order) for order in orders)
