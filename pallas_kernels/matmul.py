@@ -6,6 +6,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.attention import require_triton
+from pallas_kernels.card import target_card
 from pallas_kernels.codes import CODE_BITS, ENTRY_TYPES, Groups
 from pallas_kernels.problem import check_operand
 
@@ -74,7 +75,10 @@ def triton_expert_matmul(
             raise ValueError(f"{name} must be {needed} {shape}, not {array.dtype} {array.shape}")
     if weight_dtype == "int8" and 2**31 < weights.size <= 2**32:
         raise ValueError("Pallas's offsets would wrap in int8 weights of between 2 and 4 GiB")
-    return multiply(tiles, weights, scales, groups, experts, used, jnp.dtype(dtype), interpret)
+    has_fp8 = target_card(interpret).has_fp8
+    return multiply(
+        tiles, weights, scales, groups, experts, used, jnp.dtype(dtype), has_fp8, interpret
+    )
 
 
 def _check_groups(groups: Groups, words: tuple[int, ...], inputs: int) -> None:

@@ -1,4 +1,7 @@
-"""Rows times quantised or bfloat16 matrices, on Pallas's Triton backend. Widens in registers."""
+"""Rows times quantised or bfloat16 matrices, on Pallas's Triton backend.
+
+Codes are widened in registers, but for FP8 on a card that multiplies in it.
+"""
 
 import math
 from functools import partial
@@ -11,11 +14,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from pallas_kernels.codes import CODE_BITS, Groups, dequantise, unpack_words
+from pallas_kernels.fp8_dot import fp8_dot
+from pallas_kernels.fp8_terms import FP8, LOW_WEIGHT, Terms, split
 
 _ENOUGH_BLOCKS = 256  # About two for each multiprocessor.
 _STAGES = 3
 _STAGE_BYTES = 32 * 1024  # Three fit in the 99 KiB of the cards that have least shared memory.
 _BAND = 8  # Blocks of rows that cross the matrix together, and so share it in the cache.
+# The tensor cores take FP8 32 inputs at a time. Hopper's sum it coarsely, so sums are kept short.
+_LEAST_FP8_STEP, _MOST_FP8_STEP = 32, 128
 
 
 class Block(NamedTuple):
@@ -43,7 +50,7 @@ class Block(NamedTuple):
         return 8 if self.rows * self.outputs >= 128 * 128 else 4
 
 
-@partial(jax.jit, static_argnums=(6, 7))
+@partial(jax.jit, static_argnums=(6, 7, 8))
 def multiply(
     tiles: Array,
     weights: Array,
@@ -52,10 +59,14 @@ def multiply(
     experts: Array,
     used: Array,
     dtype: jnp.dtype,
+    has_fp8: bool,
     interpret: bool,
 ) -> Array:
     (count, height, _), outputs = tiles.shape, weights.shape[1]
     block = Block.choose(tiles, weights)
+    rows: Array | Terms = tiles
+    if has_fp8 and (step := _fp8_step(groups, block)):
+        block, rows = block._replace(inputs=step), split(tiles)
     row_blocks = count * pl.cdiv(height, block.rows)
     band = min(_BAND, row_blocks)
     return pl.pallas_call(
@@ -65,7 +76,19 @@ def multiply(
         compiler_params=pltriton.CompilerParams(num_warps=block.warps, num_stages=_STAGES),
         interpret=interpret,
         name="triton_matmul",
-    )(tiles, weights, scales, groups, experts, jnp.minimum(used, count).reshape(1))
+    )(rows, weights, scales, groups, experts, jnp.minimum(used, count).reshape(1))
+
+
+def _fp8_step(groups: Groups | None, block: Block) -> int | None:
+    """How many inputs to multiply in FP8 at a time, all of one group. None if there are too few."""
+    if groups is None or groups.code != "fp8" or groups.index is not None:
+        return None
+    if groups.balance is not None:
+        return None
+    step = min(block.inputs, _MOST_FP8_STEP)
+    if groups.entries.shape[2] > 1:
+        step = math.gcd(step, groups.size)
+    return step if step >= _LEAST_FP8_STEP else None
 
 
 def _kernel(
@@ -79,7 +102,8 @@ def _kernel(
     used: Any,
     out: Any,
 ) -> None:
-    height, inputs = tiles.shape[1:]
+    in_fp8 = isinstance(tiles, Terms)
+    height, inputs = jax.tree.leaves(tiles)[0].shape[1:]
     outputs = weights.shape[1]
     index, strips = pl.program_id(0), pl.cdiv(outputs, block.outputs)
     row_block = index // (band * strips) * band + index % band
@@ -101,8 +125,24 @@ def _kernel(
             right = _load(tiles, tile, row, column)
             return total + jnp.dot(left, right.T, preferred_element_type=jnp.float32)
 
+        def fp8_step(nth: Array, total: Array) -> Array:
+            assert groups
+            column = _Span.of(nth, block.inputs, inputs)
+            codes = _load_codes(weights, groups, expert, output, nth, column)
+            left = lax.bitcast_convert_type(codes.astype(jnp.uint8), FP8)
+            high, low = (
+                fp8_dot(left, _load(term, tile, row, column).T) for term in (tiles.high, tiles.low)
+            )
+            group = lax.div(nth * block.inputs, groups.size)
+            entries = groups.entries[expert, jnp.minimum(output.indices, outputs - 1), group]
+            factors = lax.bitcast_convert_type(entries, jnp.float32)
+            return total + (high + low * LOW_WEIGHT) * factors[:, None]
+
         nothing = jnp.zeros((block.outputs, block.rows), jnp.float32)
-        total = lax.fori_loop(0, pl.cdiv(inputs, block.inputs), step, nothing)
+        steps = pl.cdiv(inputs, block.inputs)
+        total = lax.fori_loop(0, steps, fp8_step if in_fp8 else step, nothing)
+        if in_fp8:
+            total *= tiles.scales[tile, jnp.minimum(row.indices, height - 1)][None, :]
         if scales is not None:
             total *= scales[expert, jnp.minimum(output.indices, outputs - 1)][:, None]
         target, inside = _window(out, tile, row, output)
@@ -129,7 +169,14 @@ def _window(stack: Any, matrix: Array, rows: _Span, columns: _Span) -> tuple[Any
 
 def _load(stack: Any, matrix: Array, rows: _Span, columns: _Span) -> Array:
     window, inside = _window(stack, matrix, rows, columns)
-    return pltriton.load(window, mask=inside, other=0)
+    return pltriton.load(window, mask=inside, other=0.0 if stack.dtype == FP8 else 0)
+
+
+def _load_codes(
+    words: Any, groups: Groups, matrix: Array, rows: _Span, step: Array, columns: _Span
+) -> Array:
+    own = _Span.of(step, len(columns.indices) * CODE_BITS[groups.code] // 32, words.shape[2])
+    return unpack_words(_load(words, matrix, rows, own), groups.code)
 
 
 def _decode(
@@ -137,8 +184,7 @@ def _decode(
 ) -> Array:
     """The weights of that step. Each word is loaded once, and each entry once for a run."""
     width = len(columns.indices)
-    own = _Span.of(step, width * CODE_BITS[groups.code] // 32, words.shape[2])
-    codes = unpack_words(_load(words, matrix, rows, own), groups.code)
+    codes = _load_codes(words, groups, matrix, rows, step, columns)
     if groups.index is None:
         run = math.gcd(groups.size, width)
         which = lax.div(step * width + jnp.arange(width // run) * run, groups.size)

@@ -1,5 +1,7 @@
 """What the suite that all backends share (tests/ops/test_dense.py) doesn't reach."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,8 @@ from benchmarks.gpu.deviceless import A100, H100, L4, compile_for
 from jaxserve.ops.checks.random_codes import random_matrix
 from jaxserve.ops.formats import INT4, INT8, Grouped
 from jaxserve.ops.pallas import PallasDense
-from pallas_kernels import triton_expert_matmul, triton_matmul
+from pallas_kernels import fp8_terms, matmul, triton_expert_matmul, triton_matmul
+from pallas_kernels.card import target_card
 from tests.deviceless import require_cuda_compiler
 
 pytestmark = pytest.mark.pallas
@@ -54,7 +57,6 @@ def test_an_int8_product_has_no_room_for_a_dequantised_matrix(target, rows, outp
 @pytest.mark.parametrize(
     ("target", "format", "rows", "outputs", "inputs"),
     [
-        pytest.param(H100, Grouped("fp8", 128), 8192, 4096, 14336, id="H100 FP8 prefill"),
         pytest.param(H100, Grouped("fp4", 32), 16, 5760, 2880, id="H100 MXFP4"),
         pytest.param(A100, Grouped("uint4", 128), 1, 4096, 14336, id="A100 AWQ"),
         pytest.param(L4, INT4, 8, 4096, 14336, id="L4 int4"),
@@ -71,6 +73,61 @@ def test_grouped_codes_stay_packed_into_the_kernel(target, format, rows, outputs
     compiled = compile_for(target, OPS.linear, operands)
     assert "triton_matmul" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < weight.data.size // 100
+
+
+def test_two_terms_of_fp8_hold_bfloat16_exactly():
+    rng = np.random.default_rng(0)
+    row_sizes = 2.0 ** rng.integers(-60, 60, (64, 1))
+    rows = rng.choice([-1, 1], (64, 512)) * 2.0 ** rng.uniform(-13, 0, (64, 512)) * row_sizes
+    rows[0] = 0
+    rows = rows.astype(jnp.bfloat16)
+
+    high, low, scales = (np.float64(own) for own in jax.jit(fp8_terms.split)(rows))
+
+    np.testing.assert_array_equal((high + low / 16) * scales[:, None], np.float64(rows))
+
+
+@pytest.mark.parametrize("has_fp8", [True, False])
+@pytest.mark.parametrize("format", [Grouped("fp8"), Grouped("fp8", 128), Grouped("fp8", 32)])
+def test_fp8_weights_give_the_dequantised_product_on_any_card(format, has_fp8, monkeypatch):
+    card = target_card(interpret=True)._replace(has_fp8=has_fp8)
+    monkeypatch.setattr(matmul, "target_card", lambda interpret: card)
+    ops, matrix = PallasDense(interpret=True), random_matrix(format, (40, 320))
+    x = np.random.default_rng(0).standard_normal((19, 320)).astype(jnp.bfloat16)
+    weight = ops.pack_quantised(matrix)
+
+    result = ops.matmul(x, weight, float32_result=True)
+
+    expected = np.float64(x) @ np.float64(matrix.dequantised()).T
+    # Widened weights are rounded to bfloat16; in FP8 they are multiplied as they are.
+    np.testing.assert_allclose(result, expected, atol=(1e-5 if has_fp8 else 1e-2) * expected.max())
+
+
+@pytest.mark.parametrize(
+    ("target", "format", "rows", "in_fp8"),
+    [
+        pytest.param(H100, Grouped("fp8", 128), 8192, True, id="H100 prefill"),
+        pytest.param(H100, Grouped("fp8"), 8, True, id="H100 decode"),
+        pytest.param(L4, Grouped("fp8", 128), 256, True, id="L4"),
+        pytest.param(A100, Grouped("fp8", 128), 8, False, id="A100"),
+    ],
+)
+def test_cards_that_have_fp8_multiply_in_it(target, format, rows, in_fp8, tmp_path):
+    require_cuda_compiler()
+    outputs, inputs = 28672, 4096
+    row = random_matrix(format, (1, inputs))
+    matrix = row.with_outputs(lambda own: Shape((outputs, own.shape[1]), own.dtype))
+    weight = jax.eval_shape(OPS.pack_quantised, matrix)
+    operands = Shape((rows, inputs), "bfloat16"), weight, np.int32(rows)
+
+    dump = {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": "ptx"}
+    compiled = compile_for(target, OPS.linear, operands, compiler_options=dump)
+
+    ptx = "".join(file.read_text() for file in tmp_path.glob("*.ptx"))
+    products = re.findall(r"mma(?:_async)?\.sync\.aligned\S*", ptx)
+    assert products and all(("e4m3.e4m3" in product) == in_fp8 for product in products)
+    terms = 2 * rows * inputs
+    assert compiled.memory_analysis().temp_size_in_bytes < terms + weight.data.size // 100
 
 
 @pytest.mark.parametrize(
