@@ -14,6 +14,7 @@ from benchmarks.gpu import (
     invariance,
     kernel_check,
     recurrence_check,
+    trainer_check,
     verify_check,
 )
 from benchmarks.gpu.command import MODEL, TIMINGS, main
@@ -30,6 +31,7 @@ CHECKS = [
     Check("triton", partial(kernel_check.check, "triton"), seconds=120),
     *(check for check in TIMINGS if check is not MODEL),
     Check("features", feature_check.check, seconds=240, is_extra=True),
+    Check("trainer", trainer_check.check, seconds=90, is_extra=True),
     Check("invariance", invariance.measure, seconds=180, is_extra=True),
 ]
 

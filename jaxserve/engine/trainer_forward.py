@@ -13,9 +13,9 @@ from jax import Array, lax
 
 from jaxserve.engine.trainer_decoder import trainer_decoder
 from jaxserve.errors import RequestError
-from jaxserve.layers.attention import DenseAttend
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.decoder import Decoded
+from jaxserve.layers.dense_attention import DenseAttend
 from jaxserve.layers.embedding import EmbeddingAndHead
 from jaxserve.layers.recurrence import DenseRecur
 from jaxserve.models.spec import ModelSpec
@@ -162,7 +162,7 @@ def _decode(
     lasts = lax.cummin(jnp.where(is_last, index, length), axis=1, reverse=True)
     positions = index - firsts
     context = ForwardContext(
-        DenseAttend(positions),
+        DenseAttend(positions, batch.is_text),
         positions.ravel(),
         jnp.int32(positions.size),
         recur=DenseRecur(positions),

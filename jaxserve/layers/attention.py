@@ -1,12 +1,10 @@
 """Grouped-query attention with RoPE."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from jaxserve.cache.spec import PagedKV
 from jaxserve.layers.context import ForwardContext
@@ -19,8 +17,6 @@ from jaxserve.layers.residual import Update
 from jaxserve.layers.rope import Rope
 from jaxserve.ops.interface import AttentionOptions, LayerKV
 from jaxserve.ops.rotary import Rotary
-
-_QUERIES_AT_ONCE = 256
 
 
 class Attention(Mixer):
@@ -128,49 +124,3 @@ class Attention(Mixer):
         with jax.named_scope("rope"):
             cos, sin = self.rope.cos_sin(context.positions, self.cache.head_dim, context.is_long)
         return Rotary(self.output.ops, cos, sin, context.live)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class DenseAttend:
-    """An `Attend` for training: causal and differentiable. Its KV is the batch's own.
-
-    The flat batch is rows of one length, end to end. A row may hold several sequences.
-    """
-
-    positions: Array  # int32[rows, length]: each token's, in its own sequence
-
-    def __call__(
-        self,
-        kv: LayerKV,
-        queries: Array,
-        new: Sequence[Array],
-        rotary: Rotary | None,
-        options: AttentionOptions,
-    ) -> tuple[Array, LayerKV]:
-        rotate = rotary or (lambda heads: heads)
-        keys, values = kv = (rotate(new[0]), new[1]) if new else kv
-        (rows, length), (_, kv_heads, size) = self.positions.shape, keys.shape
-        grouped = rotate(queries).reshape(rows, length, kv_heads, -1, size)
-        keys, values = (x.reshape(rows, length, kv_heads, size) for x in (keys, values))
-        reaches = jnp.minimum(self.positions + 1, options.window or length)
-
-        @jax.checkpoint  # Or a gradient would keep a score for every pair of tokens.
-        def attend(query: Array, index: Array, reach: Array) -> Array:
-            distance = (index - jnp.arange(length))[None]
-            visible = (distance >= 0) & (distance < reach[:, None])
-            scores = options.scaled(_einsum("bhgd,bkhd->bhgk", query, keys))
-            scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
-            normalizer = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
-            if options.sinks is not None:
-                normalizer = jnp.logaddexp(normalizer, options.sinks.reshape(1, kv_heads, -1, 1))
-            weights = jnp.exp(scores - normalizer).astype(values.dtype)
-            return _einsum("bhgk,bkhd->bhgd", weights, values)
-
-        by_index = grouped.swapaxes(0, 1), jnp.arange(length), reaches.T
-        attended = lax.map(lambda own: attend(*own), by_index, batch_size=_QUERIES_AT_ONCE)
-        return attended.swapaxes(0, 1).reshape(queries.shape), kv
-
-
-def _einsum(spec: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(spec, a, b, precision="highest", preferred_element_type=jnp.float32)

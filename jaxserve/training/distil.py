@@ -11,8 +11,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxserve.layers.attention import DenseAttend
 from jaxserve.layers.context import ForwardContext
+from jaxserve.layers.dense_attention import DenseAttend
 from jaxserve.layers.embedding import LogitScaling
 from jaxserve.models.llama import Llama
 from jaxserve.models.spec import Shapes

@@ -12,9 +12,9 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.errors import StartupError
-from jaxserve.layers.attention import DenseAttend
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.decoder import run_block
+from jaxserve.layers.dense_attention import DenseAttend
 from jaxserve.layers.recurrence import DenseRecur
 from jaxserve.layers.residual import Residual
 from jaxserve.ops.xla import XlaDense

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxserve.layers.attention import DenseAttend
 from jaxserve.layers.context import ForwardContext
+from jaxserve.layers.dense_attention import DenseAttend
 from jaxserve.models.registry import read_spec
 from jaxserve.ops.xla import XlaDense
 from jaxserve.runner.mesh import choose_mesh

@@ -6,12 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import ShapeDtypeStruct as Shape
 
+from benchmarks.gpu import trainer_memory
 from jaxserve.engine.trainer_forward import forward, token_logprobs
 from jaxserve.errors import RequestError
 from jaxserve.models.registry import read_spec
 from jaxserve.weights.layout import whole
 from jaxserve.weights.params import check_params
+from tests.deviceless import require_cuda_compiler
+from tests.narrowed_families import CONFIGS
 from tests.tiny_families import FAMILIES
 from tests.tiny_model import CONFIG, tiny_tensors
 
@@ -66,21 +70,43 @@ def test_an_adapter_has_the_value_and_the_gradient_of_merged_weights(family, mat
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-3), found, expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CONFIGS)
 def test_a_gradient_keeps_at_most_four_vectors_for_a_token_and_layer(family):
-    spec = read_spec(CONFIG | FAMILIES[family])
-    shapes = spec.parameter_shapes()
-    params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+    spec = read_spec(CONFIGS[family])
+    params = shapes_of(spec, jnp.float32)
 
     def kept(length):
         def residuals(params, ids):
-            return jax.vjp(lambda params: token_logprobs(spec, params, ids), params)[1]
+            return jax.vjp(lambda params: token_logprobs(spec, params, ids, ids), params)[1]
 
-        arrays = jax.eval_shape(residuals, params, jax.ShapeDtypeStruct((1, length), jnp.int32))
+        arrays = jax.eval_shape(residuals, params, Shape((1, length), jnp.int32))
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 
-    vector_bytes = 4 * shapes["final_norm"][0]
+    vector_bytes = 4 * params["final_norm"].size
     assert kept(4096) - kept(2048) <= 2048 * spec.num_layers * 4 * vector_bytes
+
+
+def shapes_of(spec, dtype):
+    return {name: Shape(shape, dtype) for name, shape in spec.parameter_shapes().items()}
+
+
+def test_a_gradient_pays_for_the_experts_that_are_routed_to_and_no_others():
+    def operations(experts):
+        changes = {"num_experts": experts, "moe_intermediate_size": 4096, "num_hidden_layers": 1}
+        spec = read_spec(CONFIG | FAMILIES["qwen3_moe"] | changes)
+        gradient = jax.jit(jax.grad(lambda params, ids: token_logprobs(spec, params, ids).sum()))
+        lowered = gradient.lower(shapes_of(spec, jnp.float32), Shape((1, 2048), jnp.int32))
+        return lowered.cost_analysis()["flops"]
+
+    assert operations(64) < 1.25 * operations(8)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_on_an_h100_a_layer_of_the_8b_shape_needs_no_room_for_all_scores_or_logits():
+    require_cuda_compiler()
+    memory = trainer_memory.lora_gradient(layers=1, length=8192)
+    assert memory.temporaries < 8192 * 8192 * 32 * 4 / 2  # Half of its scores, or all its logits.
 
 
 @pytest.mark.parametrize(
