@@ -48,11 +48,14 @@ class CpuDense:
             if matrix.dtype != jnp.bfloat16:
                 raise ValueError(f"the CPU kernels need bfloat16 weights, not {matrix.dtype}")
             check_shape("a fused matrix", matrix, len(matrices[0] if gated else matrix), inputs)
-        fused = layout.fuse_outputs([layout.bits(matrix) for matrix in matrices], gated)
-        scales = None
+        outputs = tuple(map(len, matrices))
         if format.is_quantised:
-            fused, scales = format.encode(fused.view(jnp.bfloat16), across)
-        data, outputs = layout.pair_inputs(fused), tuple(map(len, matrices))
+            fused = layout.fuse_outputs([layout.bits(matrix) for matrix in matrices], gated)
+            codes, scales = format.encode(fused.view(jnp.bfloat16), across)
+            data = layout.pair_inputs(codes)
+        else:  # XLA's transposition would be most of an update of the weights.
+            panels = ShapeDtypeStruct(layout.panels_shape(outputs, inputs, gated), jnp.uint16)
+            data, scales = self.kernels.call("pack", panels, *matrices, gated=gated), None
         return PackedWeight(data, outputs, inputs, gated, matrices[0].dtype, format, scales)
 
     def pack_quantised(self, *matrices: Quantised, gated: bool = False) -> PackedWeight:

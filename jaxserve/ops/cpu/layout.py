@@ -21,6 +21,14 @@ def fuse_outputs(parts: Sequence[Array], gated: bool) -> Array:
     return jnp.concatenate([in_runs(part, PANEL) for part in parts])
 
 
+def panels_shape(outputs: Sequence[int], inputs: int, gated: bool) -> tuple[int, ...]:
+    """That of `pair_inputs(fuse_outputs(...))`."""
+    if gated and len(outputs) != 2:
+        raise ValueError(f"a gated weight has two matrices, not {len(outputs)}")
+    panels = -(-outputs[0] // (PANEL // 2)) if gated else sum(-(-own // PANEL) for own in outputs)
+    return panels, -(-inputs // 2), PANEL, 2
+
+
 def split_outputs(fused: Array, outputs: Sequence[int], gated: bool) -> list[Array]:
     """Undoes `fuse_outputs`."""
     if gated:

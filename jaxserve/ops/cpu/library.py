@@ -13,11 +13,12 @@ from jaxserve.ops.cpu.build import BuildError, build_library
 from jaxserve.utils.container import usable_cores
 
 _HANDLERS = (
-    *("embed", "rms_norm", "rotate"),
+    *("pack", "embed", "rms_norm", "rotate"),
     *("linear", "gated_linear", "add_linear", "add_experts", "logits"),
     *("allocate_kv", "write_kv", "attend", "convolve", "scan", "copy_state"),
     *("cutoff", "draw", "log_normalizer"),
 )
+_TAKE_STACKS = ("pack",)  # So they can be vmapped.
 _loading = threading.Lock()
 _loaded: dict[str, "Kernels"] = {}
 
@@ -33,7 +34,10 @@ class Kernels:
     ) -> Any:
         """`results` has the shapes and types wanted. The first `in_place` overwrite operands."""
         aliases = {index: index for index in range(in_place)}
-        kernel = jax.ffi.ffi_call(self.prefix + name, results, input_output_aliases=aliases)
+        batching = "broadcast_all" if name in _TAKE_STACKS else None
+        kernel = jax.ffi.ffi_call(
+            self.prefix + name, results, input_output_aliases=aliases, vmap_method=batching
+        )
         return kernel(*operands, **attributes)
 
 

@@ -5,6 +5,7 @@
 #include "choice.h"
 #include "experts.h"
 #include "matmul.h"
+#include "packing.h"
 #include "recurrence.h"
 #include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
@@ -126,6 +127,24 @@ Error for_live_logits(ffi::ThreadPool pool, FloatArray logits, IntArray live, T*
   std::fill(out + rows.rows, out + logits.dimensions()[0], T{});
   parallel_rows(Threads(pool), rows.rows, rows.columns,
                 [&](Index row) { out[row] = choose(row, Logits{rows[row], rows.columns}); });
+  return Error::Success();
+}
+
+// Any axes before the matrices' two make a stack, which the result has too.
+Error Pack(ffi::ThreadPool pool, ffi::RemainingArgs matrices, Out<ffi::Buffer<ffi::U16>> out,
+           bool gated) {
+  auto shape = out->dimensions().last(4);
+  Index panel_size = shape[1] * shape[2] * shape[3], columns = gated ? kHalfPanel : kPanelColumns;
+  for (Index nth = 0; nth < Index(out->element_count()) / (shape[0] * panel_size); ++nth) {
+    Bf16* next = out->typed_data() + nth * shape[0] * panel_size;
+    for (size_t part = 0; part < matrices.size(); ++part) {
+      Bf16Array stack = *matrices.get<Bf16Array>(part);
+      Index rows = stack.dimensions().last(2)[0], inputs = stack.dimensions().back();
+      Placement place{next, ceil_div(rows, columns), gated ? Index(part) * columns : 0, columns};
+      pack_panels(Threads(pool), {stack.typed_data() + nth * rows * inputs, rows, inputs}, place);
+      if (!gated) next += place.panels * panel_size;
+    }
+  }
   return Error::Success();
 }
 
@@ -372,6 +391,7 @@ auto with_activation(Binding&& binding) {
       XLA_FFI_CallFrame*);                                                          \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_##name, function, (__VA_ARGS__))
 
+EXPORT(pack, Pack, takes_pool().RemainingArgs().Ret<ffi::Buffer<ffi::U16>>().Attr<bool>("gated"));
 EXPORT(embed, Embed, takes<IntArray>().RemainingArgs().Ret<FloatArray>());
 EXPORT(rms_norm, RmsNorm,
        takes<FloatArray, Bf16Array, IntArray>()
