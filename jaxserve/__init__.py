@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxserve.errors import EngineStoppedError
 from jaxserve.requests.beams import BeamSearchParams
+from jaxserve.requests.hooks import Hooks, LogitsProcessor
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import CompletionOutput, Logprob, RequestOutput
 from jaxserve.requests.prompts import TextPrompt, TokensPrompt
@@ -23,7 +24,9 @@ __all__ = [
     "BeamSearchParams",
     "CompletionOutput",
     "EngineStoppedError",
+    "Hooks",
     "LoRARequest",
+    "LogitsProcessor",
     "Logprob",
     "RequestOutput",
     "RequestOutputKind",

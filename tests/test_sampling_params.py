@@ -35,6 +35,10 @@ BAD_VALUES = {
     "output_kind": ["DELTA", 1],
     "hidden_states": ["false", None],
     "detokenize": ["false", None],
+    "activations": [5, [1.5], "1"],
+    "prompt_activations": [True, ["1"]],
+    "steering": [[1.0], {1: 2.0}, {"1": [2.0]}, {1: [math.nan]}, {1: [1e60]}, {1: [[1.0]]}],
+    "extra_args": ["name", ["name"]],
 }
 
 

@@ -107,5 +107,6 @@ class PrefixCache:
 
 def _root(sequence: Sequence) -> bytes:
     # Another hash function, so that no choice of salt can spell a block's hash.
-    roots = sequence.cache_salt, sequence.adapter and sequence.adapter.digest, sequence.is_long
+    changes = sequence.adapter and sequence.adapter.digest, sequence.hooks.steering_digest
+    roots = sequence.cache_salt, *changes, sequence.is_long
     return hashlib.sha3_256(ascii(roots).encode()).digest()

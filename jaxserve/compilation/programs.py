@@ -2,11 +2,12 @@
 
 JAX's own cache is keyed by the lowered program, and lowering a deep model takes seconds for each
 bucket, under the interpreter's lock. So there are two kinds of file here. An executable is keyed by
-its lowered text, and outlives changes that leave that alone. A pointer to it is keyed by all that
-the lowering depends on.
+its lowered text and its constants, and outlives changes that leave those alone. A pointer to it is
+keyed by all that the lowering depends on.
 """
 
 import copyreg
+import hashlib
 import logging
 import math
 import pickle
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax._src import config as jax_config
 from jax._src.layout import AutoLayout
 from jax.experimental import serialize_executable
@@ -72,20 +74,25 @@ class ProgramCache:
         return call
 
     def prepare(
-        self, name: str, arguments: Any, lower: Callable[[], Lowered]
+        self, name: str, arguments: Any, lower: Callable[[], Lowered], has_users_code: bool = False
     ) -> Callable[[], Compiled]:
-        """Loads the program, or else lowers it. The rest of the work is left for any thread."""
+        """Loads the program, or else lowers it. The rest of the work is left for any thread.
+
+        No facts can say what a user's code does, so a program with any is always lowered.
+        """
         if self.facts is None or not jax.config.jax_enable_compilation_cache:
             return lower().compile
         signature = _signature(arguments)
-        pointer_file = f"{name}-{self._key(SOURCE, self.facts, signature)}.pointer"
-        if loaded := self._load(partial(_read, pointer_file)):
-            return lambda: loaded
+        pointer_file = None
+        if not has_users_code:
+            pointer_file = f"{name}-{self._key(SOURCE, self.facts, signature)}.pointer"
+            if loaded := self._load(partial(_read, pointer_file)):
+                return lambda: loaded
         lowered = lower()
         # The text doesn't say which arguments were dropped as unused.
         kept = sorted(lowered._lowering.compile_args["kept_var_idx"])  # type: ignore[attr-defined]
         options = lowered._lowering._compiler_options_kvs  # type: ignore[attr-defined]
-        key = self._key(lowered.as_text(), signature, kept, options)
+        key = self._key(lowered.as_text(), signature, kept, options, *_constants(lowered))
         pointer = Pointer(f"{name}-{key}.executable", lowered.in_tree, lowered.out_tree)
         return partial(self._finish, lowered, pointer, pointer_file)
 
@@ -105,14 +112,15 @@ class ProgramCache:
             logger.warning("Compiling anew, since a stored program can't be loaded: %s", error)
             return None
 
-    def _finish(self, lowered: Lowered, pointer: Pointer, pointer_file: str) -> Compiled:
+    def _finish(self, lowered: Lowered, pointer: Pointer, pointer_file: str | None) -> Compiled:
         loaded = self._load(lambda: pointer)
         compiled = loaded or _compile_afresh(lowered)
         try:
             if not loaded:
                 _write(pointer.executable, serialize_executable.serialize(compiled)[0])
                 _delete_oldest(_folder())
-            _write(pointer_file, pointer)
+            if pointer_file:
+                _write(pointer_file, pointer)
         except (OSError, NotImplementedError) as error:
             logger.info("The next start will compile %s again: %s", pointer.executable, error)
         return compiled
@@ -121,6 +129,16 @@ class ProgramCache:
 def _signature(arguments: Any) -> tuple[object, ...]:
     leaves, structure = jax.tree.flatten(arguments)
     return structure, *((leaf.shape, leaf.dtype.name) for leaf in leaves)
+
+
+def _constants(lowered: Lowered) -> list[str]:
+    """A digest of each large one. They are stored with the executable, but aren't in the text."""
+    constants = lowered._lowering.const_args  # type: ignore[attr-defined]
+    arrays = (
+        jax.random.key_data(own) if jax.dtypes.issubdtype(own.dtype, jax.dtypes.prng_key) else own
+        for own in constants
+    )
+    return [hashlib.sha256(np.asarray(array).tobytes()).hexdigest() for array in arrays]
 
 
 def _compile_afresh(lowered: Lowered) -> Compiled:

@@ -17,6 +17,7 @@ from jaxserve.engine.inputs import Prompt
 from jaxserve.engine.messages import EngineRequest, ResetPrefixCache
 from jaxserve.engine.outputs import OutputBuilder
 from jaxserve.errors import RequestError
+from jaxserve.requests.hooks import Hooks
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import RequestOutput
 from jaxserve.requests.sampling_params import SamplingParams
@@ -28,14 +29,20 @@ class AsyncLLM(BaseLLM):
     Args:
         model: a name on the Hub, or a folder.
         mesh: the devices to use, if they are a trainer's. See docs/research.md.
+        hooks: what requests may have the step do beside generating. See docs/hooks.md.
         **settings: those of docs/settings.md.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, mesh: Mesh | None = None, **settings: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        mesh: Mesh | None = None,
+        hooks: Hooks | None = None,
+        **settings: Any,
     ) -> None:
         config = EngineConfig(model=os.fspath(model), **own_settings(settings))
-        super().__init__(config, favours_latency=True, mesh=mesh)
+        super().__init__(config, favours_latency=True, mesh=mesh, hooks=hooks)
         self._open: dict[str, EngineRequest] = {}
 
     async def generate(

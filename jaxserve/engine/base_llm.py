@@ -13,13 +13,18 @@ from jaxserve.engine.client import EngineClient
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.startup import start_engine
 from jaxserve.errors import StartupError
+from jaxserve.requests.hooks import Hooks
 from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.runner.mesh import CallersMesh
 
 
 class BaseLLM:
     def __init__(
-        self, config: EngineConfig, favours_latency: bool, mesh: Mesh | None = None
+        self,
+        config: EngineConfig,
+        favours_latency: bool,
+        mesh: Mesh | None = None,
+        hooks: Hooks | None = None,
     ) -> None:
         self._callers_mesh = given = None if mesh is None else CallersMesh(mesh)
         if given:
@@ -30,7 +35,7 @@ class BaseLLM:
             config = replace(config, tensor_parallel_size=given.size)
         with outside_callers_mesh():
             own = given.mesh if given else None
-            started = start_engine(config, favours_latency=favours_latency, mesh=own)
+            started = start_engine(config, favours_latency=favours_latency, mesh=own, hooks=hooks)
         self._core, self._inputs = EngineCore(started), started.inputs
         self._client = EngineClient(started.inputs, self._core.connect)
         self._close = weakref.finalize(self, self._core.close)

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import MutableSequence
 
+from jaxserve.engine.activations import PendingActivations
 from jaxserve.engine.messages import EngineRequest, Update
 from jaxserve.requests.outputs import Scores
 from jaxserve.requests.sequence import Adapter, Sequence
@@ -20,6 +21,7 @@ class Completion:
     __slots__ = (
         "_grammar",
         "_text",
+        "activations",
         "adapter",
         "index",
         "num_reported",
@@ -64,6 +66,10 @@ class Completion:
         is_first = self.index == self.num_reported == 0
         scores_prompt = is_first and request.params.prompt_logprobs is not None
         self.prompt_scores: list[Scores] | None = [] if scores_prompt else None
+        hooks, captures_prompt = request.hooks, is_first and bool(request.hooks.prompt_layers)
+        self.activations = None
+        if captures_prompt or hooks.reply_layers:
+            self.activations = PendingActivations(hooks, captures_prompt)
         num_scored = prompt_len - 1 if request.num_scored is None else request.num_scored
         self._grammar = GrammarState(request.constraint) if request.constraint else None
         self.sequence = Sequence(
@@ -75,10 +81,11 @@ class Completion:
             stop_token_ids=request.stop_token_ids,
             priority=request.priority,
             cache_salt=cache_salt,
-            num_unscored=num_scored if scores_prompt else 0,
+            num_unscored=num_scored if scores_prompt or captures_prompt else 0,
             grammar=self._grammar,
             token_lists=request.token_lists,
             adapter=self.adapter,
+            hooks=hooks,
         )
 
     def report(self, scores: list[Scores] | None, weight_version: int) -> Update:
@@ -102,9 +109,10 @@ class Completion:
         if finish_reason and stream:
             text += stream.flush()
         prompt_scores, self.prompt_scores = self.prompt_scores, None
+        activations = self.activations.take(len(token_ids)) if self.activations else None
         if finish_reason == "error":
             stop_reason = (self._grammar and self._grammar.failure) or "the model's logits were NaN"
-            prompt_scores = None
+            prompt_scores = activations = None
         return Update(
             self.request.key,
             self.index,
@@ -116,4 +124,5 @@ class Completion:
             sequence.num_cached_tokens or 0,
             prompt_scores,
             weight_version,
+            activations,
         )

@@ -167,6 +167,9 @@ class Engine:
                 completion := self._completions.get(sequence)
             ) and completion.prompt_scores is not None:
                 completion.prompt_scores += prompt_scores
+        for sequence, is_sampled, rows in result.captured:
+            if (completion := self._completions.get(sequence)) and completion.activations:
+                completion.activations.add(rows, is_sampled)
         updates = []
         for chunk, token_ids, scores in result.samples:
             sequence = chunk.sequence

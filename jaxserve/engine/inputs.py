@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxserve.engine.messages import EngineInfo, EngineRequest
 from jaxserve.errors import RequestError
+from jaxserve.requests.hook_choices import HookChoice
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.sampling_params import SamplingParams, TokenLists
 from jaxserve.text.constraint import Constraint, banned_tokens
@@ -50,6 +51,7 @@ class Options:
     stop_token_ids: frozenset[int]
     token_lists: TokenLists
     constraint: Constraint | None
+    hooks: HookChoice
     ends_at_window: bool = False
     """Whether a `max_tokens` that doesn't fit is cut short, and not refused."""
 
@@ -83,6 +85,7 @@ class InputProcessor:
             stop_token_ids=stop_token_ids,
             token_lists=TokenLists.of(params, stop_token_ids),
             constraint=self._constraint(params, preamble) if params.is_constrained else None,
+            hooks=self.info.hooks.choose(params),
         )
 
     def request(
@@ -112,6 +115,7 @@ class InputProcessor:
             lora=lora,
             constraint=options.constraint,
             token_lists=options.token_lists,
+            hooks=options.hooks,
         )
 
     def scoring_request(

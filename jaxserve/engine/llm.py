@@ -20,6 +20,7 @@ from jaxserve.engine.outputs import OutputBuilder
 from jaxserve.engine.trainer_api import TrainerAPI
 from jaxserve.errors import RequestError
 from jaxserve.requests.beams import BeamSearchOutput, BeamSearchParams
+from jaxserve.requests.hooks import Hooks
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import Logprob, RequestOutput
 from jaxserve.requests.sampling_params import SamplingParams
@@ -35,14 +36,20 @@ class LLM(TrainerAPI):
     Args:
         model: a name on the Hub, or a folder.
         mesh: the devices to use, if they are a trainer's. See docs/research.md.
+        hooks: what requests may have the step do beside generating. See docs/hooks.md.
         **settings: those of docs/settings.md.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, mesh: Mesh | None = None, **settings: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        mesh: Mesh | None = None,
+        hooks: Hooks | None = None,
+        **settings: Any,
     ) -> None:
         config = EngineConfig(model=os.fspath(model), **own_settings(settings))
-        super().__init__(config, favours_latency=False, mesh=mesh)
+        super().__init__(config, favours_latency=False, mesh=mesh, hooks=hooks)
         self._request_ids = map(str, itertools.count())
 
     def generate(

@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from jaxserve.config import EngineConfig, Limits
+from jaxserve.engine.activations import NewActivations
 from jaxserve.engine.metrics import EngineMetrics
 from jaxserve.errors import EngineStoppedError
+from jaxserve.requests.hook_choices import NO_HOOKS, HookChoice, HookOffer
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import Scores
 from jaxserve.requests.sampling_params import SamplingParams, TokenLists
@@ -43,6 +45,7 @@ class EngineInfo:
     sampling_defaults: dict[str, Any]
     """Arguments of `SamplingParams` that the model's authors recommend."""
     tokenizer_folder: Path | None
+    hooks: HookOffer = field(default_factory=HookOffer)
 
     @property
     def max_logprobs(self) -> int:
@@ -67,6 +70,7 @@ class EngineRequest:
     priority: int
     cache_salt: str | None
     lora: LoRARequest | None
+    hooks: HookChoice = NO_HOOKS
     num_scored: int | None = None
     """How many tokens at the prompt's end get `prompt_logprobs`. By default, all that can."""
     shown_token_ids: frozenset[int] = frozenset()
@@ -88,6 +92,7 @@ class Update(NamedTuple):
     prompt_scores: list[Scores] | None
     """Set once for a request, in its first update."""
     weight_version: int
+    activations: NewActivations | None = None
 
 
 @dataclass(frozen=True)

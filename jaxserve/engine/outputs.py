@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxserve.engine.activations import ByLayer, joined
 from jaxserve.engine.messages import EngineRequest, Update
 from jaxserve.requests.outputs import (
     CompletionOutput,
@@ -32,6 +33,8 @@ class OutputBuilder:
         self._weight_version = 0
         self._states: list[list[np.ndarray | None]] = [[] for _ in self._completions]
         self._prompt_states: np.ndarray | None = None
+        self._activations: dict[int, list[ByLayer]] = {}  # By completion.
+        self._prompt_activations: ByLayer | None = None
 
     @property
     def finished(self) -> bool:
@@ -51,6 +54,10 @@ class OutputBuilder:
         completion.token_ids += update.token_ids
         completion.weight_versions += [update.weight_version] * len(update.token_ids)
         self._weight_version = update.weight_version
+        if new := update.activations:
+            if new.reply:
+                self._activations.setdefault(update.completion, []).append(new.reply)
+            self._prompt_activations = new.prompt or self._prompt_activations
         if self.request.params.hidden_states:
             self._states[update.completion] += [
                 scores.hidden_state for scores in update.scores or ()
@@ -85,6 +92,10 @@ class OutputBuilder:
         if request.params.hidden_states:
             for index in self._changed:
                 self._completions[index].hidden_states = self._stack(self._states[index])
+        prompt_activations = self._prompt_activations
+        if self._activations:
+            for index in self._changed:
+                self._completions[index].activations = joined(self._activations.get(index, []))
         if self._is_delta:
             outputs = [self._completions[index] for index in sorted(self._changed)]
             for output in outputs:
@@ -92,7 +103,8 @@ class OutputBuilder:
                     output.index, output.cumulative_logprob
                 )
                 self._states[output.index] = []
-            self._prompt_logprobs = self._prompt_states = None
+            self._prompt_logprobs = self._prompt_states = self._prompt_activations = None
+            self._activations.clear()
         else:
             outputs = [_snapshot(completion) for completion in self._completions]
         self._changed.clear()
@@ -106,6 +118,7 @@ class OutputBuilder:
             self._num_cached_tokens or 0,
             self._weight_version,
             prompt_states,
+            prompt_activations,
         )
 
     @cached_property

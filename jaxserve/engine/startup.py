@@ -24,9 +24,11 @@ from jaxserve.ops.backend import Backend, choose_backend
 from jaxserve.ops.checks.faults import AttentionNeeds, Needs
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.quantize import kv_dtype
+from jaxserve.requests.hooks import Hooks
 from jaxserve.runner import Runner
 from jaxserve.runner.executor import Executor
 from jaxserve.runner.gpu_options import gpu_options
+from jaxserve.runner.hooks import StepHooks
 from jaxserve.runner.hosts import Hosts
 from jaxserve.runner.memory import measure_devices
 from jaxserve.runner.mesh import choose_mesh
@@ -138,6 +140,7 @@ def start_engine(
     aux_layers: tuple[int, ...] = (),
     mesh: Mesh | None = None,
     hosts: Hosts | None = None,
+    hooks: Hooks | None = None,
 ) -> Started:
     """`aux_layers` are layers whose inputs each step keeps, where no drafter decides that."""
     refuse_after_fork()
@@ -147,7 +150,7 @@ def start_engine(
             "load_format 'dummy' makes only floats: set quantization_config to null in "
             "hf_overrides, and quantization to fp8 or int4"
         )
-    folder = files.folder
+    folder, step_hooks = files.folder, StepHooks.of(hooks, spec)
     sampling_defaults = read_sampling_defaults(
         config.generation_config, folder, config.override_generation_config or {}
     )
@@ -190,7 +193,14 @@ def start_engine(
         memory = hosts.agree(replace(config, revision=files.commit), config_json, backend, memory)
     samples_in_xla = backend.choice.name == "xla"
     sizing = Sizing(
-        config, spec, backend.dtype, memory, favours_latency, requirements, samples_in_xla
+        config,
+        spec,
+        backend.dtype,
+        memory,
+        favours_latency,
+        requirements,
+        samples_in_xla,
+        step_hooks,
     )
     limits = _limits(sizing, config)
     if limits.max_model_len not in (config.max_model_len, spec.max_positions):
@@ -212,11 +222,12 @@ def start_engine(
         eos_token_ids=frozenset(token for token in eos_token_ids if 0 <= token < spec.vocab_size),
         sampling_defaults=sampling_defaults,
         tokenizer_folder=tokenizer.folder if tokenizer else None,
+        hooks=step_hooks.offer(spec),
     )
     adapters = AdapterLibrary(config, spec, backend.dtype, reader)
 
     drafter = (requirements, factory.facts if factory else None)
-    facts = _device_settings(config), config_json, spec, limits, backend, drafter
+    facts = _device_settings(config), config_json, spec, limits, backend, drafter, step_hooks.facts
     options = gpu_options(backend) if device.platform == "gpu" else None
     executor = Executor(mesh, None if backend.is_interpreted else facts, options)
 
@@ -234,7 +245,9 @@ def start_engine(
 
     weights, structure = load_weights(checkpoint)
     executor.state = executor.state._replace(weights=weights)
-    model = Model(spec, backend, limits, structure, requirements.aux_layers, len(limits.groups))
+    model = Model(
+        spec, backend, limits, structure, requirements.aux_layers, len(limits.groups), step_hooks
+    )
     runner = Runner(
         executor, model, info.max_logprobs, config.logprobs_mode == "processed_logprobs"
     )

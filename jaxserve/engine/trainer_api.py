@@ -13,6 +13,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine import messages, trainer_forward
 from jaxserve.engine.base_llm import BaseLLM, outside_callers_mesh
 from jaxserve.errors import RequestError
+from jaxserve.requests.hooks import Hooks
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.utils.checks import brief
 from jaxserve.weights.new_folder import new_folder
@@ -21,8 +22,14 @@ from jaxserve.weights.saving import save_model
 
 
 class TrainerAPI(BaseLLM):
-    def __init__(self, config: EngineConfig, favours_latency: bool, mesh: Mesh | None) -> None:
-        super().__init__(config, favours_latency, mesh)
+    def __init__(
+        self,
+        config: EngineConfig,
+        favours_latency: bool,
+        mesh: Mesh | None,
+        hooks: Hooks | None = None,
+    ) -> None:
+        super().__init__(config, favours_latency, mesh, hooks)
         self._spec, self._source = self._core.engine.runner.model.spec, self._core.started.source
         # Held from now, since a trainer may delete its first checkpoint.
         self._spares = self._source.spare_tensors(self._spec)

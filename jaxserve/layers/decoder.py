@@ -70,6 +70,7 @@ class Decoder(nnx.Module):
         context: ForwardContext,
         places: Sequence[Place] = (),
         lora: Sequence[Mapping[str, LowRank]] = (),
+        additions: Mapping[int, Array] | None = None,
     ) -> Decoded:
         """Runs every block.
 
@@ -79,12 +80,16 @@ class Decoder(nnx.Module):
             context: for every block.
             places: by block. By default, each has its own pool, and attends as `context` does.
             lora: by block, what adapters add.
+            additions: by block, a float32 `[T, H]` that joins the stream as it enters.
         """
         with jax.named_scope("embed"):
             x = Residual(self.ends.embed(token_ids) * self.ends.input_scale)
             beside = self.ends.side_inputs(token_ids, x.stream, context.live)
-        pools, layer_inputs = list(kv), [x.total()]
+        pools, layer_inputs = list(kv), []
         for index, block in enumerate(self.blocks):
+            if additions and index in additions:
+                x = x._replace(stream=x.stream + additions[index])
+            layer_inputs.append(x.total())
             place = places[index] if places else Place(_owner(index, block), context.attend)
             own = context._replace(
                 attend=place.attend,
@@ -95,7 +100,7 @@ class Decoder(nnx.Module):
                 x, _ = run_block(block, x, None, own)
             else:
                 x, pools[place.pool] = run_block(block, x, pools[place.pool], own)
-            layer_inputs.append(x.total())
+        layer_inputs.append(x.total())
         return Decoded(layer_inputs[-1], pools, layer_inputs)
 
 

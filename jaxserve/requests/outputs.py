@@ -46,6 +46,8 @@ class CompletionOutput:
     """For each token, the version of the weights that drew it."""
     hidden_states: np.ndarray | None = field(default=None, compare=False)
     """float32 `[tokens, width]`: for each token, the normed state that predicted it."""
+    activations: dict[int, np.ndarray] | None = field(default=None, compare=False)
+    """By layer, float32 `[tokens, width]`: for each token, the state that predicted it."""
 
 
 @dataclass(slots=True)
@@ -62,3 +64,5 @@ class RequestOutput:
     """Of the latest step that it took part in."""
     prompt_hidden_states: np.ndarray | None = field(default=None, compare=False)
     """Those that predicted each prompt token but the first."""
+    prompt_activations: dict[int, np.ndarray] | None = field(default=None, compare=False)
+    """By layer, float32 `[prompt tokens, width]`: each token's own state."""

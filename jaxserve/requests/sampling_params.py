@@ -60,6 +60,10 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     hidden_states: bool = False
+    activations: Sequence[int] | None = None
+    prompt_activations: Sequence[int] | None = None
+    steering: Mapping[int, Any] | None = None
+    extra_args: Mapping[str, Any] | None = None
     detokenize: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
@@ -75,8 +79,10 @@ class SamplingParams:
         self._check_number("repetition_penalty", 0, math.inf, low_allowed=False)
         self._check_integer("logprobs", -1, optional=True)
         self._check_integer("prompt_logprobs", -1, optional=True)
-        # With prompt logprobs, a request for no tokens still has something to return.
-        self._check_integer("max_tokens", int(self.prompt_logprobs is None), optional=True)
+        self._copy_hook_options()
+        # A request for no tokens may still have something to return of its prompt.
+        reads_prompt = self.prompt_logprobs is not None or self.prompt_activations
+        self._check_integer("max_tokens", int(not reads_prompt), optional=True)
         self._check_integer("min_tokens", 0, self.max_tokens)
         for name in _SWITCHES:
             self._require(name, getattr(self, name) in (True, False), "true or false")
@@ -106,6 +112,24 @@ class SamplingParams:
             self.logit_bias = {
                 int(token): float(min(max(bias[token], -100), 100)) for token in bias
             }
+
+    def _copy_hook_options(self) -> None:
+        """The engine checks them against its hooks."""
+        for name in ("activations", "prompt_activations"):
+            if (layers := getattr(self, name)) is not None:
+                is_valid = isinstance(layers, Collection) and all(map(is_integer, layers))
+                self._require(name, is_valid, "a list of layers' numbers")
+                setattr(self, name, list(map(int, layers)))
+        if (vectors := self.steering) is not None:
+            is_valid = isinstance(vectors, Mapping) and all(
+                is_integer(layer) and _is_vector(vector) for layer, vector in vectors.items()
+            )
+            self._require("steering", is_valid, "a map from layers' numbers to finite vectors")
+            self.steering = {int(n): np.asarray(vectors[n], np.float32).tolist() for n in vectors}
+        if self.extra_args is not None:
+            expected = "a map from logits processors' names to their arguments"
+            self._require("extra_args", isinstance(self.extra_args, Mapping), expected)
+            self.extra_args = dict(self.extra_args)
 
     def _strings(self, name: str) -> list[str]:
         given = getattr(self, name)
@@ -165,6 +189,15 @@ class TokenLists(NamedTuple):
             biases=np.fromiter(bias.values(), np.float32),
             stops=np.fromiter(stop_token_ids, np.intp),
         )
+
+
+def _is_vector(value: Any) -> bool:
+    try:
+        with np.errstate(over="ignore"):
+            vector = np.asarray(value, np.float32)
+    except (TypeError, ValueError, OverflowError):
+        return False
+    return vector.ndim == 1 and bool(np.isfinite(vector).all())
 
 
 def _is_finite(value: Any) -> bool:

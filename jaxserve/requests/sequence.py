@@ -4,6 +4,7 @@ from collections import abc
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from jaxserve.requests.hook_choices import NO_HOOKS, HookChoice
 from jaxserve.requests.sampling_params import SamplingParams, TokenLists
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -56,11 +57,13 @@ class Sequence:
     siblings: abc.Sequence["Sequence"] = ()
     """The sequences of one prompt, this one among them."""
     num_unscored: int = 0
-    """How many tokens at the prompt's end still need their logprobs."""
+    """How many tokens at the prompt's end still need their logprobs, or the activations
+    that predict them."""
     grammar: Grammar | None = None
     token_lists: TokenLists | None = None
     """The runner reads them. The scheduler only carries them."""
     adapter: Adapter | None = None
+    hooks: HookChoice = NO_HOOKS
     takes_drafts: bool = True
 
     rank: Rank = Rank(0, 0, 0)  # noqa: RUF009  It is immutable.

@@ -218,7 +218,8 @@ class Executor:
                 progress_line(f"Compiling {name}")
             return self.lower(command)
 
-        return self._cache.prepare(name, (command.payload, state), lower)
+        has_users_code = "processors" in program.updates
+        return self._cache.prepare(name, (command.payload, state), lower, has_users_code)
 
     def idle_commands(self, served_only: bool) -> list[Command]:
         return [

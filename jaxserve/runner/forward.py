@@ -109,9 +109,16 @@ def forward(
             num_absorbed=rows.num_absorbed.at[batch.rows].set(absorbed, mode="drop")
         )
     lora = lora_of(state.adapters, rows.adapter_slots[token_rows])
+    steering = {
+        layer: state.steering[token_rows, place]
+        for place, layer in enumerate(model.hooks.steering_layers)
+    }
     decoded = model.decoder(state.weights)(
-        token_ids, state.kv + state.states, context, places, lora
+        token_ids, state.kv + state.states, context, places, lora, additions=steering
     )
+    if layers := model.hooks.activation_layers:
+        captured = jnp.stack([decoded.layer_inputs[layer] for layer in layers], axis=1)
+        state = state._replace(captured=_overwrite_start(state.captured, captured))
 
     aux_states = [decoded.layer_inputs[layer] for layer in model.aux_layers]
     latest = Activations(

@@ -30,7 +30,7 @@ class HiddenStates:
             if chunk.sequence.params.hidden_states and chunk.is_sampled:
                 tokens += range(end - 1 - len(chunk.drafts), end)
         for sequence, _, length, offset in plan.scorings:
-            if sequence.params.hidden_states:
+            if sequence.params.hidden_states and sequence.params.prompt_logprobs is not None:
                 tokens += range(offset, offset + length)
         if not tokens:
             return []

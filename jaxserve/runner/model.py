@@ -1,6 +1,6 @@
 """What programs know at compile time about a model and its engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jaxserve.layers.decoder import Decoder
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.interface import LayerKV, PageShape
+from jaxserve.runner.hooks import StepHooks
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Model:
     """The layers whose inputs a drafter reads."""
     num_groups: int = 1
     """Of layers. A drafter has one, which uses the block table of the target's first."""
+    hooks: StepHooks = field(default_factory=StepHooks)
 
     def decoder(self, weights: list[Array]) -> Decoder:
         return jax.tree.unflatten(self.structure, weights)

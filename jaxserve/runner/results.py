@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxserve.requests.outputs import Scores
+from jaxserve.runner.capture import Captured, LaunchedCapture
 from jaxserve.runner.sample import BROKEN, REJECTED
 from jaxserve.sampling.logprobs import unpack_scores
 from jaxserve.scheduler import ScheduledChunk, Sequence
@@ -19,6 +20,7 @@ Sampled = tuple[ScheduledChunk, list[int], list[Scores] | None]
 class StepResult(NamedTuple):
     samples: list[Sampled]
     prompt_scores: list[tuple[Sequence, list[Scores]]]
+    captured: list[Captured]
 
     @property
     def draft_outcomes(self) -> list[tuple[int, int]]:
@@ -42,6 +44,7 @@ class LaunchedStep(NamedTuple):
     hidden_states: list[Array]
     """Rows for the sequences that want them: first of their new tokens, then of their scorings."""
     weight_version: int
+    capture: LaunchedCapture | None
 
     def wait(self) -> StepResult:
         prompt_scores = [
@@ -51,7 +54,8 @@ class LaunchedStep(NamedTuple):
             )
             for sequence, count, rows in self.scorings
         ]
-        result = StepResult(list(self.sampled_tokens()), prompt_scores)
+        captured = list(self.capture.wait()) if self.capture else []
+        result = StepResult(list(self.sampled_tokens()), prompt_scores, captured)
         if self.hidden_states:
             self._attach_hidden_states(result)
         return result

@@ -13,9 +13,11 @@ from jaxserve.runner.adapters import Adapters
 from jaxserve.runner.admission import Admitter
 from jaxserve.runner.batch import BatchLayout
 from jaxserve.runner.buckets import row_buckets, scored_rows, token_buckets
+from jaxserve.runner.capture import Capture
 from jaxserve.runner.executor import Executor, Program
 from jaxserve.runner.forward import forward
 from jaxserve.runner.hidden_states import HiddenStates
+from jaxserve.runner.hook_loader import ProcessorLoader, SteeringLoader
 from jaxserve.runner.mask_loader import MaskLoader
 from jaxserve.runner.model import Model
 from jaxserve.runner.recurrent import blank_states
@@ -40,7 +42,7 @@ class Runner:
     ) -> None:
         """The executor holds the model's weights already."""
         self.executor, self.model = executor, model
-        limits, is_cpu = model.limits, executor.is_cpu
+        limits, hooks, is_cpu = model.limits, model.hooks, executor.is_cpu
         device = is_cpu, model.backend.skips_padding
         self.token_buckets = token_buckets(limits.max_num_batched_tokens, *device)
         self._logit_buckets = row_buckets(limits.max_logits, *device)
@@ -52,8 +54,8 @@ class Runner:
             Program(
                 partial(forward, model),
                 idle_payloads={size: layout.pack([]) for size, layout in self.layouts.items()},
-                reads=("weights", "adapters"),
-                updates=("kv", "states", "rows", "activations"),
+                reads=("weights", "adapters", *hooks.parts("steering")),
+                updates=("kv", "states", "rows", "activations", *hooks.parts("captured")),
             ),
         )
         self._sample = executor.add(
@@ -62,7 +64,7 @@ class Runner:
                 partial(sample, model, max_logprobs, reports_as_sampled),
                 idle_payloads=dict.fromkeys(self._logit_buckets.sizes),
                 reads=("weights", "activations", "settings", "masks"),
-                updates=("rows", "tables"),
+                updates=("rows", "tables", *hooks.parts("processors")),
             ),
         )
         self._score_rows = executor.add(
@@ -73,7 +75,16 @@ class Runner:
                 reads=("weights", "activations"),
             ),
         )
-        self._admitter = Admitter(executor, model)
+        self._admitters: list[Admitter | ProcessorLoader | SteeringLoader] = [
+            Admitter(executor, model)
+        ]
+        if hooks.processors:
+            self._admitters.append(ProcessorLoader(executor, model))
+        if hooks.steering_layers:
+            self._admitters.append(SteeringLoader(executor, model))
+        self._capture = None
+        if hooks.activation_layers:
+            self._capture = Capture(executor, model, self._score_size)
         self._mask_loader = MaskLoader(executor, model.spec.vocab_size, limits.max_drafts > 0)
         self._adapters = Adapters(executor, model)
         self._states = None
@@ -88,7 +99,8 @@ class Runner:
     def launch(self, plan: StepPlan) -> LaunchedStep:
         for slot, adapter in plan.adapter_loads.items():
             self._adapters.load(slot, cast(Adapter, adapter))
-        self._admitter.admit(plan.admissions)
+        for admitter in self._admitters:
+            admitter.admit(plan.admissions)
         if self._states:
             self._states.before_forward(plan)
         num_tokens = sum([chunk.length for chunk in plan.chunks])
@@ -106,8 +118,9 @@ class Runner:
             self._states.after_sample(plan, num_logits)
         scorings = [part for scoring in plan.scorings for part in self._score(scoring)]
         states = self._hidden_states.read(plan)
+        capture = self._capture.launch(plan) if self._capture else None
         self._previous = LaunchedStep(
-            num_tokens, sampled, samples, scorings, states, self.weight_version
+            num_tokens, sampled, samples, scorings, states, self.weight_version, capture
         )
         return self._previous
 
@@ -120,6 +133,8 @@ class Runner:
 
     def _score(self, scoring: Scoring) -> Iterator[tuple[Sequence, int, Array]]:
         sequence, size = scoring.sequence, self._score_size
+        if sequence.params.prompt_logprobs is None:  # It wants only activations.
+            return
         token_ids = sequence.token_ids[scoring.start : scoring.start + scoring.length]
         for done in range(0, len(token_ids), size):
             part = token_ids[done : done + size]
@@ -130,7 +145,7 @@ class Runner:
     def _blank_state(self) -> dict[Part, object]:
         model, limits = self.model, self.model.limits
         num_rows, vocab_size = limits.max_num_seqs, model.spec.vocab_size
-        return {
+        return model.hooks.blank_state(limits, model.spec.hidden_size) | {
             "kv": model.allocate_kv(),
             "states": blank_states(model),
             "rows": Rows.blank(num_rows, limits, jnp.zeros),

@@ -13,6 +13,7 @@ from jaxserve.sampling.choice import as_sampled, choose
 from jaxserve.sampling.groups import replace_rows
 from jaxserve.sampling.logprobs import pack_scores, pack_without_scores
 from jaxserve.sampling.masks import apply_masks
+from jaxserve.sampling.processors import Processing
 from jaxserve.sampling.settings import Settings
 
 REJECTED = -1
@@ -52,6 +53,11 @@ def sample(
     logits = model.decoder(state.weights).ends.head(hidden, live)
     is_adjusted = is_live & (settings.is_adjusted | settings.is_constrained)
     wants_logprobs = is_live & settings.wants_logprobs
+    processing = None
+    if processors := model.hooks.processors:
+        most = model.limits.max_drafts
+        processing = Processing(processors, state.processors, row, inputs, depths, most)
+        is_adjusted |= is_live & processing.is_processed
 
     @jax.named_scope("adjust")
     def adjusted(group: Array) -> tuple[Array, Settings[Array]]:
@@ -59,6 +65,8 @@ def sample(
         own_tables = jax.tree.map(lambda table: table[row[group]], tables)
         own_tables = count_drafts(own_tables, group, inputs, depths, model.limits.max_drafts)
         changed = adjust(logits[group], own_tables, own_settings, positions[group])
+        if processing:
+            changed = processing.apply(changed, group)
         masked = apply_masks(
             changed, logits[group], state.masks[group], own_settings.is_constrained
         )
@@ -95,6 +103,8 @@ def sample(
         num_computed=rows.num_computed.at[last].set(positions, mode="drop"),
         tokens=rows.tokens.at[last, :FIRST_DRAFT].set(last_two, mode="drop"),
     )
+    if processing:
+        state = state._replace(processors=processing.after(token_ids, last != NO_ROW))
     # Finite weights turn a finite state into finite logits, and this saves a pass over those.
     is_sound = jnp.isfinite(hidden).all(axis=1) & jnp.isfinite(logits[index, token_ids])
     outcomes = jnp.where(is_sound, token_ids, BROKEN)

@@ -22,6 +22,7 @@ from jaxserve.runner.footprint import (
     state_bytes,
     weight_bytes,
 )
+from jaxserve.runner.hooks import StepHooks
 from jaxserve.runner.host_pool import STAGING_BYTES
 from jaxserve.runner.memory import OUTSIDE_POOL, DeviceMemory, measure_host
 from jaxserve.utils.container import usable_cores
@@ -67,6 +68,7 @@ class Sizing:
     favours_latency: bool
     requirements: DrafterRequirements = DrafterRequirements()  # noqa: RUF009  It is immutable.
     samples_in_xla: bool = False
+    hooks: StepHooks = StepHooks()  # noqa: RUF009  It is immutable.
 
     @cached_property
     def without_pool(self) -> Limits:
@@ -97,6 +99,7 @@ class Sizing:
         budget = self.without_pool.max_num_batched_tokens
         working = activation_bytes(spec, dtype, budget) + self.sampling_reserve
         working += 2 * STAGING_BYTES if self.config.kv_offloading_size else 0
+        working += self.hooks.device_bytes(self.without_pool, spec.hidden_size)
         aux_states = 8 * budget * len(requirements.aux_layers) * spec.hidden_size
         return Footprint(
             weights=weight_bytes(spec, dtype),

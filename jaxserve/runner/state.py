@@ -14,6 +14,7 @@ from jax import Array
 from jaxserve.config import Limits
 from jaxserve.ops.interface import LayerKV, Writes
 from jaxserve.sampling.adjustments import TokenTables
+from jaxserve.sampling.processors import ProcessorRows
 from jaxserve.sampling.settings import Settings
 
 A = TypeVar("A")
@@ -118,6 +119,9 @@ class DeviceState(NamedTuple):
     tables: TokenTables[Array] = _ABSENT  # by row
     masks: Array = _ABSENT  # uint8[L, V / 8]: the tokens that grammars allow
     activations: Activations = _ABSENT
+    processors: ProcessorRows = _ABSENT
+    steering: Array = _ABSENT  # float32[R, the hooks' steering layers, H]
+    captured: Array = _ABSENT  # float32[B, the hooks' activation layers, H], before the final norm
     draft_weights: list[Array] = _ABSENT
     draft_columns: Array | None = None  # int32[V]: see `HeadLayout.columns`
     draft_kv: list[LayerKV] = _ABSENT
@@ -132,6 +136,7 @@ class DeviceState(NamedTuple):
 
 Part = Literal[
     "weights", "adapters", "kv", "states", "rows", "settings", "tables", "masks", "activations",
+    "processors", "steering", "captured",
     "draft_weights", "draft_columns", "draft_kv", "draft_states",
 ]  # fmt: skip
 """The name of a field of `DeviceState`."""

@@ -17,14 +17,22 @@ def replace_rows(results: T, is_chosen: Array, compute: Callable[[Array, Array],
 
     `compute(rows, live)` gives the results for a group, of whose `rows` the first `live` count.
     """
-    size = len(is_chosen)
-    group, count = min(GROUP_ROWS, size), is_chosen.sum(dtype=jnp.int32)
-    seen = jnp.cumsum(is_chosen, dtype=jnp.int32)
 
-    def replace_group(nth: Array, results: T) -> T:
-        ranks = nth * group + jnp.arange(group)
-        rows = (seen[None] <= ranks[:, None]).sum(axis=1)  # `size` for those past the last.
-        computed = compute(jnp.minimum(rows, size - 1), jnp.minimum(count - nth * group, group))
+    def replace_group(results: T, rows: Array, live: Array) -> T:
+        computed = compute(jnp.minimum(rows, len(is_chosen) - 1), live)
         return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), results, computed)
 
-    return lax.fori_loop(0, (count + group - 1) // group, replace_group, results)
+    return fold_groups(results, is_chosen, replace_group)
+
+
+def fold_groups(carry: T, is_chosen: Array, step: Callable[[T, Array, Array], T]) -> T:
+    """Calls `step(carry, rows, live)` for each group. Past `live`, the rows are out of range."""
+    group, count = min(GROUP_ROWS, len(is_chosen)), is_chosen.sum(dtype=jnp.int32)
+    seen = jnp.cumsum(is_chosen, dtype=jnp.int32)
+
+    def take_group(nth: Array, carry: T) -> T:
+        ranks = nth * group + jnp.arange(group)
+        rows = (seen[None] <= ranks[:, None]).sum(axis=1)
+        return step(carry, rows, jnp.minimum(count - nth * group, group))
+
+    return lax.fori_loop(0, (count + group - 1) // group, take_group, carry)
