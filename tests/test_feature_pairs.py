@@ -7,10 +7,12 @@ import random
 from dataclasses import replace
 from itertools import cycle, islice
 
+import numpy as np
 import pytest
 
 from jaxserve import LoRARequest, SamplingParams, StructuredOutputsParams
 from tests.engine.helpers import generate, prompt
+from tests.engine.test_hooks import HOOKS, VECTOR
 from tests.narrowed_families import write_family, write_family_adapter
 from tests.needs import slow
 from tests.speculation import checkpoints as kinds
@@ -63,7 +65,7 @@ REQUESTS = [
 ]
 
 
-def run(llm, together, adapters=(None,)):
+def run(llm, together, adapters=(None,), hooks=({},)):
     """Every prompt opens alike. Together they overfill the pool."""
     opening = prompt(20)["prompt_token_ids"]
     prompts = [
@@ -71,7 +73,7 @@ def run(llm, together, adapters=(None,)):
         for i in range(len(REQUESTS))
     ]
     params = [
-        SamplingParams(**{"seed": i, "max_tokens": 48} | options)
+        SamplingParams(**{"seed": i, "max_tokens": 48} | options | hooks[i % len(hooks)])
         for i, options in enumerate(REQUESTS)
     ]
     adapters = list(islice(cycle(adapters), len(prompts)))
@@ -173,3 +175,25 @@ def test_with_recurrent_layers_too(target, tmp_path, family, drafters, kv_cache_
             scheduler = llm._core.engine.scheduler
         assert scheduler.num_preemptions > 0 and scheduler.cache.host.hit_tokens > 0
         assert {accepted > 0 for _, accepted in llm.outcomes} == {False, True}
+
+
+@pytest.mark.slow
+def test_with_hooks_and_drafts_made_on_the_device(target, tmp_path):  # noqa: F811
+    uses = [
+        {"extra_args": {"total": {"bonus": 9}}, "activations": [1]},
+        {"steering": {1: VECTOR / 30}, "activations": [-1]},
+        {},
+        {"extra_args": {"odd": {}}, "prompt_activations": [0]},
+        {"steering": {0: VECTOR / 30}, "extra_args": {"total": {"bonus": 20}}},
+    ]
+    with target.engine(hooks=HOOKS, **ENGINES[SECOND]) as llm:
+        alone = run(llm, False, hooks=uses)
+    setting = kinds.write_drafter(kinds.eagle3, tmp_path, None).setting | {"adaptive": False}
+    with target.engine(setting, hooks=HOOKS, kv_offloading_size=0.1) as llm:
+        together = run(llm, True, hooks=uses)
+        assert llm._core.engine.scheduler.num_preemptions > 0
+    assert together == alone
+    assert {accepted > 0 for _, accepted in llm.outcomes} == {False, True}
+    for ours, expected in zip(together, alone, strict=True):
+        np.testing.assert_equal(ours.prompt_activations, expected.prompt_activations)
+        np.testing.assert_equal(ours.outputs[-1].activations, expected.outputs[-1].activations)

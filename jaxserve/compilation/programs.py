@@ -133,7 +133,7 @@ def _signature(arguments: Any) -> tuple[object, ...]:
 
 def _constants(lowered: Lowered) -> list[str]:
     """A digest of each large one. They are stored with the executable, but aren't in the text."""
-    constants = lowered._lowering.const_args  # type: ignore[attr-defined]
+    constants: list[Any] = lowered._lowering.const_args  # type: ignore[attr-defined]
     arrays = (
         jax.random.key_data(own) if jax.dtypes.issubdtype(own.dtype, jax.dtypes.prng_key) else own
         for own in constants

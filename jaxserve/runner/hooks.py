@@ -94,7 +94,7 @@ def _processors(given: Any, vocab_size: int) -> tuple[Processor, ...]:
 
 def _layers(setting: str, given: Any, spec: ModelSpec, last: int) -> tuple[int, ...]:
     count = spec.num_layers + 1
-    layers = list(given) if isinstance(given, Iterable) else [None]
+    layers: list[Any] = list(given) if isinstance(given, Iterable) else [None]
     if not all(is_integer(n) and -count <= n < count and n % count <= last for n in layers):
         expected = f"a list of numbers from 0 to {last}, or from {-count} to {last - count}"
         raise StartupError(f"{setting} must be {expected}, not {brief(given)}")

@@ -1,5 +1,7 @@
 """Logits processors, activations and steering: each against a reference, and all in a crowd."""
 
+import asyncio
+from contextlib import closing
 from dataclasses import replace
 
 import jax
@@ -7,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve import LLM, Hooks, LogitsProcessor, SamplingParams
+from jaxserve import LLM, AsyncLLM, Hooks, LogitsProcessor, RequestOutputKind, SamplingParams
 from tests.engine.helpers import completion, counting_compiles, generate, greedy, prompt
 from tests.narrowed_families import write_family
 from tests.needs import slow
@@ -23,7 +25,8 @@ TOTAL = LogitsProcessor(
     update=lambda state, token_id: ((state[0] * 5 + token_id + 1) % 1009, state[1]),
 )
 """Favours one of three tokens, which depends on every token before it and on their order."""
-ODD = LogitsProcessor("odd", lambda _, logits: jnp.where(jnp.arange(512) % 2, logits, jnp.nan))
+PARITY = np.arange(VOCABULARY) % 2  # A constant large enough for JAX to pass as an argument.
+ODD = LogitsProcessor("odd", lambda _, logits: jnp.where(PARITY, logits, jnp.nan))
 HOOKS = Hooks(logits_processors=[TOTAL, ODD], activation_layers=[0, 1, -1], steering_layers=[0, 1])
 VECTOR = 3 * np.random.default_rng(0).normal(size=WIDTH)
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "adaptive": False}
@@ -86,6 +89,22 @@ def test_a_vector_joins_the_stream_at_its_layer(llm):
     plain, steered = (output.prompt_activations for output in outputs)
     np.testing.assert_array_equal(steered[0], plain[0])
     np.testing.assert_allclose(steered[1] - plain[1], np.tile(VECTOR, (40, 1)), atol=1e-4)
+
+
+def test_a_stream_carries_each_token_s_activations_once(llm, tiny_folder):
+    params = greedy(max_tokens=6, activations=[1], prompt_activations=[-1], ignore_eos=True)
+    [whole] = generate(llm, prompt(40), params)
+
+    async def read(streaming):
+        deltas = replace(params, output_kind=RequestOutputKind.DELTA)
+        return [output async for output in streaming.generate(prompt(40), deltas)]
+
+    with closing(AsyncLLM(tiny_folder, hooks=HOOKS, **SIZES)) as streaming:
+        first, *later = parts = asyncio.run(read(streaming))
+    np.testing.assert_equal(first.prompt_activations, whole.prompt_activations)
+    assert all(part.prompt_activations is None for part in later)
+    rows = np.concatenate([part.outputs[0].activations[1] for part in parts])
+    np.testing.assert_array_equal(rows, whole.outputs[0].activations[1])
 
 
 def cached_tokens(llm, width):
