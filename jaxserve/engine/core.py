@@ -15,6 +15,7 @@ from jaxserve.engine.engine import Engine
 from jaxserve.engine.forks import refuse_after_fork
 from jaxserve.engine.loop import EngineLoop
 from jaxserve.engine.messages import EngineRequest, FromCore, ToCore
+from jaxserve.engine.reloading import Reloader
 from jaxserve.engine.startup import Started
 from jaxserve.utils.profiling import profile_into
 from jaxserve.weights.params import Params
@@ -31,6 +32,7 @@ class EngineCore:
         self.started, self.engine, self.adapters = started, started.engine, started.adapters
         self.loop = EngineLoop(started.engine, started.limits)
         self._adapter_maker = AdapterMaker(started.engine.runner)
+        self._reloader = Reloader(started, self.loop)
         self._profile: ExitStack | None = None
         self._chores = ThreadPoolExecutor(1, thread_name_prefix="jaxserve-chore")
         self._preparers = ThreadPoolExecutor(thread_name_prefix="jaxserve-prepare")
@@ -106,14 +108,16 @@ class EngineCore:
             case messages.IsAsleep():
                 return loop.call(lambda engine: engine.sleep_mode.sleep_level is not None)
             case messages.WakeUp(only_weights=only_weights):
-                load = self.started.load_weights if call.reloads else None
+                load = self._reloader.load_latest if call.reloads else None
                 return loop.call_when_idle(
                     lambda engine: engine.sleep_mode.wake_up(load, only_weights)
                 )
             case messages.ReloadWeights():
                 return loop.call(
-                    lambda engine: engine.sleep_mode.reload_weights(self.started.load_weights)
+                    lambda engine: engine.sleep_mode.reload_weights(self._reloader.load_latest)
                 )
+            case messages.LoadCheckpoint():
+                return self._reloader.load(call.path)
         raise TypeError(f"the core has no answer to {type(call).__name__}")
 
     def _update_adapter(self, call: messages.UpdateAdapter) -> None:

@@ -274,3 +274,10 @@ class WakeUp(Call[None]):
 
 class ReloadWeights(Call[bool]):
     """From disk. Does nothing, and gives False, unless the engine is asleep."""
+
+
+@dataclass(frozen=True)
+class LoadCheckpoint(Call[int]):
+    """Gives the new version. Open requests first finish on the old weights."""
+
+    path: str

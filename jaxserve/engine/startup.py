@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -78,8 +79,8 @@ class Started(NamedTuple):
     inputs: InputProcessor
     adapters: AdapterLibrary
     source: Source
-    load_weights: Callable[[], list[jax.Array]]
-    """Reads them from disk again, as the devices hold them."""
+    load_weights: Callable[[Path | None], list[jax.Array]]
+    """Reads them from a folder, or else the model's, as the devices hold them."""
 
     @property
     def limits(self) -> Limits:
@@ -236,11 +237,12 @@ def start_engine(
         decoder = load_decoder(spec, stored, backend.dense, backend.dtype, mesh, config.seed or 0)
         return jax.tree.flatten(decoder)
 
-    def load_weights_again() -> list[jax.Array]:
+    def load_weights_again(other: Path | None) -> list[jax.Array]:
         """The files are opened and checked anew, since they may have been replaced."""
-        leaves, found = load_weights(Checkpoint(folder, spec) if checkpoint else None)
+        place = other or folder
+        leaves, found = load_weights(Checkpoint(place, spec) if other or checkpoint else None)
         if found != structure:
-            raise StartupError(f"the weights in {folder} are no longer in the same format")
+            raise StartupError(f"the weights in {place} are no longer in the same format")
         return leaves
 
     weights, structure = load_weights(checkpoint)

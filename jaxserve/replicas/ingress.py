@@ -7,7 +7,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayError
@@ -63,6 +63,11 @@ class Ingress:
                     "read", ForwardedRequest("POST", "/reset_prefix_cache", [])
                 )
                 return json_response({"success": all(json.loads(r)["success"] for r in replies)})
+
+            @app.post("/collective_rpc")
+            async def refuse_new_weights() -> Response:
+                """A replica that Ray restarts would come back with the first weights."""
+                raise HTTPException(501, "reload_weights works on one engine, and not on replicas")
 
         @app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD"])
         async def forward(http: Request) -> Response:

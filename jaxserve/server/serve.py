@@ -59,6 +59,8 @@ def open_core(options: ServerOptions, started: Started) -> EngineCore:
         f"{seed} {options.replica}" if seed is not None and options.replica else seed
     )
     started.engine.runner.warm_up()
+    if options.has_dev_routes:  # So that loading a checkpoint compiles nothing.
+        started.engine.runner.weights.prepare()
     started.inputs.index_vocabulary()
     # Start-up leaves so many objects that a full collection would stall every stream.
     gc.collect()

@@ -203,6 +203,18 @@ def test_the_application_builds_with_no_cluster(monkeypatch):
     assert not ray.is_initialized()
 
 
+def test_the_ingress_refuses_new_weights_with_no_cluster(monkeypatch):
+    from fastapi.testclient import TestClient
+
+    from jaxserve.replicas import ingress
+    from jaxserve.server.options import ServerOptions
+
+    monkeypatch.setattr(ingress, "keep_to_loopback", lambda: None)
+    app = ingress.Ingress(None, ServerOptions(has_dev_routes=True)).__serve_build_asgi_app__()
+    reply = TestClient(app).post("/collective_rpc", json={"method": "reload_weights"})
+    assert reply.status_code == 501 and "not on replicas" in reply.text
+
+
 def answers(url):
     with suppress(openai.APIError):
         return Api(url)

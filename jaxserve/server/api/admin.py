@@ -1,13 +1,14 @@
 """The routes that change a running server. Each group is there only if the operator asks for it."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse
+from pydantic import Field
 
 from jaxserve.engine import messages
-from jaxserve.errors import InputFileError, StartupError
+from jaxserve.errors import InputFileError, RequestError, StartupError
 from jaxserve.server.api.schemas import Schema, Text
 from jaxserve.server.encoding import json_response
 from jaxserve.server.errors import UnknownModelError
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 class WorkerCall(Schema):
     method: Literal["reload_weights"]
+    args: list[Any] = Field(default_factory=list)
+    kwargs: dict[str, Text | None] = Field(default_factory=dict)
 
 
 class UnloadAdapterRequest(Schema):
@@ -77,6 +80,17 @@ def development_routes(model: ServedModel) -> APIRouter:
         is_done = await model.client.call_async(messages.ResetPrefixCache())
         return json_response({"success": is_done})
 
+    @router.post("/collective_rpc")
+    async def reload_weights(body: WorkerCall) -> Response:
+        if body.args or body.kwargs.keys() - {"weights_path"}:
+            raise RequestError("kwargs", "may hold only weights_path, and args nothing")
+        if (path := body.kwargs.get("weights_path")) is not None:
+            version = await model.client.call_async(messages.LoadCheckpoint(path))
+            return json_response({"weight_version": version})
+        if not await _read_from_disk(model, messages.ReloadWeights()):
+            raise HTTPException(409, "reload_weights needs a weights_path, or a sleeping engine")
+        return Response()
+
     if model.options.has_sleep_routes:
         router.include_router(_sleep_routes(model))
     return router
@@ -85,13 +99,6 @@ def development_routes(model: ServedModel) -> APIRouter:
 def _sleep_routes(model: ServedModel) -> APIRouter:
     """Requests that arrive while the engine sleeps wait in the queue."""
     router = APIRouter()
-
-    async def read_from_disk(call: messages.Call[T]) -> T:
-        try:
-            return await model.client.call_async(call)
-        except (StartupError, InputFileError) as error:
-            problem = f"the weights can't be read, so the engine is still asleep: {error}"
-            raise HTTPException(500, problem) from error
 
     @router.post("/sleep")
     async def sleep(
@@ -106,7 +113,7 @@ def _sleep_routes(model: ServedModel) -> APIRouter:
     ) -> Response:
         if await model.client.call_async(messages.IsAsleep()):
             only_weights = bool(tags and "kv_cache" not in tags)
-            await read_from_disk(messages.WakeUp(reloads=True, only_weights=only_weights))
+            await _read_from_disk(model, messages.WakeUp(reloads=True, only_weights=only_weights))
         return Response()
 
     @router.get("/is_sleeping")
@@ -114,10 +121,12 @@ def _sleep_routes(model: ServedModel) -> APIRouter:
         status = await model.client.call_async(messages.GetStatus())
         return json_response({"is_sleeping": status.sleep_level is not None})
 
-    @router.post("/collective_rpc")
-    async def reload_weights(body: WorkerCall) -> Response:
-        if not await read_from_disk(messages.ReloadWeights()):
-            raise HTTPException(409, "reload_weights needs a sleeping engine: call /sleep first")
-        return Response()
-
     return router
+
+
+async def _read_from_disk(model: ServedModel, call: messages.Call[T]) -> T:
+    try:
+        return await model.client.call_async(call)
+    except (StartupError, InputFileError) as error:
+        problem = f"the weights can't be read, so the engine is still asleep: {error}"
+        raise HTTPException(500, problem) from error
