@@ -13,17 +13,21 @@ from jaxserve.requests.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from jaxserve.cli.engine_args import AsyncEngineArgs, EngineArgs, FlexibleArgumentParser
     from jaxserve.engine.async_llm import AsyncLLM
     from jaxserve.engine.llm import LLM
     from jaxserve.server.background import BackgroundServer
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
     "BackgroundServer",
     "BeamSearchParams",
     "CompletionOutput",
+    "EngineArgs",
     "EngineStoppedError",
+    "FlexibleArgumentParser",
     "Hooks",
     "LoRARequest",
     "LogitsProcessor",
@@ -41,6 +45,7 @@ _MODULES = {
     "LLM": "engine.llm",
     "AsyncLLM": "engine.async_llm",
     "BackgroundServer": "server.background",
+    **dict.fromkeys(("EngineArgs", "AsyncEngineArgs", "FlexibleArgumentParser"), "cli.engine_args"),
 }
 
 

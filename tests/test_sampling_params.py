@@ -30,6 +30,7 @@ BAD_VALUES = {
     "ignore_eos": ["false", None],
     "include_stop_str_in_output": ["false"],
     "skip_special_tokens": ["false"],
+    "spaces_between_special_tokens": ["false"],
     "logprobs": [-2, True],
     "prompt_logprobs": [-2, 1.0],
     "output_kind": ["DELTA", 1],

@@ -49,17 +49,24 @@ def add_engine_flags(parser: argparse.ArgumentParser, is_model_required: bool) -
     else:
         parser.add_argument("model", metavar="MODEL", help=about, nargs="?")
         parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
-    group = parser.add_argument_group("engine settings")
+    add_setting_flags(parser.add_argument_group("engine settings"))
+
+
+def add_setting_flags(
+    group: argparse._ActionsContainer,
+) -> list[tuple[dataclasses.Field, argparse.Action]]:
+    added = []
     for field in _SETTINGS:
         name, help = "--" + field.name.replace("_", "-"), field.metadata["help"]
         if field.default is not None:
             help += f" Default: {field.default}."
+        options: dict[str, Any] = {"metavar": _metavar(field.type)}
         if field.type is bool:
-            group.add_argument(name, action=argparse.BooleanOptionalAction, help=help)
+            options = {"action": argparse.BooleanOptionalAction}
         elif _plain_type(field.type) is tuple:
-            group.add_argument(name, nargs="+", help=help, metavar="NAME")
-        else:
-            group.add_argument(name, *_SHORT.get(name, ()), help=help, metavar=_metavar(field.type))
+            options = {"nargs": "+", "metavar": "NAME"}
+        added.append((field, group.add_argument(name, *_SHORT.get(name, ()), help=help, **options)))
+    return added
 
 
 def read_engine_flags(given: dict[str, Any]) -> EngineConfig:
@@ -76,7 +83,7 @@ def read_engine_flags(given: dict[str, Any]) -> EngineConfig:
         elif isinstance(value, list):
             settings[field.name] = value
         elif value is not None:
-            settings[field.name] = _parse(_RESPELT.get((field.name, value), value), field)
+            settings[field.name] = parse_setting(value, field)
     config = EngineConfig(model=model, **settings)
     set_up_jax(config)
     return config
@@ -94,9 +101,9 @@ def _plain_type(kind: Any) -> Any:
     return (get_args(kind) or (kind,))[0]
 
 
-def _parse(value: Any, field: dataclasses.Field) -> Any:
+def parse_setting(value: Any, field: dataclasses.Field) -> Any:
     """Text that isn't of the setting's type stays text."""
-    kind = _plain_type(field.type)
+    value, kind = _RESPELT.get((field.name, value), value), _plain_type(field.type)
     if kind not in _PARSERS:
         return value
     try:

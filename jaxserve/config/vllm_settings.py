@@ -76,6 +76,7 @@ ONLY_VALUES = {
     "-pp": ("1",),
     "--data-parallel-backend": ("ray",),
     "--kv-offloading-backend": ("native",),
+    "--model-impl": ("auto", "vllm"),
     "--lora-dtype": ("auto",),
     "--tokenizer-mode": ("auto", "hf", "mistral"),
     "--config-format": ("auto", "hf", "mistral"),
@@ -111,6 +112,7 @@ REFUSED = {
 _IDLE_KEYWORDS = {
     "--enable-sleep-mode": "sleep() always works",
     "--disable-log-stats": "only a server logs them",
+    "--enable-extensible-kv-cache": "the pool has one size",
     "--use-tqdm-on-load": "a bar is always shown",
 }
 

@@ -3,7 +3,8 @@
 import weakref
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Self
 
 import jax
 from jax.sharding import Mesh
@@ -39,6 +40,17 @@ class BaseLLM:
         self._core, self._inputs = EngineCore(started), started.inputs
         self._client = EngineClient(started.inputs, self._core.connect)
         self._close = weakref.finalize(self, self._core.close)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineConfig) -> Self:
+        """Takes an `EngineArgs`."""
+        return cls(**vars(engine_args))
+
+    @property
+    def llm_engine(self) -> SimpleNamespace:
+        """Only `model_config.max_model_len`, which is where vLLM's scripts read the window."""
+        window = self._inputs.max_model_len
+        return SimpleNamespace(model_config=SimpleNamespace(max_model_len=window))
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""

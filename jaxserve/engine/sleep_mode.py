@@ -87,6 +87,8 @@ class SleepMode:
         """`load` is for weights that were dropped. `only_weights` leaves it asleep at level 0."""
         if self._is_discarded and load:
             self.reload_weights(load)
+        if self._is_discarded and only_weights:  # The update that follows makes room for them.
+            return
         if self._is_discarded:
             raise RuntimeError(_DISCARDED)
         if self.sleep_level is not None:

@@ -142,10 +142,12 @@ class TrainerAPI(BaseLLM):
                 "can repeat: load floats, with quantization int8, fp8 or int4",
             )
 
-    def wake_up(self) -> None:
-        """Takes back what `sleep` freed."""
+    def wake_up(self, tags: Iterable[Literal["weights", "kv_cache"]] | None = None) -> None:
+        """Takes back what `sleep` freed. With `tags=["weights"]` it sleeps on, at level 0."""
+        if not (wanted := set(tags or ())) <= {"weights", "kv_cache"}:
+            raise RequestError("tags", f'may hold "weights" and "kv_cache", not {brief(tags)}')
         if self._client.call(messages.IsAsleep()):
-            self._client.call(messages.WakeUp())
+            self._client.call(messages.WakeUp(only_weights=wanted == {"weights"}))
 
     def warm_up(self) -> None:
         """Compiles every step now, and not when its shape is first needed."""
