@@ -25,7 +25,9 @@ def update_on_request(model: str, rows: int, length: int) -> None:
     params = jax.tree.map(lambda array: array.astype(jnp.float32), llm.params)
     llm.sleep(2)
     optimizer, rng = optax.adamw(1e-6), np.random.default_rng(0)
-    state = optimizer.init(params)
+    # Placed as an update leaves it, or the second would compile again.
+    state = jax.device_put(optimizer.init(params), params["final_norm"].sharding)
+    params = jax.device_put(params, params["final_norm"].sharding)
     batch = rng.integers(len(params["embedding"]), size=(rows, length)), rng.normal(size=(rows, 1))
 
     def loss(params: Any, ids: jax.Array, advantages: jax.Array) -> jax.Array:
@@ -56,7 +58,7 @@ def peak_mib(trainer: subprocess.Popen) -> float:
 
 
 def main(
-    torch_python: Path, model: str = SMALL_MODEL, rows: int = 2, length: int = 1024, rounds: int = 3
+    torch_python: Path, model: str = SMALL_MODEL, rows: int = 1, length: int = 1024, rounds: int = 3
 ) -> None:
     def start(*command: Any) -> subprocess.Popen:
         pipe = subprocess.PIPE

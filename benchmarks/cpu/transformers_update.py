@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 if __name__ == "__main__":
     name, rows, length = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     ids, advantages = torch.randint(model.config.vocab_size, (rows, length)), torch.randn(rows, 1)
     for _ in sys.stdin:

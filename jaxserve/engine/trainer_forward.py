@@ -24,7 +24,7 @@ from jaxserve.utils.checks import brief, is_number
 from jaxserve.weights.lora import AdapterError, pair_tensors, place_pairs
 from jaxserve.weights.params import Flat, check_array, check_params, flatten
 
-_LOGITS_AT_ONCE = 512  # In tokens.
+_LOGITS_AT_ONCE = 256  # In tokens.
 
 
 class Forward(NamedTuple):

@@ -83,10 +83,17 @@ class Weights:
         return [(part, *jax.tree.flatten(module)) for part, module in pairs]
 
     def _shardings(self, part: Part) -> dict[str, NamedSharding]:
+        return self._shardings_by_kind[part.kind]
+
+    @cached_property
+    def _shardings_by_kind(self) -> dict[int | None, dict[str, NamedSharding]]:
         spec, mesh = self._model.spec, self._executor.mesh
         return {
-            name: NamedSharding(mesh, canonical_partition(parameter, spec.num_shards))
-            for name, parameter in part.parameters.items()
+            part.kind: {
+                name: NamedSharding(mesh, canonical_partition(parameter, spec.num_shards))
+                for name, parameter in part.parameters.items()
+            }
+            for part, _, _ in self._parts
         }
 
     def _packer(self, part: Part, old: list, given: Flat) -> Callable:
