@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 _SETTINGS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
 _SHORT = {"--quantization": ("-q",), "--tensor-parallel-size": ("-tp", "--tensor-parallel")}
 _SIZE = re.compile(r"(-?\d+(?:\.\d+)?)([kmgtKMGT]?)")
+_COUNTS = re.compile(r"\w+=\d{1,9}(,\w+=\d{1,9})*")  # image=4,video=1, as vLLM's recipes have it.
 _UNITS = {"": 1} | {
     suffix: base**power
     for suffixes, base in (("kmgt", 1000), ("KMGT", 1024))
@@ -104,6 +105,8 @@ def _plain_type(kind: Any) -> Any:
 def parse_setting(value: Any, field: dataclasses.Field) -> Any:
     """Text that isn't of the setting's type stays text."""
     value, kind = _RESPELT.get((field.name, value), value), _plain_type(field.type)
+    if field.name == "limit_mm_per_prompt" and _COUNTS.fullmatch(value):
+        return {name: int(count) for name, count in (p.split("=") for p in value.split(","))}
     if kind not in _PARSERS:
         return value
     try:

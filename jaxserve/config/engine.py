@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
+from jaxserve.config.images import check_media_sources, image_limit
 from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.config.structured_outputs import check_structured_outputs_config
 from jaxserve.errors import StartupError
@@ -106,6 +107,16 @@ class EngineConfig:
     lora_target_modules: tuple | None = _setting(
         None, "The modules that adapters may change, such as q_proj or experts. By default, all."
     )
+    language_model_only: bool = _setting(False, "Load no vision tower, and refuse images.")
+    limit_mm_per_prompt: dict | None = _setting(
+        None, 'Most images in a request, as JSON: {"image": 4}. By default, 100.'
+    )
+    allowed_media_domains: tuple | None = _setting(
+        None, "The hosts that images may be fetched from. By default, none."
+    )
+    allowed_local_media_path: str | None = _setting(
+        None, "The folder that file: URLs may name images in. By default, none."
+    )
     speculative_config: SpeculativeConfig | None = _setting(
         None, "Speculative decoding, as vLLM's JSON."
     )
@@ -120,8 +131,9 @@ class EngineConfig:
         if isinstance(self.dtype, str) and self.dtype in ("half", "float16"):
             logger.info("dtype %s is taken as auto: the kernels work in bfloat16", self.dtype)
             object.__setattr__(self, "dtype", "auto")
-        if isinstance(self.lora_target_modules, list):
-            object.__setattr__(self, "lora_target_modules", tuple(self.lora_target_modules))
+        for name in ("lora_target_modules", "allowed_media_domains"):
+            if isinstance(names := getattr(self, name), list):
+                object.__setattr__(self, name, tuple(names))
         for setting in fields(self):
             value = getattr(self, setting.name)
             if isinstance(value, os.PathLike):
@@ -131,6 +143,8 @@ class EngineConfig:
             if is_integer(value):  # NumPy's would overflow in byte counts.
                 object.__setattr__(self, setting.name, int(value))
         check_structured_outputs_config(self.structured_outputs_config or {})
+        image_limit(self.limit_mm_per_prompt)
+        check_media_sources(self.allowed_media_domains or (), self.allowed_local_media_path)
         for name in ("revision", "tokenizer_revision", "download_dir"):
             if getattr(self, name) == "":
                 raise StartupError(f"{name} can't be empty")
@@ -144,6 +158,11 @@ class EngineConfig:
         for name in ("long_prefill_token_threshold", "max_num_batched_tokens", "block_size"):
             if self.speculative_config and getattr(self, name) == 1:
                 raise StartupError(f"speculative_config has no room for a draft if {name} is 1")
+
+    @property
+    def max_images(self) -> int:
+        """In one request. With 0, no vision tower is needed."""
+        return 0 if self.language_model_only else image_limit(self.limit_mm_per_prompt)
 
 
 def _unmet(value: Any, kind: Any, bounds: Mapping[str, Any]) -> str | None:

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 _XLA = "XLA compiles every step"
 _ALWAYS = "it is always on"
 _KERNELS = "jaxserve has its own kernels"
-_TEXT_ONLY = "only the text half of a model is served, and an image in a request is refused"
+_IMAGES = "images are prepared as the model's files say, and encoded and cached in one way"
 _EXPERTS = "every replica holds all the experts, each split by --tensor-parallel-size"
 _HF_FILES = "the model's files in Hugging Face's format are read"
 _STATES = "recurrent state is float32, and its prefix caching needs no setting"
@@ -33,10 +33,9 @@ IDLE_SWITCHES = {
     "--enable-flashinfer-autotune": _KERNELS,
     "--enable-expert-parallel": _EXPERTS,
     "--enable-eplb": _EXPERTS,
-    "--language-model-only": _TEXT_ONLY,
-    "--skip-mm-profiling": _TEXT_ONLY,
-    "--disable-chunked-mm-input": _TEXT_ONLY,
-    "--disable-mm-preprocessor-cache": _TEXT_ONLY,
+    "--skip-mm-profiling": _IMAGES,
+    "--disable-chunked-mm-input": _IMAGES,
+    "--disable-mm-preprocessor-cache": _IMAGES,
 }
 IDLE_OPTIONS = {
     "--compilation-config": _XLA,
@@ -57,15 +56,13 @@ IDLE_OPTIONS = {
     "--mamba-cache-dtype": _STATES,
     "--mamba-ssm-cache-dtype": _STATES,
     "--safetensors-load-strategy": "tensors are read one at a time",
-    "--limit-mm-per-prompt": _TEXT_ONLY,
-    "--media-io-kwargs": _TEXT_ONLY,
-    "--allowed-local-media-path": _TEXT_ONLY,
-    "--mm-processor-kwargs": _TEXT_ONLY,
-    "--mm-processor-cache-gb": _TEXT_ONLY,
-    "--mm-processor-cache-type": _TEXT_ONLY,
-    "--mm-shm-cache-max-object-size-mb": _TEXT_ONLY,
-    "--mm-encoder-tp-mode": _TEXT_ONLY,
-    "--mm-encoder-attn-backend": _TEXT_ONLY,
+    "--media-io-kwargs": _IMAGES,
+    "--mm-processor-kwargs": _IMAGES,
+    "--mm-processor-cache-gb": _IMAGES,
+    "--mm-processor-cache-type": _IMAGES,
+    "--mm-shm-cache-max-object-size-mb": _IMAGES,
+    "--mm-encoder-tp-mode": _IMAGES,
+    "--mm-encoder-attn-backend": _IMAGES,
     "--prefix-caching-hash-algo": "blocks are named by SHA-256",
     "--stream-interval": "tokens are sent as they come",
     "--max-cpu-loras": "every adapter that is served stays in host memory",
