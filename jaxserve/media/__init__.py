@@ -1,0 +1,1 @@
+"""From what a user sends as an image to plain RGB pixels."""
