@@ -1,0 +1,68 @@
+"""The parts of towers, in plain XLA. Streams are float32, and products take the weights' type."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxserve.layers.linear import Vectors
+from jaxserve.layers.parameter import Parameter
+
+QUERIES_AT_ONCE = 512
+
+
+def product(spelling: str, left: Array, right: Array) -> Array:
+    """An `einsum` in float32, of operands in the type of the second."""
+    precision = lax.Precision.HIGHEST if right.dtype == jnp.float32 else None
+    left = left.astype(right.dtype)
+    return jnp.einsum(
+        spelling, left, right, precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+class Dense(Vectors):
+    """`x @ weight.T + bias`. With several axes of `inputs`, as a convolution has, `x` is flat."""
+
+    def __init__(self, module: str, outputs: int, *inputs: int, has_bias: bool = True) -> None:
+        weight = Parameter(f"{module}.weight", f"{module}.weight", (outputs, *inputs))
+        bias = Parameter(f"{module}.bias", f"{module}.bias", (outputs,))
+        super().__init__(*((weight, bias) if has_bias else (weight,)))
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.arrays()[0].dtype
+
+    def __call__(self, x: Array) -> Array:
+        weight, *bias = self.arrays()
+        result = product("ti,oi->to", x, weight.reshape(len(weight), -1))
+        return result + bias[0].astype(jnp.float32)[None] if bias else result
+
+
+class LayerNorm(Vectors):
+    def __init__(self, module: str, size: int, epsilon: float) -> None:
+        names = f"{module}.weight", f"{module}.bias"
+        super().__init__(*(Parameter(name, name, (size,)) for name in names))
+        self.epsilon = epsilon
+
+    def __call__(self, x: Array) -> Array:
+        scale, bias = (own.astype(jnp.float32)[None] for own in self.arrays())
+        centred = x - x.mean(-1, keepdims=True)
+        variance = jnp.square(centred).mean(-1, keepdims=True)
+        return centred * lax.rsqrt(variance + self.epsilon) * scale + bias
+
+
+def attend(queries: Array, keys: Array, values: Array, live: Array | None = None) -> Array:
+    """Every patch sees the first `live`, or all. Each is `[patches, heads, D]`."""
+    keys, values = keys.swapaxes(0, 1), values.swapaxes(0, 1)
+
+    def of_patch(query: Array) -> Array:
+        scores = product("hd,hkd->hk", query, keys) * query.shape[-1] ** -0.5
+        if live is not None:
+            scores = jnp.where(jnp.arange(keys.shape[1])[None] < live, scores, -1e30)
+        return product("hk,hkd->hd", jax.nn.softmax(scores), values)
+
+    return lax.map(of_patch, queries, batch_size=min(QUERIES_AT_ONCE, len(queries)))
+
+
+def working_bytes(patches: int, width: int, mlp_size: int, heads: int) -> int:
+    """An upper bound for one block."""
+    return 4 * patches * (8 * width + 3 * mlp_size + 3 * heads * min(QUERIES_AT_ONCE, patches))
