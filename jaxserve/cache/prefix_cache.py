@@ -6,11 +6,12 @@ whole prefix. The chain is rooted in whatever else the KV depends on or is kept 
 
 import hashlib
 from array import array
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxserve.cache.block_pool import BlockPool
+from jaxserve.requests.images import Span
 from jaxserve.requests.sequence import NO_BLOCK, Sequence
 
 if TYPE_CHECKING:
@@ -101,8 +102,17 @@ class PrefixCache:
             parent = hashes[-1] if hashes else _root(sequence)
             start = len(hashes) * size
             tokens = array("i", sequence.token_ids[start : start + size + self._lookahead])
+            if sequence.images:
+                parent = _with_images(parent, sequence.images.overlapping(start, start + size))
             hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return hashes[column]
+
+
+def _with_images(parent: bytes, spans: Iterable[Span]) -> bytes:
+    """Every image has the same token ids. Blocks before the first hash as text does."""
+    for span in spans:
+        parent = hashlib.blake2s(parent + span.start.to_bytes(8) + span.tile.digest).digest()
+    return parent
 
 
 def _root(sequence: Sequence) -> bytes:

@@ -111,6 +111,9 @@ class EngineConfig:
     limit_mm_per_prompt: dict | None = _setting(
         None, 'Most images in a request, as JSON: {"image": 4}. By default, 100.'
     )
+    mm_processor_kwargs: dict | None = _setting(
+        None, "Entries that replace preprocessor_config.json's, as JSON."
+    )
     allowed_media_domains: tuple | None = _setting(
         None, "The hosts that images may be fetched from. By default, none."
     )

@@ -30,6 +30,10 @@ class Limits:
     num_host_blocks: int = 0
     adapter_slots: int = 0
     adapter_rank: int = 0
+    image_rows: int = 0
+    """How many tokens of the vision tower's output are kept, if there is a tower."""
+    has_whole_spans: bool = False
+    """Whether a tile's tokens attend both ways, so that no chunk may end among them."""
 
     @property
     def max_logits(self) -> int:

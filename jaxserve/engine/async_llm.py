@@ -3,7 +3,7 @@
 import asyncio
 import os
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from functools import partial
 from typing import Any, Self
@@ -71,7 +71,8 @@ class AsyncLLM(BaseLLM):
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         make = partial(self._inputs.request, prompt, params, request_id, priority, lora_request)
         has_grammar = getattr(params, "structured_outputs", None)
-        request = await asyncio.to_thread(make) if has_grammar else make()
+        has_images = isinstance(prompt, Mapping) and prompt.get("multi_modal_data")
+        request = await asyncio.to_thread(make) if has_grammar or has_images else make()
         if self._open.setdefault(request_id, request) is not request:
             raise RequestError("request_id", f"{request_id!r} is in use")
         builder = OutputBuilder(request, self._inputs.tokenizer)

@@ -81,6 +81,7 @@ class Completion:
             stop_token_ids=request.stop_token_ids,
             priority=request.priority,
             cache_salt=cache_salt,
+            images=request.images,
             num_unscored=num_scored if scores_prompt or captures_prompt else 0,
             grammar=self._grammar,
             token_lists=request.token_lists,

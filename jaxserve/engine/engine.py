@@ -106,6 +106,8 @@ class Engine:
         with host_phase("schedule"):
             plan = self._schedule(draft_tokens)
         with host_phase("launch"):
+            if plan.encodings and self.runner.images:
+                self.runner.images.encode(plan.encodings)
             step = self._launch(plan) if plan.chunks else None
         if self._overlaps:
             step, self._in_flight = self._in_flight, step

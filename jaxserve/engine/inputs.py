@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from jaxserve.engine.image_inputs import FIELD as IMAGES
+from jaxserve.engine.image_inputs import expand_placeholders
 from jaxserve.engine.messages import EngineInfo, EngineRequest
 from jaxserve.errors import RequestError
 from jaxserve.requests.hook_choices import HookChoice
+from jaxserve.requests.images import PromptImages
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.sampling_params import SamplingParams, TokenLists
 from jaxserve.text.constraint import Constraint, banned_tokens
@@ -21,9 +24,9 @@ if TYPE_CHECKING:
     from jaxserve.text.grammar import GrammarCompiler
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`."""
+"""Text, token ids, or a mapping such as `TextPrompt` or `TokensPrompt`."""
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", IMAGES)
 _COUNTED_EXCESS = 2**18  # So that an error can say by how much a prompt is too long.
 _SALT_CHARACTERS = 127
 _SCORING = SamplingParams(temperature=0, max_tokens=0, prompt_logprobs=0, detokenize=False)
@@ -100,7 +103,7 @@ class InputProcessor:
             raise RequestError("lora_request", f"must be a LoRARequest, not {brief(lora)}")
         if not is_integer(priority):
             raise RequestError("priority", f"must be an integer, not {brief(priority)}")
-        text, token_ids, cache_salt = self.read_prompt(prompt)
+        text, token_ids, cache_salt, images = self.read_with_images(prompt)
         if not isinstance(options, Options):
             options = self.options(options)
         return EngineRequest(
@@ -116,6 +119,7 @@ class InputProcessor:
             constraint=options.constraint,
             token_lists=options.token_lists,
             hooks=options.hooks,
+            images=images,
         )
 
     def scoring_request(
@@ -125,7 +129,7 @@ class InputProcessor:
 
         Two texts are tokenised apart, so no token spans their border.
         """
-        _, opening, cache_salt = self.read_prompt(context)
+        _, opening, cache_salt, images = self.read_with_images(context)
         if isinstance(continuation, str):
             ending = self.encode(continuation, add_special_tokens=False)
         elif is_token_ids(continuation) or continuation in ([], ()):
@@ -134,7 +138,7 @@ class InputProcessor:
             problem = f"must be texts or token ids, not {brief(continuation)}"
             raise RequestError("continuations", problem)
         self.check_ids("continuations", ending)
-        prompt = {"prompt_token_ids": opening + ending, "cache_salt": cache_salt}
+        prompt = {"prompt_token_ids": opening + ending, "cache_salt": cache_salt, IMAGES: images}
         request = self.request(prompt, _SCORING, request_id, lora=lora)
         return replace(request, num_scored=len(ending))
 
@@ -179,14 +183,46 @@ class InputProcessor:
         source, matcher = self.grammar_compiler.compile(structure, preamble)
         return Constraint(self.grammar_compiler.vocabulary().vocab_size, banned, source, matcher)
 
+    def check_image_count(self, count: int, field: str = IMAGES) -> None:
+        most = self.info.config.max_images
+        if count and not (most and self.info.preprocessor):
+            why = "" if most else ": language_model_only or limit_mm_per_prompt turns images off"
+            raise RequestError(field, f"can't have images, since this model takes only text{why}")
+        if count > most:
+            raise RequestError(field, f"has {count} images, and limit_mm_per_prompt allows {most}")
+
+    def expand(self, token_ids: list[int], images: Any) -> tuple[list[int], PromptImages | None]:
+        """Replaces each placeholder with the tokens of its PIL image. It is slow."""
+        images = list(images) if isinstance(images, list | tuple) else [images]
+        self.check_image_count(len(images))
+        if not (images and self.info.preprocessor):
+            return token_ids, None
+        from jaxserve.media.pictures import clean_images  # Text needs no Pillow.
+
+        def check_length(count: int) -> None:
+            if count > self.max_model_len:
+                asked = f"the prompt has at least {count} tokens with its images"
+                raise self._too_long("prompt", asked)
+
+        tokenizer, images = self.require_tokenizer(IMAGES), clean_images(images, IMAGES)
+        return expand_placeholders(
+            self.info.preprocessor, tokenizer, token_ids, images, check_length
+        )
+
     def read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
+        return self.read_with_images(prompt)[:3]
+
+    def read_with_images(
+        self, prompt: Prompt
+    ) -> tuple[str | None, list[int], str | None, PromptImages | None]:
+        """`multi_modal_data` may be what `expand` gave, if the token ids begin with its own."""
         parts: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if is_token_ids(prompt):
             parts = {"prompt_token_ids": prompt}
         if not isinstance(parts, Mapping) or any(key not in _PROMPT_KEYS for key in parts):
             expected = f"a string, token ids, or a dict with keys among {', '.join(_PROMPT_KEYS)}"
             raise RequestError("prompt", f"must be {expected}, not {brief(prompt)}")
-        text, token_ids, cache_salt = map(parts.get, _PROMPT_KEYS)
+        text, token_ids, cache_salt = map(parts.get, _PROMPT_KEYS[:3])
         if not (cache_salt is None or (isinstance(cache_salt, str) and cache_salt)):
             raise RequestError("cache_salt", f"must be a non-empty string, not {brief(cache_salt)}")
         if token_ids is None:
@@ -204,7 +240,15 @@ class InputProcessor:
         if cache_salt and len(cache_salt) > _SALT_CHARACTERS:  # Each sequence hashes it anew.
             cache_salt = hashlib.sha512(ascii(cache_salt).encode()).hexdigest()
         self.check_ids("prompt", token_ids)
-        return text, list(map(int, token_ids)), cache_salt
+        token_ids, images = list(map(int, token_ids)), parts.get(IMAGES)
+        if isinstance(images, Mapping) and images.keys() <= {"image"}:
+            given = images.get("image")
+            token_ids, images = self.expand(token_ids, [] if given is None else given)
+            self.check_ids("prompt", token_ids)
+        elif not isinstance(images, PromptImages | None):
+            problem = f'must be a dict whose one key is "image", not {brief(images)}'
+            raise RequestError(IMAGES, problem)
+        return text, token_ids, cache_salt, images
 
     def _check_params(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> None:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):

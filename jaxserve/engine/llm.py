@@ -154,18 +154,25 @@ class LLM(TrainerAPI):
         step = SamplingParams(
             max_tokens=1, logprobs=2 * width, temperature=params.temperature, ignore_eos=True
         )
-        read = list(map(inputs.read_prompt, as_batch(prompts)))
+        read = list(map(inputs.read_with_images, as_batch(prompts)))
         adapters = _one_each("lora_request", lora_request, len(read))
         searches = [
             BeamSearch(list(token_ids), params, inputs.eos_token_ids, inputs.max_model_len)
-            for _, token_ids, _ in read
+            for _, token_ids, *_ in read
         ]
         with progress_bar("Searching", params.max_tokens, use_tqdm) as advance:
             while requests := [
                 inputs.request(
-                    {"prompt_token_ids": beam.tokens, "cache_salt": salt}, step, "beam", lora=lora
+                    {
+                        "prompt_token_ids": beam.tokens,
+                        "cache_salt": salt,
+                        "multi_modal_data": images,
+                    },
+                    step,
+                    "beam",
+                    lora=lora,
                 )
-                for search, (_, _, salt), lora in zip(searches, read, adapters, strict=True)
+                for search, (_, _, salt, images), lora in zip(searches, read, adapters, strict=True)
                 for beam in search.beams
             ]:
                 tops = map(_next_logprobs, self._run(requests, shows_progress=False))

@@ -18,11 +18,13 @@ from jaxserve.engine.activations import NewActivations
 from jaxserve.engine.metrics import EngineMetrics
 from jaxserve.errors import EngineStoppedError
 from jaxserve.requests.hook_choices import NO_HOOKS, HookChoice, HookOffer
+from jaxserve.requests.images import PromptImages
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import Scores
 from jaxserve.requests.sampling_params import SamplingParams, TokenLists
 from jaxserve.scheduler import FinishReason
 from jaxserve.text.constraint import Constraint
+from jaxserve.vision.preprocessor import Preprocessor
 
 T = TypeVar("T")
 
@@ -46,6 +48,8 @@ class EngineInfo:
     """Arguments of `SamplingParams` that the model's authors recommend."""
     tokenizer_folder: Path | None
     hooks: HookOffer = field(default_factory=HookOffer)
+    preprocessor: Preprocessor | None = None
+    """For images, if the engine takes them."""
 
     @property
     def max_logprobs(self) -> int:
@@ -71,6 +75,7 @@ class EngineRequest:
     cache_salt: str | None
     lora: LoRARequest | None
     hooks: HookChoice = NO_HOOKS
+    images: PromptImages | None = None
     num_scored: int | None = None
     """How many tokens at the prompt's end get `prompt_logprobs`. By default, all that can."""
     shown_token_ids: frozenset[int] = frozenset()

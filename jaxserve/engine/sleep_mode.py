@@ -15,7 +15,7 @@ from jaxserve.weights.params import Flat, Params
 
 LoadWeights = Callable[[], list[jax.Array]]
 
-_MOVABLE: tuple[Part, ...] = "weights", "draft_weights", "draft_columns", "adapters"
+_MOVABLE: tuple[Part, ...] = "weights", "tower", "draft_weights", "draft_columns", "adapters"
 _DISCARDED = "sleep(level=2) or a failed update discarded the weights: call update_weights first"
 _TORN = "update_weights failed midway, and nothing is served until another one succeeds"
 
@@ -63,6 +63,7 @@ class SleepMode:
     def sleep(self, level: int) -> None:
         """Call it when the engine is idle. Prefixes in host memory stay good."""
         self._scheduler.cache.pool.forget_hashes()
+        self._scheduler.images.forget()
         self._executor.release()
         self.sleep_level = max(level, self.sleep_level or 0)
         if level == 2:

@@ -41,10 +41,12 @@ from jaxserve.speculation.drafter import Target
 from jaxserve.speculation.methods import open_drafter
 from jaxserve.speculation.speculator import Speculator
 from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.vision.registry import read_vision
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.loading import load_decoder
 from jaxserve.weights.saving import Source
 from jaxserve.weights.sharding import check_size
+from jaxserve.weights.tower import has_tower, load_tower
 
 logger = logging.getLogger(__name__)
 
@@ -156,6 +158,7 @@ def start_engine(
         config.generation_config, folder, config.override_generation_config or {}
     )
 
+    vision = read_vision(config, folder, config_json, spec)
     mesh = mesh or choose_mesh(spec.num_shards, hosts.count if hosts else 1)
     device = mesh.local_devices[0]
 
@@ -202,11 +205,9 @@ def start_engine(
         requirements,
         samples_in_xla,
         step_hooks,
+        vision,
     )
     limits = _limits(sizing, config)
-    if limits.max_model_len not in (config.max_model_len, spec.max_positions):
-        lengths = spec.max_positions, limits.max_model_len
-        logger.warning("Lowering max_model_len from %d to the KV pool's %d tokens", *lengths)
 
     tokenizer = load_tokenizer(config, files)
     if tokenizer is None:  # There is no text to find them in.
@@ -216,6 +217,14 @@ def start_engine(
         eos_token_ids.add(tokenizer.hugging_face.eos_token_id)
     checkpoint = None if config.load_format == "dummy" else Checkpoint(files.with_weights(), spec)
     reader = checkpoint.read if checkpoint else None
+    tensors = checkpoint.files if checkpoint else None
+    if vision and not (tokenizer and (tensors is None or has_tower(tensors, vision))):
+        logger.info("The checkpoint has no %s: text only", "tower" if tokenizer else "tokenizer")
+        vision, sizing = None, replace(sizing, vision=None)
+        limits = _limits(sizing, config)
+    if limits.max_model_len not in (config.max_model_len, spec.max_positions):
+        lengths = spec.max_positions, limits.max_model_len
+        logger.warning("Lowering max_model_len from %d to the KV pool's %d tokens", *lengths)
     info = EngineInfo(
         config=config,
         limits=limits,
@@ -224,13 +233,14 @@ def start_engine(
         sampling_defaults=sampling_defaults,
         tokenizer_folder=tokenizer.folder if tokenizer else None,
         hooks=step_hooks.offer(spec),
+        preprocessor=vision.preprocessor if vision else None,
     )
     adapters = AdapterLibrary(config, spec, backend.dtype, reader)
 
     drafter = (requirements, factory.facts if factory else None)
     facts = _device_settings(config), config_json, spec, limits, backend, drafter, step_hooks.facts
     options = gpu_options(backend) if device.platform == "gpu" else None
-    executor = Executor(mesh, None if backend.is_interpreted else facts, options)
+    executor = Executor(mesh, None if backend.is_interpreted else (facts, vision), options)
 
     def load_weights(checkpoint: Checkpoint | None) -> tuple[list[jax.Array], Any]:
         stored = checkpoint.read_as_stored if checkpoint else None
@@ -250,6 +260,12 @@ def start_engine(
     model = Model(
         spec, backend, limits, structure, requirements.aux_layers, len(limits.groups), step_hooks
     )
+    if vision:
+        tower, tower_structure = load_tower(
+            vision, tensors, backend.dense, backend.dtype, mesh, config.seed or 0
+        )
+        executor.state = executor.state._replace(tower=tower)
+        model = replace(model, vision=vision, tower_structure=tower_structure)
     runner = Runner(
         executor, model, info.max_logprobs, config.logprobs_mode == "processed_logprobs"
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -50,6 +51,13 @@ class Place(NamedTuple):
     attend: Attend
 
 
+class Replacements(NamedTuple):
+    """Tokens that enter the stream as given, and not as their embeddings."""
+
+    where: Array  # bool[T]
+    values: Array  # float32[T, H]
+
+
 class Decoded(NamedTuple):
     hidden: Array  # float32[T, H]: the last block's output
     kv: list[LayerKV]
@@ -71,6 +79,7 @@ class Decoder(nnx.Module):
         places: Sequence[Place] = (),
         lora: Sequence[Mapping[str, LowRank]] = (),
         additions: Mapping[int, Array] | None = None,
+        replacements: Replacements | None = None,
     ) -> Decoded:
         """Runs every block.
 
@@ -81,9 +90,12 @@ class Decoder(nnx.Module):
             places: by block. By default, each has its own pool, and attends as `context` does.
             lora: by block, what adapters add.
             additions: by block, a float32 `[T, H]` that joins the stream as it enters.
+            replacements: for the tokens of images.
         """
         with jax.named_scope("embed"):
             x = Residual(self.ends.embed(token_ids) * self.ends.input_scale)
+            if replacements:
+                x = Residual(jnp.where(replacements.where[:, None], replacements.values, x.stream))
             beside = self.ends.side_inputs(token_ids, x.stream, context.live)
         pools, layer_inputs = list(kv), []
         for index, block in enumerate(self.blocks):

@@ -19,6 +19,7 @@ _QUANTIZATION_FILES = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
 }
+PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -30,6 +31,7 @@ SMALL_FILES = (
     "chat_template.*",
     f"{TEMPLATES_FOLDER}/*",
     *_QUANTIZATION_FILES,
+    *PROCESSOR_FILES,
 )
 _SINGLE, _INDEX, _MANIFEST = "model.safetensors", "model.safetensors.index.json", "jaxserve.json"
 _A_PATH = re.compile(r"[./~]|.*\.safetensors$")

@@ -93,3 +93,18 @@ class Llama(ModelSpec):
     def embedding_and_head(self) -> EmbeddingAndHead:
         norm = self.norm("final_norm", "norm")
         return EmbeddingAndHead(self.vocab_size, self.hidden_size, norm, self.tied_embeddings)
+
+
+class SmolVLM(Llama):
+    """The text half of a checkpoint that also takes images."""
+
+    model_type = "idefics3"
+    architecture = "Idefics3ForConditionalGeneration"
+    hub_prefix = module_prefix = "model.text_model."
+    ignored_tensors = ("model.vision_model.", "model.connector.")
+
+    @classmethod
+    def describes(cls, config_json: Options) -> bool:
+        text = config_json.get("text_config")
+        is_own = isinstance(text, dict) and text.get("model_type", "llama") == "llama"
+        return is_own and super().describes(config_json)

@@ -10,7 +10,7 @@ from jaxserve.models.glm4_moe import Glm4MoE
 from jaxserve.models.gpt_oss import GptOss
 from jaxserve.models.granite import Granite
 from jaxserve.models.lfm2 import Lfm2
-from jaxserve.models.llama import Llama
+from jaxserve.models.llama import Llama, SmolVLM
 from jaxserve.models.minimax_m2 import MiniMaxM2
 from jaxserve.models.mistral import Ministral3, Ministral3WithVision, Mistral, Mistral3
 from jaxserve.models.mixtral import Mixtral
@@ -30,7 +30,7 @@ from jaxserve.models.smollm3 import SmolLM3
 from jaxserve.models.spec import ModelSpec
 
 FAMILIES: list[type[ModelSpec]] = [
-    *(Llama, SmolLM3, Phi3, Granite, Olmo2, GptOss, Glm4MoE, MiniMaxM2),
+    *(Llama, SmolVLM, SmolLM3, Phi3, Granite, Olmo2, GptOss, Glm4MoE, MiniMaxM2),
     *(Mistral, Mixtral, Ministral3, Mistral3, Ministral3WithVision),
     *(Qwen2, MiMo, Qwen25VL, Qwen3, Qwen3MoE, Qwen3VL, Qwen3VLMoE),
     *(Gemma2, Gemma3, Gemma3WithVision, Gemma4, Gemma4WithVision),

@@ -42,7 +42,7 @@ class PromptImages:
     spans: tuple[Span, ...]
     """In order."""
     positions: np.ndarray | None = None
-    """int32 `[3, prompt tokens]`, for M-RoPE. The reply counts on from the largest."""
+    """int32 `[3, prompt tokens]`, for M-RoPE. Later tokens count on from the largest."""
 
     def overlapping(self, start: int, end: int) -> Iterator[Span]:
         first = bisect_right(self.spans, start, key=lambda span: span.end)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from jaxserve.requests.hook_choices import NO_HOOKS, HookChoice
+from jaxserve.requests.images import PromptImages
 from jaxserve.requests.sampling_params import SamplingParams, TokenLists
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -64,6 +65,7 @@ class Sequence:
     """The runner reads them. The scheduler only carries them."""
     adapter: Adapter | None = None
     hooks: HookChoice = NO_HOOKS
+    images: PromptImages | None = None
     takes_drafts: bool = True
 
     rank: Rank = Rank(0, 0, 0)  # noqa: RUF009  It is immutable.

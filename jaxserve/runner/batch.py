@@ -33,6 +33,7 @@ class Batch(NamedTuple, Generic[A]):
     owners: A  # [T]: each token's sequence, by its index in this batch
     logit_indices: A  # [T]: the tokens whose logits are sampled
     depths: A  # [T]: for each of those, 0 for its sequence's last known token, n for the nth draft
+    image_rows: A  # [T], with a tower: each token's row of the image cache, or -1
     query_starts: A  # [S + 1]
     rows: A  # [S]
     new_rows: A  # [N]; this and the rest are `new_blocks`
@@ -58,6 +59,7 @@ class BatchLayout:
             owners=num_tokens,
             logit_indices=num_tokens,
             depths=num_tokens,
+            image_rows=num_tokens if limits.image_rows else 0,
             query_starts=sequences + 1,
             rows=sequences,
             new_rows=new,
@@ -70,6 +72,7 @@ class BatchLayout:
         self._idle = np.zeros(ends[-1], np.int32)
         idle = self._view(self._idle)
         idle.rows[:] = idle.new_rows[:] = NO_ROW
+        idle.image_rows[:] = -1
 
     def on_device(self, packed: np.ndarray) -> Batch[Array]:
         """Within a program, whose payload is what `pack` gave."""
@@ -83,6 +86,8 @@ class BatchLayout:
         rows, starts, logit_indices = [], [0], []
         for chunk in chunks:
             sequence, start, drafts = chunk.sequence, chunk.start, chunk.drafts
+            for offset, image_rows in chunk.image_rows:
+                batch.image_rows[starts[-1] + offset :][: len(image_rows)] = image_rows
             if start < len(sequence.token_ids):
                 token_ids += sequence.token_ids[start : start + chunk.length - len(drafts)]
             else:

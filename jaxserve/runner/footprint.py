@@ -11,6 +11,7 @@ from jaxserve.ops.pallas import padded_head_dim
 from jaxserve.ops.xla.top_tokens import SPAN
 from jaxserve.sampling.groups import GROUP_ROWS
 from jaxserve.sampling.masks import mask_bytes
+from jaxserve.vision.spec import Vision
 
 _CPU_HEAD_ALIGNMENT = 16
 
@@ -64,6 +65,13 @@ def activation_bytes(spec: ModelSpec, dtype: np.dtype, budget: int) -> int:
     """An upper bound on what a forward pass and the sequences' rows take, beside weights and KV."""
     ends = 16 * spec.hidden_size + spec.outline.ends.activation_bytes()
     return budget * (ends + _block_bytes(spec, dtype))
+
+
+def image_bytes(vision: Vision, spec: ModelSpec, dtype: np.dtype, limits: Limits) -> int:
+    """The tower's working memory, the cache of its output, and what a step reads of that."""
+    width = (1 + len(vision.added_layers)) * spec.hidden_size
+    rows = limits.image_rows * dtype.itemsize + 8 * limits.max_num_batched_tokens
+    return vision.activation_bytes(vision.sizes[-1]) + rows * width
 
 
 def _block_bytes(spec: ModelSpec, dtype: np.dtype) -> int:

@@ -16,6 +16,7 @@ from jaxserve.ops.interface import AttentionOps, AttentionOptions, LayerKV, Page
 from jaxserve.ops.rotary import Rotary
 from jaxserve.runner.adapters import lora_of
 from jaxserve.runner.batch import Batch, BatchLayout
+from jaxserve.runner.images import with_images
 from jaxserve.runner.model import Model
 from jaxserve.runner.recurrent import RowRecur
 from jaxserve.runner.state import Activations, DeviceState, Rows, with_new_blocks
@@ -109,12 +110,17 @@ def forward(
             num_absorbed=rows.num_absorbed.at[batch.rows].set(absorbed, mode="drop")
         )
     lora = lora_of(state.adapters, rows.adapter_slots[token_rows])
-    steering = {
+    additions = {
         layer: state.steering[token_rows, place]
         for place, layer in enumerate(model.hooks.steering_layers)
     }
+    images = None
+    if model.vision:
+        images, additions = with_images(
+            model.vision, state.image_cache, batch.image_rows, additions
+        )
     decoded = model.decoder(state.weights)(
-        token_ids, state.kv + state.states, context, places, lora, additions=steering
+        token_ids, state.kv + state.states, context, places, lora, additions, images
     )
     if layers := model.hooks.activation_layers:
         captured = jnp.stack([decoded.layer_inputs[layer] for layer in layers], axis=1)

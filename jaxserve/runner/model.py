@@ -12,6 +12,7 @@ from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.interface import LayerKV, PageShape
 from jaxserve.runner.hooks import StepHooks
+from jaxserve.vision.spec import Vision
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Model:
     num_groups: int = 1
     """Of layers. A drafter has one, which uses the block table of the target's first."""
     hooks: StepHooks = field(default_factory=StepHooks)
+    vision: Vision | None = None
+    tower_structure: Any = None
 
     def decoder(self, weights: list[Array]) -> Decoder:
         return jax.tree.unflatten(self.structure, weights)

@@ -18,6 +18,7 @@ from jaxserve.runner.executor import Executor, Program
 from jaxserve.runner.forward import forward
 from jaxserve.runner.hidden_states import HiddenStates
 from jaxserve.runner.hook_loader import ProcessorLoader, SteeringLoader
+from jaxserve.runner.images import ImageEncoder
 from jaxserve.runner.mask_loader import MaskLoader
 from jaxserve.runner.model import Model
 from jaxserve.runner.recurrent import blank_states
@@ -49,12 +50,14 @@ class Runner:
         self.sequence_buckets = row_buckets(limits.max_num_seqs, *device)
         self._score_size = scored_rows(is_cpu)
         self.layouts = {n: BatchLayout(n, limits) for n in self.token_buckets.sizes}
+        self.images = ImageEncoder(executor, model, model.vision) if model.vision else None
+        images: tuple[Part, ...] = ("image_cache",) if self.images else ()
         self._forward = executor.add(
             "forward",
             Program(
                 partial(forward, model),
                 idle_payloads={size: layout.pack([]) for size, layout in self.layouts.items()},
-                reads=("weights", "adapters", *hooks.parts("steering")),
+                reads=("weights", "adapters", *hooks.parts("steering"), *images),
                 updates=("kv", "states", "rows", "activations", *hooks.parts("captured")),
             ),
         )

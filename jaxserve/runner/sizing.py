@@ -15,6 +15,7 @@ from jaxserve.runner.buckets import scored_rows
 from jaxserve.runner.footprint import (
     activation_bytes,
     adapter_bytes,
+    image_bytes,
     more_logprobs_bytes,
     pool_token_bytes,
     recurrent_bytes,
@@ -26,6 +27,7 @@ from jaxserve.runner.hooks import StepHooks
 from jaxserve.runner.host_pool import STAGING_BYTES
 from jaxserve.runner.memory import OUTSIDE_POOL, DeviceMemory, measure_host
 from jaxserve.utils.container import usable_cores
+from jaxserve.vision.spec import Vision
 
 _GIB = 2**30
 _CPU_POOL_SHARE = 0.1
@@ -33,6 +35,7 @@ _GPU_RESERVE = OUTSIDE_POOL + _GIB // 4  # The rest is for the allocator's gaps.
 _LEAST_STEP_DRAFTS = 384
 _CPU_STATES_SHARE, _GPU_STATES_SHARE = 0.05, 0.35  # Of what the weights leave, by default.
 _SNAPSHOTS_EACH = 3
+_LEAST_IMAGE_ROWS = 4096
 
 
 class DrafterRequirements(NamedTuple):
@@ -69,9 +72,24 @@ class Sizing:
     requirements: DrafterRequirements = DrafterRequirements()  # noqa: RUF009  It is immutable.
     samples_in_xla: bool = False
     hooks: StepHooks = StepHooks()  # noqa: RUF009  It is immutable.
+    vision: Vision | None = None
 
     @cached_property
     def without_pool(self) -> Limits:
+        limits, vision = self._for_text(), self.vision
+        if vision is None:
+            return limits
+        largest, budget = vision.num_tokens(vision.sizes[-1]), limits.max_num_batched_tokens
+        if vision.attends_both_ways:  # A whole span must fit beside every decode.
+            budget = max(budget, largest + limits.max_num_seqs)
+        return replace(
+            limits,
+            max_num_batched_tokens=budget,
+            image_rows=max(budget + largest, _LEAST_IMAGE_ROWS),
+            has_whole_spans=vision.attends_both_ways,
+        )
+
+    def _for_text(self) -> Limits:
         config, spec, memory = self.config, self.spec, self.memory
         max_drafts = (
             config.speculative_config.num_speculative_tokens if config.speculative_config else 0
@@ -101,8 +119,10 @@ class Sizing:
         working += 2 * STAGING_BYTES if self.config.kv_offloading_size else 0
         working += self.hooks.device_bytes(self.without_pool, spec.hidden_size)
         aux_states = 8 * budget * len(requirements.aux_layers) * spec.hidden_size
+        tower = self.vision.num_parameters * dtype.itemsize if self.vision else 0
+        working += image_bytes(self.vision, spec, dtype, self.without_pool) if self.vision else 0
         return Footprint(
-            weights=weight_bytes(spec, dtype),
+            weights=weight_bytes(spec, dtype) + tower,
             drafter=requirements.num_parameters * dtype.itemsize + aux_states,
             adapters=adapter_bytes(self.config, spec, dtype, budget),
             states=recurrent_bytes(spec, self.without_pool),

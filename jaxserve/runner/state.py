@@ -122,6 +122,8 @@ class DeviceState(NamedTuple):
     processors: ProcessorRows = _ABSENT
     steering: Array = _ABSENT  # float32[R, the hooks' steering layers, H]
     captured: Array = _ABSENT  # float32[B, the hooks' activation layers, H], before the final norm
+    tower: list[Array] = _ABSENT  # the vision tower's leaves
+    image_cache: Array = _ABSENT  # [Limits.image_rows, 1 + Vision.added_layers, H]
     draft_weights: list[Array] = _ABSENT
     draft_columns: Array | None = None  # int32[V]: see `HeadLayout.columns`
     draft_kv: list[LayerKV] = _ABSENT
@@ -136,7 +138,7 @@ class DeviceState(NamedTuple):
 
 Part = Literal[
     "weights", "adapters", "kv", "states", "rows", "settings", "tables", "masks", "activations",
-    "processors", "steering", "captured",
+    "processors", "steering", "captured", "tower", "image_cache",
     "draft_weights", "draft_columns", "draft_kv", "draft_states",
 ]  # fmt: skip
 """The name of a field of `DeviceState`."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jaxserve.cache.host_tier import Restore
 from jaxserve.cache.kinds.state import Snapshot
 from jaxserve.cache.manager import NewBlock
+from jaxserve.requests.images import Tile
 from jaxserve.requests.sequence import Adapter, Sequence
 
 
@@ -33,6 +34,8 @@ class ScheduledChunk:
     drafts: abc.Sequence[int] = ()
     """The last of its tokens. While earlier drafts are in flight, `start` assumes they all pass."""
     snapshot: Snapshot | None = None
+    image_rows: abc.Sequence[tuple[int, list[int]]] = ()
+    """For each run of image tokens, its offset in the chunk and its rows of the image cache."""
 
     @property
     def grew(self) -> bool:
@@ -49,6 +52,13 @@ class Scoring(NamedTuple):
     offset: int
 
 
+class Encoding(NamedTuple):
+    """The tower runs on a tile, and its output goes to these rows of the image cache."""
+
+    tile: Tile
+    rows: list[int]
+
+
 class StepPlan(NamedTuple):
     admissions: list[Admission]
     chunks: list[ScheduledChunk]
@@ -62,3 +72,5 @@ class StepPlan(NamedTuple):
     """Recurrent states to read into the admitted sequences' rows, before the step."""
     snapshots: abc.Sequence[Snapshot] = ()
     """Those to write after it. One is skipped if its sequence doesn't pass its position."""
+    encodings: abc.Sequence[Encoding] = ()
+    """They come before the step, and even if it has no chunks."""

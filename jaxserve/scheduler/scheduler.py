@@ -10,6 +10,7 @@ from jaxserve.config import EngineConfig, Limits
 from jaxserve.requests.sequence import FinishReason, Rank, Sequence
 from jaxserve.scheduler.adapter_slots import AdapterSlots
 from jaxserve.scheduler.drafts import DraftTokens, add_drafts
+from jaxserve.scheduler.images import ImageScheduler
 from jaxserve.scheduler.pacer import Pacer, Quotas
 from jaxserve.scheduler.plan import Admission, ScheduledChunk, Scoring, StepPlan
 from jaxserve.scheduler.quotas import MOST_CONSIDERED, choose_quotas
@@ -36,6 +37,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.cache = CacheManager(limits, config.enable_prefix_caching)
         self._adapters = AdapterSlots(limits.adapter_slots, self.waiting)
+        self.images = ImageScheduler(limits)
         self.running: dict[Sequence, None] = {}  # An ordered set.
         self.num_preemptions = 0
         self._held: set[Sequence] | None = None
@@ -90,8 +92,9 @@ class Scheduler:
         resumes = self.cache.snapshots.take_resumes() if self.cache.snapshots else ()
         snapshots = _plan_snapshots(self.cache.snapshots, chunks) if self.cache.snapshots else ()
         loads, transfers = self._adapters.take_loads(), self.cache.host.take_transfers()
+        scorings, encodings = _take_scorings(chunks), self.images.take_encodings()
         return StepPlan(
-            admissions, chunks, _take_scorings(chunks), loads, *transfers, resumes, snapshots
+            admissions, chunks, scorings, loads, *transfers, resumes, snapshots, encodings
         )
 
     def commit(self, chunk: ScheduledChunk, token_ids: abc.Sequence[int]) -> None:
@@ -127,6 +130,7 @@ class Scheduler:
         """Forget every cached prefix, unless a sequence is running."""
         if not self.running:
             self.cache.forget_all()
+            self.images.forget()
         return not self.running
 
     def outdate_kv(self) -> None:
@@ -163,6 +167,8 @@ class Scheduler:
                 length = min(sequence.gap(start), self._max_chunk, budget)
                 if quotas is not None:
                     length = min(length, quotas.get(sequence, 0))
+                if sequence.images and length:
+                    length = self.images.fit(sequence, start, length, budget)
             if not 0 < length <= budget:
                 continue
             end = start + length
@@ -172,6 +178,8 @@ class Scheduler:
                 if sequence.row is None:  # It was the worst itself.
                     continue
                 chunk.new_blocks = self.cache.grow(sequence, end)
+            if sequence.images and not sequence.is_decoding:
+                self.images.add(chunk)
             chunks[sequence] = chunk
             budget -= length
         return list(chunks.values())
@@ -217,13 +225,20 @@ class Scheduler:
             if not sibling and self.cache.restore(sequence, prefix):
                 self.waiting.park(sequence)
                 continue
-            admission = self._admit(sequence, prefix, sibling, budget)
+            can_start = not sequence.images or self.images.fit(
+                sequence, prefix.num_tokens, 1, budget
+            )
+            admission = self._admit(sequence, prefix, sibling, budget) if can_start else None
             if admission is None:
                 passed_over.append(sequence)
                 break
             start, num_known = admission.num_computed, len(sequence.token_ids)
             length = min(sequence.gap(start), self._max_chunk, most)
+            if sequence.images:
+                length = self.images.fit(sequence, start, length, budget)
             chunk = ScheduledChunk(sequence, start, length, start + length == num_known)
+            if sequence.images:
+                self.images.add(chunk)
             self.cache.grow(sequence, start + length)  # Its admission carries these blocks.
             self._advance(chunk)
             admissions.append(admission)

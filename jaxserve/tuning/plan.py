@@ -22,6 +22,7 @@ from jaxserve.speculation.methods import open_drafter
 from jaxserve.traces.trace import Entry
 from jaxserve.tuning.cards import has_bfloat16
 from jaxserve.tuning.settings import Settings, changed_settings
+from jaxserve.vision.registry import read_vision
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.sharding import sizes_that_work
 
@@ -36,7 +37,8 @@ _LENGTH_STEP = 256
 
 class Planner:
     def __init__(self, config: EngineConfig, memory: DeviceMemory) -> None:
-        files, _, self.spec = describe_model(config)
+        files, config_json, self.spec = describe_model(config)
+        self._vision = read_vision(config, files.folder, config_json, self.spec)
         _refuse_what_serve_would(config, files, self.spec)
         self._config, self._memory, self._companion = config, memory, DrafterRequirements()
         is_float32 = config.dtype == "float32" or (
@@ -77,7 +79,8 @@ class Planner:
             "model": self._config.model,
             "device": {"name": self._memory.kind, "bytes": self._memory.total},
             "dtype": self._dtype.name,
-            "parameters": self.spec.num_parameters,
+            "parameters": self.spec.num_parameters
+            + (self._vision.num_parameters if self._vision else 0),
             "input_length": _spread([entry.input_length for entry in entries]),
             "output_length": _spread([entry.most_output for entry in entries]),
             "total_length": lengths,
@@ -104,6 +107,7 @@ class Planner:
         )
         in_xla = lacks_kernels or config.attention_backend == "xla"
         sizing = Sizing(config, spec, self._dtype, self._memory, True, self._companion, in_xla)
+        sizing = replace(sizing, vision=self._vision)
         option: Plan = {
             "change": change,
             "cards": cards,

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from jaxserve.errors import StartupError
 from jaxserve.requests.images import Span, Tile
+from jaxserve.utils.checks import brief
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -48,6 +50,17 @@ class Preprocessor(ABC):
     def positions(self, num_tokens: int, spans: Sequence[Span]) -> np.ndarray | None:
         """`PromptImages.positions`, in a family that has M-RoPE."""
         return None
+
+    def check(self, overrides: dict[str, Any]) -> None:
+        """Refuses settings that the processor would ignore, or that it can't work with."""
+        try:
+            known = self.processor.valid_kwargs.__annotations__
+            self.levels  # noqa: B018  It is cached.
+        except Exception as error:  # Its validators raise types of their own.
+            raise StartupError(f"the image processor's settings are refused: {error}") from error
+        if unknown := [name for name in overrides if name not in known]:
+            problem = f"{brief(unknown[0])}, which {self.processor_class} doesn't take"
+            raise StartupError(f"mm_processor_kwargs has {problem}")
 
     @cached_property
     def processor(self) -> Any:

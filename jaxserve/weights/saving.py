@@ -11,7 +11,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from jaxserve.errors import StartupError
-from jaxserve.models.files import TEMPLATES_FOLDER, ModelFiles, read_json
+from jaxserve.models.files import PROCESSOR_FILES, TEMPLATES_FOLDER, ModelFiles, read_json
 from jaxserve.models.registry import read_spec
 from jaxserve.models.spec import ModelSpec
 from jaxserve.weights.checkpoint import Checkpoint
@@ -50,8 +50,9 @@ class Source(NamedTuple):
     @staticmethod
     def of(folder: Path, config_json: dict[str, Any], checkpoint: Checkpoint | None) -> "Source":
         documents = {"config.json": _in_floats(config_json)}
-        if (path := folder / _GENERATION_CONFIG).exists():
-            documents[path.name] = read_json(path)
+        for name in (_GENERATION_CONFIG, *PROCESSOR_FILES):
+            if (path := folder / name).exists():
+                documents[name] = read_json(path)
         return Source(documents, checkpoint.files if checkpoint else None)
 
 

@@ -1,0 +1,16 @@
+"""What SmolVLM's real weights are asked."""
+
+from tests.pictures import shape
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TWO_TILES: dict = {"size": {"longest_edge": 1024}}
+"""A wide picture is then cut in two, and the default would cut it in eight."""
+
+_TURN = "<|im_start|>User:{}<end_of_utterance>\nAssistant:"
+CASES = {
+    "one": (_TURN.format("<image>What is this?"), [shape("ellipse", "red", (600, 280))]),
+    "two": (
+        _TURN.format("<image>And then<image>What colours are the two shapes?"),
+        [shape("ellipse", "red", (600, 280)), shape("rectangle", "blue", (100, 300))],
+    ),
+}
