@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxserve.chat.formats.base import ReasoningFormat, ToolFormat
+from jaxserve.chat.images import NO_IMAGES, ImageRules
 from jaxserve.chat.messages import Message
-from jaxserve.chat.template import render_chat
+from jaxserve.chat.template import RenderedChat, render_with_images
 from jaxserve.text.tokenizer import Tokenizer
 
 
@@ -19,6 +20,7 @@ class ChatSettings:
     variables: Mapping[str, Any] = field(default_factory=dict)
     tool_format: ToolFormat | None = None
     reasoning_format: ReasoningFormat | None = None
+    image_rules: ImageRules = NO_IMAGES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,16 +61,17 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def render(self, tokenizer: Tokenizer, settings: ChatSettings) -> str:
+    def render(self, tokenizer: Tokenizer, settings: ChatSettings) -> RenderedChat:
         variables = dict(settings.variables)
         if (effort := self.reasoning_effort) is not None:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables |= self.variables
         if self.documents is not None:
             variables["documents"] = self.documents
-        return render_chat(
+        return render_with_images(
             tokenizer,
             self.messages,
+            settings.image_rules,
             chat_template=settings.template,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,

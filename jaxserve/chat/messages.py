@@ -66,7 +66,7 @@ def plain_content(message: Message) -> str:
         if all(isinstance(text, str) for text in texts):
             return "\n".join(texts)
     if not isinstance(content, str):
-        raise RequestError("messages", "must each have content: a string, or a list of text parts")
+        raise RequestError("messages", "must each have content: a string, or text and image parts")
     return content
 
 

@@ -33,6 +33,7 @@ class Turn:
 
     Attributes:
         prompt: the text to continue. Encode it without adding special tokens.
+        images: the URL of each image that has a placeholder in it.
         structured_outputs: the grammar for `SamplingParams`, if the reply has one.
         preamble: what that grammar allows before the answer, for `InputProcessor.options`.
         shown_token_ids: the special tokens that the parser must see, for the request.
@@ -60,7 +61,7 @@ class Turn:
         if not holds_calls and any(tool.is_strict for tool in tools):
             raise RequestError("tools", "can't be strict beside structured_outputs")
 
-        self.prompt = conversation.render(tokenizer, settings)
+        self.prompt, self.images = conversation.render(tokenizer, settings)
         self.structured_outputs = structure
         self.preamble: str | None = None
         self._thinking = self._thinking_after_prompt(is_held=is_required or bool(structure))

@@ -57,7 +57,6 @@ IDLE_OPTIONS = {
     "--mamba-ssm-cache-dtype": _STATES,
     "--safetensors-load-strategy": "tensors are read one at a time",
     "--media-io-kwargs": _IMAGES,
-    "--mm-processor-kwargs": _IMAGES,
     "--mm-processor-cache-gb": _IMAGES,
     "--mm-processor-cache-type": _IMAGES,
     "--mm-shm-cache-max-object-size-mb": _IMAGES,

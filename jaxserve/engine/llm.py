@@ -10,10 +10,11 @@ from typing import Any, Self, TypeVar
 from jax.sharding import Mesh
 
 from jaxserve.chat.messages import Message
-from jaxserve.chat.template import render_chat
+from jaxserve.chat.template import render_with_images
 from jaxserve.config import EngineConfig
 from jaxserve.config.vllm_settings import own_settings
 from jaxserve.engine.beam_search import BeamSearch
+from jaxserve.engine.chat_images import chat_prompt, image_rules
 from jaxserve.engine.inputs import Prompt, as_batch
 from jaxserve.engine.messages import EngineRequest, ResetPrefixCache
 from jaxserve.engine.outputs import OutputBuilder
@@ -109,7 +110,8 @@ class LLM(TrainerAPI):
         """Replies to conversations.
 
         Args:
-            messages: one conversation, as OpenAI's messages, or a list of them.
+            messages: one conversation, as OpenAI's messages, or a list of them. A part may be an
+                image: see docs/images.md.
             sampling_params: as for `generate`, and so are `use_tqdm` and `lora_request`.
             chat_template: a Jinja template, in place of the model's.
             add_generation_prompt: whether the prompt opens the assistant's turn.
@@ -126,9 +128,10 @@ class LLM(TrainerAPI):
         is_batch = bool(messages) and isinstance(messages[0], list | tuple)
         prompts = []
         for conversation in messages if is_batch else [messages]:
-            text = render_chat(
+            text, images = render_with_images(
                 tokenizer,
                 conversation,
+                image_rules(self._inputs),
                 chat_template=chat_template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
@@ -136,7 +139,7 @@ class LLM(TrainerAPI):
                 chat_template_kwargs=chat_template_kwargs,
             )
             token_ids = tokenizer.encode(text, add_special_tokens=False, field="messages")
-            prompts.append({"prompt": str(text), "prompt_token_ids": token_ids})
+            prompts.append({"prompt": str(text)} | chat_prompt(self._inputs, token_ids, images))
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def beam_search(

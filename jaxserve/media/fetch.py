@@ -1,4 +1,4 @@
-"""Fetches a file from a host that the operator has named. A URL may be signed, so none is quoted."""
+"""Fetches a file from a host that the operator names. A URL may be signed, so none is quoted."""
 
 import asyncio
 from collections.abc import Collection

@@ -25,7 +25,7 @@ _TO_UPRIGHT = {
 
 
 class BadImageError(Exception):
-    """What is wrong with one image, in words that follow "an image that". It quotes no data."""
+    """What is wrong with one image, in words that follow "image 2". It quotes no data."""
 
 
 @contextmanager
@@ -61,7 +61,7 @@ def _open(image: Any) -> Image.Image:
         except Exception:  # Each format's parser raises types of its own.
             raise BadImageError("is not a JPEG, PNG, WebP, GIF or BMP file") from None
     if not isinstance(image, Image.Image):
-        raise BadImageError(f"must be a PIL image, not a {type(image).__name__}")
+        raise BadImageError(f"must be a PIL image, not {type(image).__name__}")
     if not 0 < image.width * image.height <= MAX_PIXELS:
         size = f"{image.width} by {image.height}"
         raise BadImageError(f"is {size}, and must have from 1 to {MAX_PIXELS} pixels")

@@ -12,7 +12,6 @@ from urllib.parse import unquote, urlsplit
 from PIL import Image
 
 from jaxserve.config import EngineConfig
-from jaxserve.errors import RequestError
 from jaxserve.media.pictures import BadImageError, blaming_image, clean_images
 
 MAX_BYTES, MAX_TOTAL_BYTES = 20 * 2**20, 64 * 2**20
@@ -23,18 +22,18 @@ FETCH_SECONDS = 20
 
 def read_images(sources: Sequence[Any], config: EngineConfig, field: str) -> list[Image.Image]:
     """Each source is a URL or a PIL image."""
-    if len(sources) > config.max_images:
-        limit = f"--limit-mm-per-prompt allows {config.max_images}"
-        raise RequestError(field, f"can't hold {len(sources)} images: {limit}")
     found, total, deadline = list(sources), 0, time.monotonic() + FETCH_SECONDS
     for index, source in enumerate(sources):
-        if isinstance(source, str):
-            with blaming_image(field, index):
-                found[index] = data = _read(source.strip(), config, deadline)
-                if len(data) > MAX_BYTES:
-                    raise BadImageError(f"is larger than {MAX_BYTES} bytes")
-                if (total := total + len(data)) > MAX_TOTAL_BYTES:
-                    raise BadImageError(f"takes the images past {MAX_TOTAL_BYTES} bytes together")
+        if isinstance(source, Image.Image):
+            continue
+        with blaming_image(field, index):
+            if not isinstance(source, str):
+                raise BadImageError("must be a URL, or in Python a PIL image")
+            found[index] = data = _read(source.strip(), config, deadline)
+            if len(data) > MAX_BYTES:
+                raise BadImageError(f"is larger than {MAX_BYTES} bytes")
+            if (total := total + len(data)) > MAX_TOTAL_BYTES:
+                raise BadImageError(f"takes the images past {MAX_TOTAL_BYTES} bytes together")
     return clean_images(found, field)
 
 

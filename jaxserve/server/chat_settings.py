@@ -4,6 +4,7 @@ import logging
 
 from jaxserve.chat.conversation import ChatSettings
 from jaxserve.chat.formats import REASONING_FORMATS, TOOL_FORMATS, find_format
+from jaxserve.engine.chat_images import image_rules
 from jaxserve.engine.client import EngineClient
 from jaxserve.server.options import ServerOptions
 
@@ -23,6 +24,7 @@ def chat_settings(options: ServerOptions, client: EngineClient) -> ChatSettings:
         variables=options.template_variables,
         tool_format=TOOL_FORMATS.get(tools),
         reasoning_format=REASONING_FORMATS.get(reasoning),
+        image_rules=image_rules(client.inputs),
     )
 
 

@@ -5,7 +5,7 @@ import logging
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
 from functools import partial
 from typing import TypeVar
@@ -35,6 +35,8 @@ _LARGE_BODY_BYTES = 2048
 _CLIENT_CLOSED_REQUEST = 499
 # A grammar can take seconds to compile, and requests without one must not queue behind it.
 _GRAMMAR_THREADS = ThreadPoolExecutor(thread_name_prefix="jaxserve-grammar")
+IMAGE_THREADS = ThreadPoolExecutor(8, thread_name_prefix="jaxserve-image")
+"""Their number bounds the memory that decoded images take."""
 
 
 class Endpoint(ABC):
@@ -77,6 +79,7 @@ async def respond(
     name: str | None,
     make_endpoint: Callable[[LoRARequest | None], Endpoint],
     may_compile: bool,
+    has_images: bool = False,
 ) -> Response:
     """Makes an endpoint, runs its requests if there is room, and writes its reply.
 
@@ -86,10 +89,12 @@ async def respond(
         name: of the model or the adapter that the body asks for.
         make_endpoint: takes that adapter. It is called on a thread if it may be slow.
         may_compile: whether that may compile a grammar.
+        has_images: whether it fetches or decodes any.
     """
+    threads = IMAGE_THREADS if has_images else _GRAMMAR_THREADS if may_compile else None
     with ExitStack() as held:
         lora = await model.hold_adapter(name, held)
-        endpoint = await _make(model, http, partial(make_endpoint, lora), may_compile)
+        endpoint = await _make(model, http, partial(make_endpoint, lora), threads)
         if endpoint is None:
             return Response(status_code=_CLIENT_CLOSED_REQUEST)
         if model.client.stopped.done():
@@ -102,15 +107,17 @@ async def respond(
 
 
 async def _make(
-    model: ServedModel, http: Request, make_endpoint: Callable[[], Endpoint], may_compile: bool
+    model: ServedModel,
+    http: Request,
+    make_endpoint: Callable[[], Endpoint],
+    threads: Executor | None,
 ) -> Endpoint | None:
     body_bytes = len(await http.body())
     is_large = body_bytes > _LARGE_BODY_BYTES
     # Until its tokens are known, a large body counts for about as many as a text of its size.
     with model.capacity.hold(1, body_bytes // 4 if is_large else 0):
-        if not (is_large or may_compile):
+        if not (is_large or threads):
             return make_endpoint()
-        threads = _GRAMMAR_THREADS if may_compile else None
         making = asyncio.get_running_loop().run_in_executor(threads, make_endpoint)
         return await unless_client_leaves(making, http.receive)
 

@@ -31,8 +31,9 @@ class Tokenizer:
             reason = " ".join(str(error).split())
             raise StartupError(f"can't load the tokenizer in {folder}: {reason}") from error
         # Some multimodal models keep their template only where transformers' processors read it.
-        if not self.hugging_face.chat_template and (path := folder / "chat_template.json").exists():
-            self.hugging_face.chat_template = _read_template(path)
+        path = folder / "chat_template.json"
+        self.processor_template = _read_template(path) if path.exists() else None
+        self.hugging_face.chat_template = self.hugging_face.chat_template or self.processor_template
         # A copy: transformers leaves a caller's truncation and padding switched on in its own.
         self._backend = copy.deepcopy(self.hugging_face.backend_tokenizer)
         self._backend.no_truncation()

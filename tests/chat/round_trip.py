@@ -84,7 +84,7 @@ class Chat:
             messages=[*QUESTION, message],
             tools=self.conversation.tools,
             add_generation_prompt=False,
-        ).render(self.tokenizer, self.settings)
+        ).render(self.tokenizer, self.settings)[0]
         prompt = self.turn.prompt.rstrip("\n")
         assert whole.startswith(prompt), (whole[-300:], prompt[-100:])
         reply = whole[len(prompt) :].removeprefix(self.turn.prompt[len(prompt) :])

@@ -127,7 +127,7 @@ def test_what_agents_send_and_changes_nothing_is_accepted(wire, caplog):
         ("input", [{"type": "item_reference", "id": "msg_1"}], "'item_reference'"),
         ("input", [{"type": "function_call", "name": "f"}], "call_id"),
         ("input", [{"role": "tool", "content": "a"}], "role"),
-        ("input", [{"role": "user", "content": [{"type": "input_image"}]}], "'input_image'"),
+        ("input", [{"role": "user", "content": [{"type": "input_file"}]}], "'input_file'"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -91,7 +91,9 @@ class BlockEndpoint(Endpoint):
     @classmethod
     async def serve(cls, model: ServedModel, body: TurnRequest, http: Request) -> Response:
         make = partial(cls, model, body, request_id_of(http, body.request_id))
-        return await respond(model, http, body.model, make, body.may_need_a_grammar)
+        return await respond(
+            model, http, body.model, make, body.may_need_a_grammar, body.has_images
+        )
 
     @abstractmethod
     def reply(self) -> Json:

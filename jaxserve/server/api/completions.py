@@ -80,7 +80,7 @@ class Completions(OpenAIEndpoint):
             sampling = Sampling.of(model, body, arguments, _DEFAULT_MAX_TOKENS)
             for index, prompt in enumerate(self._prompts):
                 token_ids = sampling.encode(prompt, body.add_special_tokens)
-                requests.append(sampling.request(token_ids, request_id, lora))
+                requests.append(sampling.request({"prompt_token_ids": token_ids}, request_id, lora))
                 # An echo is of what the model saw, and the body's own list can be freed.
                 if body.truncate_prompt_tokens or not isinstance(prompt, str):
                     self._prompts[index] = requests[-1].prompt_token_ids

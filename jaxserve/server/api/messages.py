@@ -1,15 +1,16 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens"""
 
-import asyncio
 import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
+from anyio import to_thread
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 from pydantic_core import from_json
 
 from jaxserve.chat.conversation import Conversation, Tool, ToolChoice
+from jaxserve.chat.images import holds_image
 from jaxserve.errors import RequestError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.sampling_params import MAX_STOPS
@@ -23,7 +24,7 @@ from jaxserve.server.api.schemas import (
     Text,
     must_be,
 )
-from jaxserve.server.api.tokenize import encode_within_limit
+from jaxserve.server.api.tokenize import chat_tokens
 from jaxserve.server.api.turns import TurnRequest
 from jaxserve.server.api.unsupported import Refused
 from jaxserve.server.encoding import Json, json_response, named_event, to_json
@@ -126,6 +127,10 @@ class PromptFields(TemplateFields):
             raise RequestError("tool_choice", 'takes a name with the type "tool", and only then')
         return self
 
+    @property
+    def has_images(self) -> bool:
+        return holds_image(self.messages)
+
     def conversation(self) -> Conversation:
         texts = [_text_of(block, "system") for block in _blocks(self.system)]
         system = "\n".join(text for text in texts if not text.startswith(_BILLING_NOTE))
@@ -210,19 +215,32 @@ def _chat_messages(message: Json) -> list[Json]:
         return [_assistant_message(blocks)]
     if role not in ("user", "system"):
         raise RequestError("messages", f"must have a role of user or assistant, not {brief(role)}")
-    messages, texts = [], []
+    messages: list[Json] = []
+    parts = []
     for block in blocks:
         match block:
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
-                result = "\n".join(map(_text_of, _blocks(block.get("content") or "")))
+                result = list(map(_part_of, _blocks(block.get("content") or "")))
                 if block.get("is_error"):
-                    result = f"Error: {result}"
+                    has_text = isinstance(result[0], str)
+                    result[:has_text] = [f"Error: {result[0]}" if has_text else "Error:"]
                 messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
             case _:
-                texts.append(_text_of(block))
-    if texts or not messages:
-        messages.append({"role": role, "content": "\n".join(texts)})
+                parts.append(_part_of(block))
+    if parts or not messages:
+        messages.append({"role": role, "content": parts})
     return messages
+
+
+def _part_of(block: Any) -> str | Json:
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return {"type": "image_url", "image_url": f"data:;base64,{data}"}
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return {"type": "image_url", "image_url": url}
+        case {"type": "image"}:
+            raise RequestError("messages", "can hold an image only with a base64 or url source")
+    return _text_of(block)
 
 
 def _assistant_message(blocks: list[Any]) -> Json:
@@ -264,15 +282,13 @@ def message_routes(model: ServedModel) -> APIRouter:
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: PromptFields) -> Response:
         await model.check_name(body.model)
-        return json_response({"input_tokens": await asyncio.to_thread(_count, model, body)})
+        return json_response({"input_tokens": await to_thread.run_sync(_count, model, body)})
 
     return router
 
 
 def _count(model: ServedModel, body: PromptFields) -> int:
-    tokenizer = model.inputs.require_tokenizer("messages")
-    prompt = body.conversation().render(tokenizer, model.chat_settings)
-    return len(encode_within_limit(tokenizer, prompt, body.add_special_tokens or False))
+    return len(chat_tokens(model, body.conversation(), body.add_special_tokens or False))
 
 
 class Messages(BlockEndpoint):

@@ -45,7 +45,9 @@ class OpenAIEndpoint(Endpoint):
     @classmethod
     async def serve(cls, model: ServedModel, body: GenerationRequest, http: Request) -> Response:
         make = partial(cls, model, body, request_id_of(http, body.request_id))
-        return await respond(model, http, body.model, make, body.may_need_a_grammar)
+        return await respond(
+            model, http, body.model, make, body.may_need_a_grammar, body.has_images
+        )
 
     @abstractmethod
     def reply_fields(self, outputs: Sequence[RequestOutput]) -> Json:

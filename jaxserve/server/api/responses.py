@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
 from jaxserve.chat.conversation import Conversation, Tool, ToolChoice
+from jaxserve.chat.images import holds_image, is_image
 from jaxserve.errors import RequestError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import RequestOutput
@@ -151,6 +152,10 @@ class ResponsesRequest(TurnRequest):
         return found
 
     @property
+    def has_images(self) -> bool:
+        return holds_image(self.input)
+
+    @property
     def has_own_length(self) -> bool:
         return self.max_output_tokens is not None or super().has_own_length
 
@@ -234,7 +239,7 @@ def _add_item(messages: list[Json | AssistantParts], item: Json) -> None:
         case "message", {"role": "assistant", "content": content}:
             _assistant(messages).texts.append(_text_of(content))
         case "message", {"role": role, "content": content} if role in _ROLES:
-            messages.append({"role": role, "content": _text_of(content)})
+            messages.append({"role": role, "content": _parts_of(content)})
         case "reasoning", _:
             # Another server's item may hold only encrypted content, which says nothing here.
             if thought := _text_of(item.get("content") or item.get("summary") or ""):
@@ -243,7 +248,7 @@ def _add_item(messages: list[Json | AssistantParts], item: Json) -> None:
             full_name = _full_name(item.get("namespace"), name)
             _assistant(messages, is_call=True).add_call(call_id, full_name, text)
         case "function_call_output", {"call_id": str(call_id), "output": output}:
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": _text_of(output)})
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts_of(output)})
         case "message", _:
             raise RequestError("input", f"has a message without content, or a role in {_ROLES}")
         case "function_call", _:
@@ -252,6 +257,12 @@ def _add_item(messages: list[Json | AssistantParts], item: Json) -> None:
             raise RequestError("input", "has a function_call_output without call_id or output")
         case _:
             raise RequestError("input", f"items of type {brief(kind)} are not supported")
+
+
+def _parts_of(content: Any) -> str | list[Any]:
+    if not isinstance(content, list):
+        return _text_of(content)
+    return [part if is_image(part) else _text_of_part(part) for part in content]
 
 
 def _text_of(content: Any) -> str:
@@ -271,7 +282,7 @@ def _text_of_part(part: Any) -> str:
         case {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": kind}:
-            raise RequestError("input", f"can hold only text, and this {brief(kind)} part has none")
+            raise RequestError("input", f"can't hold this {brief(kind)} part: use text here")
     raise RequestError("input", f"has a part without a type: {brief(part)}")
 
 

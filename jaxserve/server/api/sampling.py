@@ -56,15 +56,15 @@ class Sampling:
         return tokenizer.encode(prompt, add_special_tokens, most=length)[:length]
 
     def request(
-        self, token_ids: list[int], request_id: str, lora: LoRARequest | None
+        self, prompt: dict[str, Any], request_id: str, lora: LoRARequest | None
     ) -> EngineRequest:
-        options, room = self.options, self.inputs.max_model_len - len(token_ids)
+        options, room = self.options, self.inputs.max_model_len - len(prompt["prompt_token_ids"])
         options = replace(options, params=(params := copy.copy(options.params)))
         if not self.has_own_length and (params.max_tokens or 0) > room:
             params.max_tokens = None
         if self.body.min_tokens is None:
             params.min_tokens = min(params.min_tokens, max(room, 0))
-        prompt = {"prompt_token_ids": token_ids, "cache_salt": self.body.cache_salt}
+        prompt = prompt | {"cache_salt": self.body.cache_salt}
         return self.inputs.request(prompt, options, request_id, self.body.priority, lora)
 
     def within_logprob_limit(

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from jaxserve.chat.conversation import Conversation, Tool
+from jaxserve.chat.images import holds_image
 from jaxserve.errors import RequestError
 from jaxserve.requests.sampling_params import MAX_STOPS
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
@@ -180,6 +181,10 @@ class ModelRequest(Schema):
 
     model: str | None = None
 
+    @property
+    def has_images(self) -> bool:
+        return False
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, body: Any) -> Any:
@@ -209,6 +214,10 @@ class ConversationFields(TemplateFields):
     reasoning_effort: Text | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+
+    @property
+    def has_images(self) -> bool:
+        return holds_image(self.messages)
 
     @property
     def adds_turn(self) -> bool:

@@ -7,9 +7,12 @@ from anyio import from_thread
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from jaxserve.chat.conversation import Conversation
+from jaxserve.engine.chat_images import chat_prompt
 from jaxserve.errors import RequestError
 from jaxserve.server.api.schemas import ConversationFields, List, ModelRequest
 from jaxserve.server.encoding import json_response
+from jaxserve.server.endpoint import IMAGE_THREADS
 from jaxserve.server.middleware.body_limits import ParsingAside
 from jaxserve.server.served_model import ServedModel
 from jaxserve.text.tokenizer import Tokenizer
@@ -36,13 +39,11 @@ def tokenizer_routes(model: ServedModel) -> APIRouter:
         tokenizer = model.inputs.require_tokenizer("prompt")
         if (request.prompt is None) == (not request.messages):
             raise RequestError("prompt", "or messages is required, and not both")
-        text = request.prompt
-        if text is None:
-            text = request.conversation().render(tokenizer, model.chat_settings)
         adds_special = request.add_special_tokens
-        if adds_special is None:
-            adds_special = request.prompt is not None
-        tokens = encode_within_limit(tokenizer, text, adds_special)
+        if request.prompt is None:
+            tokens = chat_tokens(model, request.conversation(), adds_special or False)
+        else:
+            tokens = _encode_within_limit(tokenizer, request.prompt, adds_special is not False)
         spellings = None
         if request.return_token_strs:
             spell = cache(tokenizer.spelling)
@@ -73,7 +74,18 @@ def tokenizer_routes(model: ServedModel) -> APIRouter:
     return router
 
 
-def encode_within_limit(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def chat_tokens(model: ServedModel, chat: Conversation, add_special_tokens: bool) -> list[int]:
+    """Its images' too. Call it on a thread."""
+    tokenizer = model.inputs.require_tokenizer("messages")
+    text, images = chat.render(tokenizer, model.chat_settings)
+    tokens = _encode_within_limit(tokenizer, text, add_special_tokens)
+    if not images:
+        return tokens
+    prompt = IMAGE_THREADS.submit(chat_prompt, model.inputs, tokens, images).result()
+    return prompt["prompt_token_ids"]
+
+
+def _encode_within_limit(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     """The text need not fit the model's window."""
     tokens = tokenizer.encode(text, add_special_tokens, most=MAX_TOKENS)
     _check_count("prompt", tokens)

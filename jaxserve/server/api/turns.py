@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from jaxserve.chat.conversation import Conversation, ToolChoice
 from jaxserve.chat.turn import Turn
+from jaxserve.engine.chat_images import chat_prompt
 from jaxserve.engine.messages import EngineRequest
+from jaxserve.errors import RequestError
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.server.api.sampling import Sampling
 from jaxserve.server.api.schemas import SamplingRequest, TemplateFields
@@ -43,7 +45,11 @@ def open_turn(
             names["structured_outputs"] = "tools"
         arguments["structured_outputs"] = turn.structured_outputs
         sampling = Sampling.of(model, body, arguments, None, turn.preamble)
+        if turn.images and body.truncate_prompt_tokens is not None:
+            raise RequestError("truncate_prompt_tokens", "can't cut a prompt that has images")
         token_ids = sampling.encode(turn.prompt, body.add_special_tokens or False)
-        requests = [sampling.request(token_ids, request_id, lora)]
+        requests = [
+            sampling.request(chat_prompt(model.inputs, token_ids, turn.images), request_id, lora)
+        ]
         [request] = sampling.within_logprob_limit(requests, 1, model.options.max_reply_logprobs)
     return turn, replace(request, shown_token_ids=turn.shown_token_ids)
