@@ -266,7 +266,9 @@ def write_family(folder, name, tokenizer=False):
         write_tiny_model(folder, tokenizer=tokenizer, **FAMILIES.get(name, {}))
     if name in FAMILIES:
         return folder
-    tensors = {key: _tensor(name, key, tuple(shape)) for key, shape in recorded()[name].items()}
+    tensors = {
+        key: seeded_tensor(name, key, tuple(shape)) for key, shape in recorded()[name].items()
+    }
     return _write(folder, "config.json", NARROWED[name], "model.safetensors", tensors)
 
 
@@ -283,7 +285,7 @@ def _write(folder, config_name, config, weights_name, tensors):
     return folder
 
 
-def _tensor(family, name, shape):
+def seeded_tensor(family, name, shape):
     is_tied = NARROWED[family]["tie_word_embeddings"]
     if name.endswith("A_log"):  # From heads that forget at once to ones that hardly do.
         return np.linspace(-5, 1, shape[0], dtype=np.float32)

@@ -39,9 +39,9 @@ class CacheManager:
         count = sequence.max_reusable // self._limits.block_size
         while True:
             count = self.prefixes.hit_length(sequence, held, count)
-            if not self.snapshots:
-                return count
-            count, of_pages = self.snapshots.longest_hit(sequence, count, held), count
+            count, of_pages = self._outside_spans(sequence, count), count
+            if self.snapshots:
+                count = self.snapshots.longest_hit(sequence, count, held)
             if count == of_pages:
                 return count
 
@@ -147,11 +147,21 @@ class CacheManager:
         self.pool.check([*holdings, *(restore.held for restore in self.host.restores)])
         self.host.check()
 
+    def _outside_spans(self, sequence: Sequence, count: int) -> int:
+        """The most blocks, up to `count`, that don't end within a span which must be whole."""
+        size = self._limits.block_size
+        if sequence.images and self._limits.has_whole_spans:
+            for span in reversed(sequence.images.spans):
+                if span.start < count * size < span.end:
+                    count = span.start // size
+        return count
+
     def _prefix_of(self, sibling: Sequence, sequence: Sequence) -> Prefix | None:
         num_tokens, block_size = sequence.max_reusable, self._limits.block_size
-        count, tables = num_tokens // block_size, []
+        count, tables = self._outside_spans(sequence, num_tokens // block_size), []
         # A part-filled block is copied only where it is all that there is to copy.
-        if self.snapshots or self._groups != (FullAttention(block_size),):
+        is_plain = self._groups == (FullAttention(block_size),) and not self.snapshots
+        if not is_plain or (sequence.images and self._limits.has_whole_spans):
             num_tokens = count * block_size
         if self.snapshots and not self.snapshots.exists(sequence, num_tokens, self.pool.cached):
             return None

@@ -32,6 +32,8 @@ class Limits:
     adapter_rank: int = 0
     image_rows: int = 0
     """How many tokens of the vision tower's output are kept, if there is a tower."""
+    has_image_positions: bool = False
+    """Whether images give tokens other positions than their indices, as M-RoPE does."""
     has_whole_spans: bool = False
     """Whether a tile's tokens attend both ways, so that no chunk may end among them."""
 

@@ -121,6 +121,7 @@ class Attention(Mixer):
         """XLA computes the angles once for all the layers that share them."""
         if self.rope is None:
             return None
+        positions = context.positions if context.coordinates is None else context.coordinates
         with jax.named_scope("rope"):
-            cos, sin = self.rope.cos_sin(context.positions, self.cache.head_dim, context.is_long)
+            cos, sin = self.rope.cos_sin(positions, self.cache.head_dim, context.is_long)
         return Rotary(self.output.ops, cos, sin, context.live)

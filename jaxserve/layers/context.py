@@ -52,3 +52,5 @@ class ForwardContext(NamedTuple):
     """bool[T]: whether a token's sequence has outgrown `Rope.short_context`."""
     side_input: Array | None = None
     """What the embedding has for this block, beside the residual stream."""
+    coordinates: Array | None = None
+    """int32[T, 3]: what RoPE takes in place of `positions`, where images have rows and columns."""

@@ -87,6 +87,8 @@ class Rope:
     scaling: LinearScaling | LongRopeScaling | None = None
     share: float = 1
     """Of a head that turns, from its start."""
+    sections: tuple[int, ...] = ()
+    """For interleaved M-RoPE, how many pairs turn with time, with the row and with the column."""
 
     @property
     def short_context(self) -> int | None:
@@ -101,16 +103,22 @@ class Rope:
     def cos_sin(
         self, positions: Array, head_dim: int, is_long: Array | None = None
     ) -> tuple[Array, Array]:
-        """Two `float32[T, pairs]` arrays."""
+        """Two `float32[T, pairs]` arrays, for positions `[T]`, or `[T, 3]` with `sections`."""
         pairs = self.pairs(head_dim)
         plain = self.theta ** -(np.arange(pairs) / pairs)
         frequencies = jnp.float32(self.scaling.scaled(plain) if self.scaling else plain)[None]
         if isinstance(self.scaling, LongRopeScaling) and is_long is not None:
             slowed = jnp.float32(plain / np.array(self.scaling.long_factor))[None]
             frequencies = jnp.where(is_long[:, None], slowed, frequencies)
-        angles = positions.astype(jnp.float32)[:, None] * frequencies
+        by_pair = positions[:, None] if positions.ndim == 1 else positions[:, self._axes(pairs)]
+        angles = by_pair.astype(jnp.float32) * frequencies
         radius = getattr(self.scaling, "attention_factor", 1)
         return radius * jnp.cos(angles), radius * jnp.sin(angles)
+
+    def _axes(self, pairs: int) -> np.ndarray:
+        """The pairs take the axes in turn, and time has those that are left over."""
+        turn, axis = np.divmod(np.arange(pairs), 3)
+        return np.where(turn < np.array(self.sections)[axis], axis, 0)
 
     def as_llamas(self) -> "Rope":
         """The nearest that a Llama's config can describe, for a draft head."""

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from jaxserve.errors import StartupError
@@ -146,6 +146,14 @@ class ConfigJson:
         if options.get("rope_type") != "proportional":
             _refuse_others(options, self._implemented)
         return _read_rope(options, self.entries)
+
+    def interleaved_rope(self, default: list[int]) -> Rope:
+        """With M-RoPE's sections."""
+        sections = self.entries["rope_parameters"].get("mrope_section", default)
+        if not (isinstance(sections, list) and len(sections) == 3):
+            raise StartupError("config.json: mrope_section must list 3 numbers")
+        counts = (_count({"mrope_section": own}, "mrope_section", 0) for own in sections)
+        return replace(self.rope(), sections=tuple(counts))
 
     def _windows(self) -> tuple[int | None, ...]:
         """Qwen's configs name a window even if no layer uses it."""

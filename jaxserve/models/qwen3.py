@@ -10,6 +10,8 @@ from jaxserve.layers.parameter import Stored, side_by_side
 from jaxserve.models.config_json import ConfigJson, Options
 from jaxserve.models.llama import Llama
 
+_SECTIONS = [24, 20, 20]
+
 
 class Qwen3(Llama):
     model_type = "qwen3"
@@ -68,6 +70,10 @@ class Qwen3VL(Qwen3):
     ignored_tensors = ("model.visual.",)
     has_windows = False
 
+    @classmethod
+    def read_fields(cls, config: ConfigJson) -> Options:
+        return super().read_fields(config) | {"rope": config.interleaved_rope(_SECTIONS)}
+
 
 class Qwen3VLMoE(Qwen3MoE):
     """The same with experts, which the Hub keeps stacked and transposed."""
@@ -79,6 +85,10 @@ class Qwen3VLMoE(Qwen3MoE):
     hub_prefix = module_prefix = "model.language_model."
     ignored_tensors = ("model.visual.",)
     has_windows = False
+
+    @classmethod
+    def read_fields(cls, config: ConfigJson) -> Options:
+        return super().read_fields(config) | {"rope": config.interleaved_rope(_SECTIONS)}
 
     def hub_tensors(self) -> dict[str, Stored]:
         size = self.mixture.size

@@ -208,6 +208,10 @@ class Qwen35WithVision(Qwen35):
     hub_prefix = module_prefix = "model.language_model."
     ignored_tensors = ("mtp.", "model.visual.")
 
+    @classmethod
+    def read_fields(cls, config: ConfigJson) -> Options:
+        return super().read_fields(config) | {"rope": config.interleaved_rope([11, 11, 10])}
+
 
 class Qwen35MoEWithVision(Qwen35WithVision, Qwen35MoE):
     model_type = "qwen3_5_moe"

@@ -4,6 +4,7 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,16 @@ class PromptImages:
     """In order."""
     positions: np.ndarray | None = None
     """int32 `[3, prompt tokens]`, for M-RoPE. Later tokens count on from the largest."""
+
+    def rope_offsets(self, start: int, end: int) -> np.ndarray:
+        """`[end - start, 3]`: `positions` less each token's index. All later tokens share one."""
+        return self._offsets.take(range(start, end), axis=0, mode="clip")
+
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        assert self.positions is not None
+        positions = np.vstack([self.positions.T, np.full(3, self.positions.max() + 1)])
+        return positions - np.arange(len(positions))[:, None]
 
     def overlapping(self, start: int, end: int) -> Iterator[Span]:
         first = bisect_right(self.spans, start, key=lambda span: span.end)

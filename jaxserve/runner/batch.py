@@ -34,6 +34,7 @@ class Batch(NamedTuple, Generic[A]):
     logit_indices: A  # [T]: the tokens whose logits are sampled
     depths: A  # [T]: for each of those, 0 for its sequence's last known token, n for the nth draft
     image_rows: A  # [T], with a tower: each token's row of the image cache, or -1
+    rope_offsets: A  # [T * 3], with M-RoPE: what each axis adds to a token's position
     query_starts: A  # [S + 1]
     rows: A  # [S]
     new_rows: A  # [N]; this and the rest are `new_blocks`
@@ -60,6 +61,7 @@ class BatchLayout:
             logit_indices=num_tokens,
             depths=num_tokens,
             image_rows=num_tokens if limits.image_rows else 0,
+            rope_offsets=3 * num_tokens if limits.has_image_positions else 0,
             query_starts=sequences + 1,
             rows=sequences,
             new_rows=new,
@@ -88,6 +90,9 @@ class BatchLayout:
             sequence, start, drafts = chunk.sequence, chunk.start, chunk.drafts
             for offset, image_rows in chunk.image_rows:
                 batch.image_rows[starts[-1] + offset :][: len(image_rows)] = image_rows
+            if sequence.images and len(batch.rope_offsets):
+                offsets = batch.rope_offsets.reshape(-1, 3)[starts[-1] :][: chunk.length]
+                offsets[:] = sequence.images.rope_offsets(start, start + chunk.length)
             if start < len(sequence.token_ids):
                 token_ids += sequence.token_ids[start : start + chunk.length - len(drafts)]
             else:

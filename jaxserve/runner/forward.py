@@ -19,6 +19,7 @@ from jaxserve.runner.batch import Batch, BatchLayout
 from jaxserve.runner.images import with_images
 from jaxserve.runner.model import Model
 from jaxserve.runner.recurrent import RowRecur
+from jaxserve.runner.spans import Spans
 from jaxserve.runner.state import Activations, DeviceState, Rows, with_new_blocks
 
 
@@ -29,6 +30,7 @@ class PagedAttend:
     batch: RaggedBatch
     slots: Array
     causal: bool = field(default=True, metadata={"static": True})
+    spans: Spans | None = None
 
     def __call__(
         self,
@@ -45,7 +47,11 @@ class PagedAttend:
             queries = rotary(queries)
         with jax.named_scope("attention"):
             options = options._replace(causal=self.causal)
-            return self.ops.attend(queries, kv, self.batch, options), kv
+            attended = self.ops.attend(queries, kv, self.batch, options)
+            if self.spans:
+                table = self.batch.page_table
+                attended = self.spans.attend_again(self.ops, attended, queries, kv, table, options)
+            return attended, kv
 
 
 @jax.tree_util.register_dataclass
@@ -89,9 +95,12 @@ def places_of(model: Model, contexts: Sequence[ForwardContext]) -> list[Place]:
 
 
 def forward(
-    model: Model, size: int, packed: np.ndarray, state: DeviceState
+    model: Model, size: int, packed: np.ndarray, state: DeviceState, span_length: int = 0
 ) -> tuple[DeviceState, None]:
-    """Writes the batch's KV, advances its rows, and leaves its activations."""
+    """Writes the batch's KV, advances its rows, and leaves its activations.
+
+    With a `span_length`, each image has that many tokens, and they attend both ways.
+    """
     with jax.named_scope("unpack"):
         batch = BatchLayout(size, model.limits).on_device(packed)
         rows = with_new_blocks(state.rows, batch.new_blocks)
@@ -101,8 +110,17 @@ def forward(
         contexts = [
             paged_context(model, batch, rows, kv_lens, group) for group in range(model.num_groups)
         ]
+        if span_length:
+            spans = Spans.of(batch, contexts[0].positions, span_length)
+            contexts = [
+                own._replace(attend=replace(cast(PagedAttend, own.attend), spans=spans))
+                for own in contexts
+            ]
 
     places, context = places_of(model, contexts), contexts[0]
+    if model.limits.has_image_positions:
+        offsets = batch.rope_offsets.reshape(size, 3)
+        context = context._replace(coordinates=context.positions[:, None] + offsets)
     if state.states:
         context = context._replace(recur=(recur := RowRecur.of(model, batch, kv_lens)))
         absorbed = recur.batch.positions + recur.batch.kept

@@ -1,6 +1,7 @@
 """Says which programs there are, and which of them a plan launches."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -61,6 +62,15 @@ class Runner:
                 updates=("kv", "states", "rows", "activations", *hooks.parts("captured")),
             ),
         )
+        self._forward_with_images = self._forward
+        if model.vision and model.vision.attends_both_ways:  # Text alone need not attend twice.
+            plain = executor.programs["forward"]
+            length = model.vision.num_tokens(model.vision.sizes[0])
+            idle = {size: own for size, own in plain.idle_payloads.items() if size >= length}
+            function = partial(forward, model, span_length=length)
+            self._forward_with_images = executor.add(
+                "forward_spans", replace(plain, function=function, idle_payloads=idle)
+            )
         self._sample = executor.add(
             "sample",
             Program(
@@ -111,7 +121,9 @@ class Runner:
         samples, sampled = None, [chunk for chunk in plan.chunks if chunk.is_sampled]
         constrained = [chunk for chunk in sampled if chunk.sequence.grammar]
         drafts = self._mask_loader.read_drafts(constrained)
-        self._forward(size, self.layouts[size].pack(plan.chunks))
+        has_images = self.images and any(chunk.image_rows for chunk in plan.chunks)
+        launch = self._forward_with_images if has_images else self._forward
+        launch(size, self.layouts[size].pack(plan.chunks))
         if constrained:
             self._mask_loader.load(sampled, self._previous, drafts)
         if num_logits := sum([1 + len(chunk.drafts) for chunk in sampled]):

@@ -8,10 +8,12 @@ from jaxserve.errors import StartupError
 from jaxserve.models.config_json import Options
 from jaxserve.models.files import PROCESSOR_FILES, read_json
 from jaxserve.models.spec import ModelSpec
+from jaxserve.vision.gemma3 import Gemma3Vision
+from jaxserve.vision.qwen3 import Qwen3Vision
 from jaxserve.vision.smolvlm import SmolVLMVision
 from jaxserve.vision.spec import Vision
 
-TOWERS: list[type[Vision]] = [SmolVLMVision]
+TOWERS: list[type[Vision]] = [SmolVLMVision, Gemma3Vision, Qwen3Vision]
 
 
 def vision_family(config_json: Options) -> type[Vision] | None:
