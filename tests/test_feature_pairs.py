@@ -15,11 +15,13 @@ from tests.engine.helpers import generate, prompt
 from tests.engine.test_hooks import HOOKS, VECTOR
 from tests.narrowed_families import write_family, write_family_adapter
 from tests.needs import slow
+from tests.pictures import shape
 from tests.speculation import checkpoints as kinds
 from tests.speculation.conftest import target  # noqa: F401
 from tests.tiny_adapters import write_adapter
 from tests.tiny_families import GEMMA3, QWEN3_MOE
 from tests.tiny_model import CONFIG, write_tiny_model
+from tests.tiny_smolvlm import FIRST_TAG, IMAGE, write_tiny_smolvlm
 
 DRAFTERS = [kinds.ngram, kinds.draft_model, kinds.eagle3, kinds.mtp, kinds.dflash]
 # Between them, these have each pair of engine features in all four states.
@@ -65,13 +67,17 @@ REQUESTS = [
 ]
 
 
-def run(llm, together, adapters=(None,), hooks=({},)):
+def run(llm, together, adapters=(None,), hooks=({},), images=()):
     """Every prompt opens alike. Together they overfill the pool."""
     opening = prompt(20)["prompt_token_ids"]
     prompts = [
         {"prompt_token_ids": opening + prompt(4 * i, i)["prompt_token_ids"]}
         for i in range(len(REQUESTS))
     ]
+    for own, image in zip(prompts, cycle(images)):
+        own["prompt_token_ids"] = [min(token, FIRST_TAG - 1) for token in own["prompt_token_ids"]]
+        own["prompt_token_ids"].insert(10, IMAGE)
+        own["multi_modal_data"] = {"image": image}
     params = [
         SamplingParams(**{"seed": i, "max_tokens": 48} | options | hooks[i % len(hooks)])
         for i, options in enumerate(REQUESTS)
@@ -197,3 +203,20 @@ def test_with_hooks_and_drafts_made_on_the_device(target, tmp_path):  # noqa: F8
     for ours, expected in zip(together, alone, strict=True):
         np.testing.assert_equal(ours.prompt_activations, expected.prompt_activations)
         np.testing.assert_equal(ours.outputs[-1].activations, expected.outputs[-1].activations)
+
+
+@pytest.mark.parametrize("drafter", [kinds.ngram, slow(kinds.draft_model)])
+def test_with_images_too(target, tmp_path, drafter):  # noqa: F811
+    target = target._replace(folder=write_tiny_smolvlm(tmp_path / "model"))
+    images = [shape("ellipse", colour) for colour in ("red", "green", "blue")]
+    adapters = [None, LoRARequest("a", 1, write_adapter(tmp_path / "lora", "every", CONFIG))]
+    settings = ROUNDED | {"mm_processor_kwargs": {"do_image_splitting": False}}
+    with target.engine(**settings | ENGINES[SECOND]) as llm:
+        alone = run(llm, False, adapters, images=images)
+    setting = kinds.write_drafter(drafter, tmp_path / "drafter", None).setting
+    with target.engine(setting, kv_offloading_size=0.1, target_itl_ms=2, **settings) as llm:
+        assert run(llm, True, adapters, images=images) == alone
+        assert run(llm, True, adapters, images=images) == alone
+        scheduler = llm._core.engine.scheduler
+    assert scheduler.num_preemptions > 0 and scheduler.cache.host.hit_tokens > 0
+    assert llm.outcomes and scheduler.images.num_encoded == len(images)

@@ -12,7 +12,8 @@ from tests.tiny_model import CONFIG, _write_tokenizer, random_tensor, tiny_tenso
 
 TAGS = ["<fake_token_around_image>", "<global-img>", "<image>"]
 TAGS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
-IMAGE = CONFIG["vocab_size"] - len(TAGS) + TAGS.index("<image>")
+FIRST_TAG = CONFIG["vocab_size"] - len(TAGS)
+IMAGE = FIRST_TAG + TAGS.index("<image>")
 TILE_TOKENS = 16
 
 SMOLVLM_CONFIG = {
@@ -51,7 +52,7 @@ def write_tiny_smolvlm(folder: Path, has_tower: bool = True, seed: str = "") -> 
         gain = 0.1 if name.endswith("bias") else 1
         tensors[f"model.{name}"] = random_tensor(seed + name, own.shape, gain)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    _write_tokenizer(folder, CONFIG["vocab_size"] - len(TAGS))
+    _write_tokenizer(folder, FIRST_TAG)
     tokenizer = Tokenizer.from_file(path := str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(TAGS)
     tokenizer.save(path)

@@ -14,6 +14,7 @@ from jaxserve.errors import RequestError, StartupError
 from jaxserve.utils.checks import brief
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.params import Flat
+from jaxserve.weights.tower import has_tower, read_tower
 
 _FIELD = "weights_path"
 
@@ -26,8 +27,13 @@ class Reloader:
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="jaxserve-reload")
 
     def load_latest(self) -> list[jax.Array]:
-        """From the folder that was last loaded, as the devices hold them."""
-        return self._started.load_weights(self._folder)
+        """From the folder that was last loaded, as the devices hold them. It renews the tower."""
+        started, files = self._started, self._started.source.files
+        weights, model = started.load_weights(self._folder), started.engine.runner.model
+        folder = self._folder or (None if files is None else files.folder)
+        if folder and model.vision and (tower := self._read_tower(Checkpoint(folder, model.spec))):
+            started.engine.sleep_mode.write_tower(tower)
+        return weights
 
     def load(self, path: str) -> Future[int]:
         """Gives the new version. Steps go on while the files are read."""
@@ -44,12 +50,15 @@ class Reloader:
             if not (path and (folder := Path(path).absolute()).is_dir()):
                 raise StartupError(f"{brief(path)} is not a folder on the server's machine")
             self._check_config(folder)
-            arrays = self._read(folder)
+            checkpoint = Checkpoint(folder, runner.model.spec)
+            arrays, tower = self._read(checkpoint), self._read_tower(checkpoint)
         except (StartupError, OSError) as error:
             raise RequestError(_FIELD, f"is refused, and the old weights stay: {error}") from error
 
         def write(engine: Engine) -> int:
             version = engine.sleep_mode.write_weights(arrays)
+            if tower:
+                engine.sleep_mode.write_tower(tower)
             self._folder = folder
             return version
 
@@ -67,10 +76,17 @@ class Reloader:
             if getattr(found, name) != getattr(served, name):
                 raise StartupError(f"its config.json differs from the served model's in {name}")
 
-    def _read(self, folder: Path) -> Flat:
+    def _read_tower(self, checkpoint: Checkpoint) -> list[np.ndarray] | None:
+        """A checkpoint of the text half leaves the tower as it is."""
+        model = self._started.engine.runner.model
+        if not (model.vision and has_tower(checkpoint.files, model.vision)):
+            return None
+        return read_tower(model.vision, checkpoint.files, model.backend.dense, model.backend.dtype)
+
+    def _read(self, checkpoint: Checkpoint) -> Flat:
         """All of it, so that a damaged tensor is found before any weight is replaced."""
         model = self._started.engine.runner.model
-        checkpoint, arrays = Checkpoint(folder, model.spec), {}
+        arrays = {}
         for name, parameter in model.spec.parameters.items():
             array = checkpoint.read(name).astype(parameter.dtype(model.backend.dtype), copy=False)
             if not np.isfinite(array).all():

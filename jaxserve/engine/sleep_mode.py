@@ -60,6 +60,14 @@ class SleepMode:
         self._runner.weight_version += 1
         return self._runner.weight_version
 
+    def write_tower(self, leaves: list[np.ndarray]) -> None:
+        self._scheduler.outdate_kv()
+        self._scheduler.images.forget()
+        self._executor.release(["tower"])
+        self._on_host["tower"] = leaves
+        if not self.sleep_level:
+            self._bring_back("tower")
+
     def sleep(self, level: int) -> None:
         """Call it when the engine is idle. Prefixes in host memory stay good."""
         self._scheduler.cache.pool.forget_hashes()

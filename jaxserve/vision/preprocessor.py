@@ -1,5 +1,6 @@
 """From a picture to the encoder's inputs, and to the tokens that stand for it in a prompt."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from jaxserve.utils.checks import brief
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+logger = logging.getLogger(__name__)
 
 Encode = Callable[[str], list[int]]
 """Tokenises a text, and adds nothing around it."""
@@ -52,15 +55,16 @@ class Preprocessor(ABC):
         return None
 
     def check(self, overrides: dict[str, Any]) -> None:
-        """Refuses settings that the processor would ignore, or that it can't work with."""
+        """Tries the user's settings, so that a bad one fails the start and not each request."""
+        from PIL import Image
+
         try:
             known = self.processor.valid_kwargs.__annotations__
-            self.levels  # noqa: B018  It is cached.
+            self.prepare(Image.new("RGB", (256, 64)), lambda text: [])
         except Exception as error:  # Its validators raise types of their own.
-            raise StartupError(f"the image processor's settings are refused: {error}") from error
-        if unknown := [name for name in overrides if name not in known]:
-            problem = f"{brief(unknown[0])}, which {self.processor_class} doesn't take"
-            raise StartupError(f"mm_processor_kwargs has {problem}")
+            raise StartupError(f"mm_processor_kwargs can't be used: {error}") from error
+        for name in overrides.keys() - known.keys():
+            logger.warning("%s in mm_processor_kwargs has no effect on images", brief(name))
 
     @cached_property
     def processor(self) -> Any:

@@ -29,9 +29,11 @@ def read_vision(
         return None
     if (settings := _processor_settings(folder)) is None:
         return None
+    overrides = config.mm_processor_kwargs or {}
     try:
-        vision = family.read(config_json, settings | (config.mm_processor_kwargs or {}), spec)
-        vision.preprocessor.check(config.mm_processor_kwargs or {})
+        vision = family.read(config_json, settings | overrides, spec)
+        if overrides:
+            vision.preprocessor.check(overrides)
     except StartupError as error:
         raise StartupError(f"{error}. With language_model_only, it serves text") from error
     length = max(config.max_model_len or 0, 0) or spec.max_positions

@@ -1,6 +1,7 @@
 """A LoRA adapter in host memory, checked against its model."""
 
 import hashlib
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,12 +12,16 @@ import numpy as np
 
 from jaxserve.layers.parameter import Parameter, Stored
 from jaxserve.models.spec import ModelSpec
+from jaxserve.utils.checks import brief
+
+logger = logging.getLogger(__name__)
 
 _TENSOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.default)?(\.weight)?")
 _ONE_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 _ALL_EXPERTS = re.compile(r"(?P<module>.+\.experts)(\.base_layer)*")
 _OTHER_TOWERS = re.compile(
-    r"\b(vision_tower|audio_tower|visual|multi_modal_projector|embed_(vision|audio))\."
+    r"\b(vision_(tower|model)|audio_tower|visual|multi_modal_projector|connector"
+    r"|embed_(vision|audio))\."
 )
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -63,8 +68,10 @@ class Adapter:
 def place_pairs(modules: Mapping[str, Pair], spec: ModelSpec, max_rank: int) -> Pairs:
     """A module that holds several matrices, as Phi-3's do, gives each its rows of `lora_B`."""
     places, pairs = _places(spec), {}
+    if skipped := next(filter(_OTHER_TOWERS.search, modules), None):
+        logger.warning("Adapters change only the decoder, and not %s", brief(skipped))
     for module, (a, b) in modules.items():
-        if _OTHER_TOWERS.search(module):  # Text never passes through them.
+        if _OTHER_TOWERS.search(module):
             continue
         name, number = module.rpartition("layers.")[2], _ONE_EXPERT.search(module)
         expert, rank = int(number[0]) if number else -1, a.shape[-2]

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxserve.errors import StartupError
 from jaxserve.layers.parameter import Loader, load
 from jaxserve.ops.interface import DenseOps
 from jaxserve.vision.spec import Tower, Vision
@@ -38,6 +39,19 @@ def load_tower(
     reader = None if files is None else read
     tower = load_whole(_Builder(vision, ops), vision.parameters, reader, dtype, mesh, seed)
     return jax.tree.flatten(tower)
+
+
+def read_tower(vision: Vision, files: TensorFiles, ops: DenseOps, dtype: np.dtype) -> list[Any]:
+    """The same leaves, in host memory."""
+
+    def read(name: str) -> Any:
+        own = vision.parameters[name]
+        array = files.read(vision.tensor_name(own.tensor, files)).astype(own.dtype(dtype))
+        if not np.isfinite(array).all():
+            raise StartupError(f"{name} holds a NaN or an infinity")
+        return array
+
+    return jax.tree.leaves(_Builder(vision, ops)(read))
 
 
 @dataclass(frozen=True)

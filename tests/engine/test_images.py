@@ -4,11 +4,17 @@ import asyncio
 import pickle
 import threading
 
+import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from jaxserve import LLM, AsyncLLM, BeamSearchParams
+from jaxserve.config import EngineConfig
+from jaxserve.engine import messages
 from jaxserve.errors import RequestError, StartupError
+from jaxserve.runner.memory import measure_devices
+from jaxserve.tuning.plan import Planner
 from jaxserve.vision.smolvlm_inputs import SmolVLMPreprocessor
 from tests.engine.helpers import counting_compiles, generate, greedy, on_engine, token_ids
 from tests.pictures import shape
@@ -98,17 +104,16 @@ def test_samples_beams_and_scores_see_the_image(llm, alone):
     (search,) = llm.beam_search([PROMPTS[1]], BeamSearchParams(beam_width=1, max_tokens=4))
     assert search.sequences[0].tokens[-4:] == list(expected.token_ids[:4])
     (scored,) = llm.score([PROMPTS[1]], [list(expected.token_ids)], use_tqdm=False)
-    assert scored.logprob == pytest.approx(expected.cumulative_logprob, abs=1e-3)
+    assert sum(scored) == pytest.approx(expected.cumulative_logprob, abs=1e-3)
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         {"num_gpu_blocks_override": 16, "kv_offloading_size": 0.01},
-        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
         pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow),
     ],
-    ids=["offload", "speculation", "two devices"],
+    ids=["offload", "two devices"],
 )
 def test_settings_leave_output_the_same(folder, alone, settings):
     with LLM(folder, **SIZES, **settings) as llm:
@@ -139,6 +144,31 @@ def test_a_saved_checkpoint_keeps_its_tower(llm, alone, tmp_path):
         assert_same(generate(saved, PROMPTS[:1], PARAMS), alone[:1])
 
 
+def test_a_checkpoint_that_is_loaded_later_brings_its_tower(folder, alone, tmp_path):
+    with LLM(other := write_tiny_smolvlm(tmp_path, seed="other"), **SIZES) as llm:
+        before = generate(llm, PROMPTS[:1], PARAMS)
+        assert token_ids(before) != token_ids(alone[:1])
+        llm._client.call(messages.LoadCheckpoint(str(folder)))
+        assert_same(generate(llm, PROMPTS[:1], PARAMS), alone[:1])
+        llm.sleep(level=1)
+        llm._client.call(messages.LoadCheckpoint(str(other)))
+        write_tiny_smolvlm(other)
+        llm._client.call(messages.ReloadWeights())
+        llm.wake_up()
+        assert_same(generate(llm, PROMPTS[:1], PARAMS), alone[:1])
+
+
+def test_plan_counts_the_tower(folder):
+    def plan(**settings):
+        config = EngineConfig(model=str(folder), **SIZES, **settings)
+        return Planner(config, measure_devices(jax.devices()[:1]))._option({}, {"max": 1})["bytes"]
+
+    tensors = load_file(folder / "model.safetensors")
+    assert plan()["weights"] == sum(own.nbytes for own in tensors.values())
+    assert plan(language_model_only=True)["weights"] < plan()["weights"]
+    assert plan(language_model_only=True)["working"] < plan()["working"]
+
+
 @pytest.mark.parametrize("has_tower", [True, False])
 def test_text_only(tmp_path, alone, has_tower):
     folder = write_tiny_smolvlm(tmp_path, has_tower)
@@ -165,7 +195,7 @@ def test_bad_prompts_are_refused(llm, prompt, message):
         generate(llm, prompt, PARAMS)
 
 
-@pytest.mark.parametrize("overrides", [{"do_splitting": False}, {"size": "large"}])
+@pytest.mark.parametrize("overrides", [{"max_image_size": {"longest_edge": 8}}, {"size": "large"}])
 def test_bad_processor_settings_are_refused(folder, overrides):
     with pytest.raises(StartupError, match="language_model_only"):
         LLM(folder, **SIZES, mm_processor_kwargs=overrides)
