@@ -6,47 +6,70 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxserve.layers.decoder import Replacements
 from jaxserve.runner.executor import Executor, Program
 from jaxserve.runner.model import Model
 from jaxserve.runner.state import NO_ROW, DeviceState, Part
 from jaxserve.scheduler.plan import Encoding
-from jaxserve.vision.spec import Vision
+from jaxserve.vision.spec import StagedTower, Vision
 
-_Payload = tuple[np.ndarray, tuple[np.ndarray, ...]]
-"""The rows of the cache to write, and a tile's inputs."""
+_Payload = tuple[np.ndarray, np.ndarray, tuple[np.ndarray, ...]]
+"""The rows of the cache to write, the first stage and the end of the last, and a tile's inputs."""
 
 
 class ImageEncoder:
     def __init__(self, executor: Executor, model: Model, vision: Vision) -> None:
-        self._vision = vision
-        idle = {size: (self._padded(size, []), vision.blank_inputs(size)) for size in vision.sizes}
-        program = Program(partial(_encode, model), idle, ("tower",), ("image_cache",))
+        self._executor, self._vision = executor, vision
+        idle = {size: self._payload(size, vision.blank_inputs(size), []) for size in vision.sizes}
+        program = Program(partial(_encode, model), idle, ("tower",), ("image_cache", "image_carry"))
         self._launch = executor.add("encode", program)
         shape = model.limits.image_rows, 1 + len(vision.added_layers), model.spec.hidden_size
 
         def blank() -> dict[Part, Array]:
-            return {"image_cache": jnp.zeros(shape, model.backend.dtype)}
+            return {
+                "image_cache": jnp.zeros(shape, model.backend.dtype),
+                "image_carry": jnp.zeros(vision.carry_shape(vision.sizes[-1]), jnp.float32),
+            }
 
         executor.declare("image_cache", blank)
 
     def encode(self, encodings: Iterable[Encoding]) -> None:
-        for tile, rows in encodings:
-            self._launch(tile.size, (self._padded(tile.size, rows), tile.inputs))
+        for tile, rows, stages in encodings:
+            if stages:  # With no step to wait for, all would queue up ahead of the next request.
+                self._executor.state.image_carry.block_until_ready()
+            self._launch(tile.size, self._payload(tile.size, tile.inputs, rows, stages))
 
-    def _padded(self, size: int, rows: list[int]) -> np.ndarray:
-        return np.array(rows + [NO_ROW] * (self._vision.num_tokens(size) - len(rows)), np.int32)
+    def _payload(
+        self,
+        size: int,
+        inputs: tuple[np.ndarray, ...],
+        rows: list[int],
+        stages: range | None = None,
+    ) -> _Payload:
+        padded = rows + [NO_ROW] * (self._vision.num_tokens(size) - len(rows))
+        stages = stages or range(self._vision.num_stages)
+        return np.array(padded, np.int32), np.array([stages.start, stages.stop], np.int32), inputs
 
 
 def _encode(
     model: Model, size: int, payload: _Payload, state: DeviceState
 ) -> tuple[DeviceState, None]:
-    (rows, inputs), cache = payload, state.image_cache
-    output = jax.tree.unflatten(model.tower_structure, state.tower)(*inputs)
+    (rows, (first, end), inputs), cache, carry = payload, state.image_cache, state.image_carry
+    tower = jax.tree.unflatten(model.tower_structure, state.tower)
+    if isinstance(tower, StagedTower):
+        kept, is_last = carry[:size], end == model.limits.image_stages
+        own = lax.cond(first == 0, lambda: tower.begin(*inputs), lambda: kept)
+        own = tower.advance(own, first, end, *inputs)
+        # A tile that is encoded at once may come between another's stages.
+        carry = carry.at[:size].set(jnp.where(is_last, kept, own))
+        nothing = jnp.zeros((len(rows), *cache.shape[1:]), jnp.float32)
+        output = lax.cond(is_last, lambda: tower.finish(own), lambda: nothing)
+    else:
+        output = tower(*inputs)
     cache = cache.at[rows].set(output.astype(cache.dtype), mode="drop")
-    return state._replace(image_cache=cache), None
+    return state._replace(image_cache=cache, image_carry=carry), None
 
 
 def with_images(

@@ -87,6 +87,7 @@ class Sizing:
             max_num_batched_tokens=budget,
             image_rows=max(budget + largest, _LEAST_IMAGE_ROWS),
             has_whole_spans=vision.attends_both_ways,
+            image_stages=vision.num_stages,
             has_image_positions=vision.has_positions,
         )
 

@@ -1,6 +1,7 @@
 """Says when each tile is encoded, and keeps the encoder's output by content."""
 
 from collections import OrderedDict
+from typing import NamedTuple
 
 from jaxserve.config import Limits
 from jaxserve.requests.images import Tile
@@ -8,6 +9,13 @@ from jaxserve.requests.sequence import Sequence
 from jaxserve.scheduler.plan import Encoding, ScheduledChunk
 
 _Key = tuple[str | None, bytes]
+_PATCHES_PER_TOKEN = 4
+
+
+class _Begun(NamedTuple):
+    key: _Key
+    tile: Tile
+    stages_done: int = 0
 
 
 class ImageScheduler:
@@ -15,6 +23,9 @@ class ImageScheduler:
 
     A step encodes as many patches as its budget has tokens, or else one tile. Only what the step
     reads is safe from eviction, so the first chunk always advances, and preemption frees nothing.
+
+    Where the tower has stages, a tile beyond the budget takes a few of them each step, and its
+    chunks wait. There is one such tile at a time, and once begun it goes on into the cache.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -23,6 +34,7 @@ class ImageScheduler:
         self._free = list(range(limits.image_rows))
         self._in_step: dict[_Key, int] = {}
         self._encodings: list[Encoding] = []
+        self._begun: _Begun | None = None
         self.num_encoded = 0
 
     def fit(self, sequence: Sequence, start: int, length: int, budget: int) -> int:
@@ -33,6 +45,9 @@ class ImageScheduler:
         for span in sequence.images.overlapping(start, end):
             key, before = _key(sequence, span.tile), max(span.start - start, 0)
             if key not in held and key not in self._cached:
+                if self._stages_per_step(span.tile) < self._limits.image_stages:
+                    self._begun = self._begun or _Begun(key, span.tile)
+                    return before
                 if patches and patches + span.tile.size > self._limits.max_num_batched_tokens:
                     return before
                 patches += span.tile.size
@@ -64,13 +79,30 @@ class ImageScheduler:
 
     def take_encodings(self) -> list[Encoding]:
         """Ends a step."""
+        if self._begun:
+            self._take_stages(self._begun)
         encodings, self._encodings, self._in_step = self._encodings, [], {}
-        self.num_encoded += len(encodings)
+        self.num_encoded += sum(bool(encoding.rows) for encoding in encodings)
         return encodings
 
     def forget(self) -> None:
         self._cached.clear()
+        self._begun = None
         self._free = list(range(self._limits.image_rows))
+
+    def _stages_per_step(self, tile: Tile) -> int:
+        limits, patches = self._limits, _PATCHES_PER_TOKEN * tile.num_tokens
+        return max(limits.image_stages * limits.max_num_batched_tokens // patches, 1)
+
+    def _take_stages(self, begun: _Begun) -> None:
+        key, tile, done = begun
+        stages = range(done, min(done + self._stages_per_step(tile), self._limits.image_stages))
+        if stages.stop < self._limits.image_stages:
+            self._encodings.append(Encoding(tile, [], stages))
+            self._begun = begun._replace(stages_done=stages.stop)
+        elif sum(self._in_step.values()) + tile.num_tokens <= self._limits.image_rows:
+            self._cached[key], self._begun = self._allocate(tile.num_tokens), None
+            self._encodings.append(Encoding(tile, self._cached[key], stages))
 
     def _allocate(self, count: int) -> list[int]:
         while len(self._free) < count:

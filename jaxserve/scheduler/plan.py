@@ -57,6 +57,8 @@ class Encoding(NamedTuple):
 
     tile: Tile
     rows: list[int]
+    stages: range | None = None
+    """If not all of them. Only the last has output, and so rows."""
 
 
 class StepPlan(NamedTuple):

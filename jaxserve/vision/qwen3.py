@@ -23,7 +23,7 @@ from jaxserve.models.spec import ModelSpec
 from jaxserve.utils.checks import brief, is_integer
 from jaxserve.vision.layers import Dense, LayerNorm, product, working_bytes
 from jaxserve.vision.qwen3_inputs import Qwen3Preprocessor
-from jaxserve.vision.spec import Tower, Vision
+from jaxserve.vision.spec import StagedTower, Tower, Vision
 
 MOST_TOKENS = 4096
 """Of an image, unless `max_pixels` is given. Qwen's own limit would reserve gigabytes."""
@@ -143,8 +143,8 @@ class Qwen3Block(nnx.Module):
 
 
 @jax.jit  # Traced once for all the blocks.
-def _run_block(block: Qwen3Block, x: Array, layout: Layout) -> Array:
-    return block(x, layout)
+def _run_block(is_due: Array, block: Qwen3Block, x: Array, layout: Layout) -> Array:
+    return lax.cond(is_due, lambda: block(x, layout), lambda: x)
 
 
 class Merger(nnx.Module):
@@ -161,7 +161,9 @@ class Merger(nnx.Module):
         return self.down(jax.nn.gelu(self.up(squares), approximate=False))
 
 
-class Qwen3Tower(Tower):
+class Qwen3Tower(StagedTower):
+    """Its carry is the stream, and then the stream as it left each block of `deepstack`."""
+
     scopes = (
         ("patches", "model.visual.patch_embed."),
         ("positions", "model.visual.pos_embed."),
@@ -178,21 +180,31 @@ class Qwen3Tower(Tower):
         self.merger = Merger(sizes, width, norms_squares=False)
         self.deepstack = nnx.List(Merger(sizes, width, norms_squares=True) for _ in sizes.deepstack)
 
-    def __call__(self, *inputs: Array) -> Array:
+    def begin(self, *inputs: Array) -> Array:
         (pixels, levels, grid), sizes = inputs, self.sizes
         values = jax.vmap(jnp.take, (0, 1), 1)(levels, pixels.astype(jnp.int32))
         x = self.patches(jnp.tile(values, (1, 1, sizes.frames)).reshape(len(pixels), -1))
-        places, shape = _places(len(pixels), grid[1], sizes.merge), grid * sizes.merge
-        x += self._stretched_positions(places, shape)
+        x += self._stretched_positions(_places(len(x), grid[1], sizes.merge), grid * sizes.merge)
+        return jnp.pad(x[:, None], ((0, 0), (0, len(sizes.deepstack)), (0, 0)))
+
+    def advance(self, carry: Array, first: Array, end: Array, *inputs: Array) -> Array:
+        (*_, grid), sizes = inputs, self.sizes
         pairs = sizes.width // sizes.num_heads // 4
         frequencies = jnp.float32(sizes.theta ** -(np.arange(pairs) / pairs))[None, None]
-        angles = (places[:, :, None] * frequencies).reshape(len(x), 1, -1)
-        layout, added = Layout(shape.prod(), angles), []
+        angles = _places(len(carry), grid[1], sizes.merge)[:, :, None] * frequencies
+        layout = Layout(grid.prod() * sizes.merge**2, angles.reshape(len(carry), 1, -1))
+        x, *kept = jnp.unstack(carry, axis=1)
         for index, block in enumerate(self.blocks):
-            x = _run_block(block, x, layout)
+            is_due = (first <= index) & (index < end)
+            x = _run_block(is_due, block, x, layout)
             if index in sizes.deepstack:
-                added.append(self.deepstack[sizes.deepstack.index(index)](x))
-        return jnp.stack([self.merger(x), *added], axis=1)
+                place = sizes.deepstack.index(index)
+                kept[place] = jnp.where(is_due, x, kept[place])
+        return jnp.stack([x, *kept], axis=1)
+
+    def finish(self, carry: Array) -> Array:
+        mergers = enumerate([self.merger, *self.deepstack])
+        return jnp.stack([merger(carry[:, place]) for place, merger in mergers], axis=1)
 
     def _stretched_positions(self, places: Array, shape: Array) -> Array:
         """The square of learnt embeddings, interpolated so that its corners are the picture's."""
@@ -232,10 +244,12 @@ class Qwen3Vision(Vision):
     @classmethod
     def read(cls, config_json: Options, settings: Options, spec: ModelSpec) -> Self:
         encoder = Qwen3Sizes.read(config_json)
-        added = sum(index in encoder.deepstack for index in range(encoder.num_layers))
-        if added >= spec.num_layers:
+        added = len(encoder.deepstack)
+        in_order = tuple(n for n in range(encoder.num_layers) if n in encoder.deepstack)
+        if encoder.deepstack != in_order or added >= spec.num_layers:
             raise StartupError(
-                f"config.json: deepstack_visual_indexes must list under {spec.num_layers} blocks"
+                "config.json: deepstack_visual_indexes must list blocks of the tower in order, "
+                "and fewer than the decoder has"
             )
         fixed = {
             "patch_size": encoder.patch_size,
@@ -261,6 +275,7 @@ class Qwen3Vision(Vision):
             preprocessor=preprocessor,
             sizes=sizes,
             added_layers=tuple(range(1, 1 + added)),
+            num_stages=encoder.num_layers,
             encoder=encoder,
             width=spec.hidden_size,
         )
@@ -277,9 +292,12 @@ class Qwen3Vision(Vision):
 
     def activation_bytes(self, size: int) -> int:
         own, outputs = self.encoder, 1 + len(self.added_layers)
-        per_patch = 8 * own.width + 3 * (1 + own.frames) * own.patch_size**2
+        per_patch = (8 + 3 * outputs) * own.width + 3 * (1 + own.frames) * own.patch_size**2
         whole = size * per_patch + 2 * self.num_tokens(size) * outputs * self.width
         return 4 * whole + working_bytes(own.run, own.width, own.mlp_size, own.num_heads)
+
+    def carry_shape(self, size: int) -> tuple[int, ...]:
+        return size, 1 + len(self.added_layers), self.encoder.width
 
     def tensor_names(self, tensor: str) -> tuple[str, ...]:
         return tensor, tensor.removeprefix("model.")

@@ -27,6 +27,22 @@ class Tower(nnx.Module):
         raise NotImplementedError
 
 
+class StagedTower(Tower):
+    """One whose tiles may be too much for a step. It can stop after any block, and go on later."""
+
+    def begin(self, *inputs: Array) -> Array:
+        """The float32 carry, of `Vision.carry_shape`, before the first block."""
+        raise NotImplementedError
+
+    def advance(self, carry: Array, first: Array, end: Array, *inputs: Array) -> Array:
+        """Runs the blocks from `first` to before `end`."""
+        raise NotImplementedError
+
+    def finish(self, carry: Array) -> Array:
+        """What a call of a plain tower gives."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, kw_only=True)
 class Vision(ABC):
     """One tower's sizes, with no arrays. Each family is a subclass."""
@@ -42,6 +58,8 @@ class Vision(ABC):
     """The encoder's buckets, in patches, smallest first."""
     added_layers: tuple[int, ...] = ()
     """The decoder's blocks to whose inputs the encoder's further outputs are added."""
+    num_stages: int = 0
+    """How many blocks it has, if it is a `StagedTower`."""
 
     @classmethod
     @abstractmethod
@@ -63,6 +81,10 @@ class Vision(ABC):
     @abstractmethod
     def activation_bytes(self, size: int) -> int:
         """An upper bound on the encoder's working memory."""
+
+    def carry_shape(self, size: int) -> tuple[int, ...]:
+        """For a `StagedTower`. Its first axis is `size`."""
+        return (0,)
 
     def tensor_names(self, tensor: str) -> tuple[str, ...]:
         """What a checkpoint may call a declared tensor. The Hub's name is first."""

@@ -1,17 +1,32 @@
 """Gemma 3's and Qwen's images against transformers, through the paged engine."""
 
+from contextlib import ExitStack
+from functools import cache
+from unittest import mock
+
 import pytest
 
 from jaxserve import LLM
-from tests.engine.helpers import generate, greedy, on_engine
-from tests.engine.test_families import preempting_once
+from jaxserve.config import EngineConfig
+from jaxserve.errors import StartupError
+from jaxserve.models.registry import read_spec
+from jaxserve.vision.registry import read_vision
+from tests.engine.helpers import counting_compiles, generate, greedy, on_engine, prompt
+from tests.engine.test_families import preempting_once, scoring_error
 from tests.engine.test_reference import assert_near_reference
-from tests.image_families import PROMPTS, image_prompt, recorded, write_image_family
+from tests.image_families import (
+    CONFIGS,
+    PROMPTS,
+    image_prompt,
+    picture,
+    recorded,
+    write_image_family,
+)
 from tests.needs import slow
+from tests.ops.backends import cpu_kernels, require_pallas
 from tests.reference import Case
 
 SIZES = {"max_num_batched_tokens": 16, "max_num_seqs": 3, "max_model_len": 256}
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 
 
 def case_of(family, name):
@@ -32,6 +47,18 @@ def check(llm, family, names=tuple(PROMPTS), **options):
     return outputs
 
 
+@pytest.fixture(scope="module")
+def engine_of(tmp_path_factory):
+    with ExitStack() as stack:
+
+        @cache
+        def start(family):
+            folder = write_image_family(tmp_path_factory.mktemp(family), family)
+            return stack.enter_context(LLM(folder, dtype="float32", **SIZES))
+
+        yield start
+
+
 @pytest.mark.parametrize(
     ("family", "hits"),
     [
@@ -42,10 +69,115 @@ def check(llm, family, names=tuple(PROMPTS), **options):
         slow("qwen3_5_moe", [32, 32, 112]),
     ],
 )
-def test_float32(tmp_path, family, hits):
-    with LLM(write_image_family(tmp_path, family), dtype="float32", **SIZES) as llm:
-        check(llm, family, prompt_logprobs=0)
-        cached = check(llm, family)
-        with preempting_once(llm):
-            check(llm, family)
+def test_float32(engine_of, family, hits):
+    llm = engine_of(family)
+    llm.reset_prefix_cache()
+    check(llm, family, prompt_logprobs=0)
+    cached = check(llm, family)
+    with preempting_once(llm):
+        check(llm, family)
     assert [output.num_cached_tokens for output in cached] == hits
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_samples_share_a_prompt_and_nothing_compiles(engine_of, family):
+    (llm := engine_of(family)).warm_up()
+    llm.reset_prefix_cache()
+    with counting_compiles() as compiled:
+        (output,) = run(llm, family, ["three"], n=3, temperature=1, top_k=1)
+    assert [own.token_ids for own in output.outputs] == [case_of(family, "three").token_ids] * 3
+    assert not compiled
+
+
+def test_text_goes_on_between_the_stages_of_a_large_image(engine_of):
+    (llm := engine_of("qwen3_vl")).reset_prefix_cache()
+    scheduler, plans = llm._core.engine.scheduler, []
+
+    def noting(drafts, schedule=scheduler.schedule):
+        plans.append(schedule(drafts))
+        return plans[-1]
+
+    prompts, params = [prompt(3), image_prompt("qwen3_vl", "three")], greedy(max_tokens=20)
+    with mock.patch.object(scheduler, "schedule", noting):
+        _, output = generate(llm, prompts, params)
+    staged = [(own, plan) for plan in plans for own in plan.encodings if own.tile.num_tokens > 64]
+    assert [own.stages for own, _ in staged] == [range(1), range(1, 2), range(2, 3)]
+    assert all(plan.chunks[0].sequence.prompt_len == 3 for _, plan in staged)
+    assert output.outputs[0].token_ids == case_of("qwen3_vl", "three").token_ids
+
+
+def test_a_small_image_may_come_between_the_stages_of_a_large_one(engine_of):
+    (llm := engine_of("qwen3_vl")).reset_prefix_cache()
+    large = image_prompt("qwen3_vl", "one") | {"prompt": "a<|image_pad|>"}
+    small = {"prompt": "<|image_pad|>" * 7}
+    small["multi_modal_data"] = {"image": [picture(16, 13 + n) for n in range(7)]}
+    params = greedy(max_tokens=1, logprobs=0)
+    together, _ = generate(llm, [large, small], params)
+    llm.reset_prefix_cache()
+    (alone,) = generate(llm, large, params)
+    expected = pytest.approx(alone.outputs[0].cumulative_logprob, abs=1e-4)
+    assert together.outputs[0].cumulative_logprob == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "devices"), [("gemma3", 1), ("qwen3_vl", 2), ("qwen3_5", 1)])
+def test_speculation(tmp_path, family, devices):
+    folder = write_image_family(tmp_path, family)
+    drafts = {"method": "ngram", "prompt_lookup_min": 1}
+    if family != "qwen3_5":  # Its own decoder, which sees no image.
+        drafts = {"model": str(folder)}
+    drafts |= {"num_speculative_tokens": 2, "adaptive": False}
+    settings = SIZES | {"speculative_config": drafts, "tensor_parallel_size": devices}
+    with LLM(folder, dtype="float32", **settings) as llm:
+        check(llm, family)
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        ("gemma3", "cpu"),
+        slow("qwen3_vl", "cpu"),
+        *(
+            pytest.param("gemma3", own, marks=[pytest.mark.pallas, pytest.mark.slow])
+            for own in ("triton", "mosaic")
+        ),
+    ],
+)
+def test_the_kernels_stay_near(tmp_path, family, backend):
+    cpu_kernels() if backend == "cpu" else require_pallas(backend)
+    settings = SIZES | {"max_num_batched_tokens": 64, "max_num_seqs": 1, "max_model_len": 64}
+    with LLM(write_image_family(tmp_path, family), **settings, attention_backend=backend) as llm:
+        params = greedy(max_tokens=1, prompt_logprobs=0)
+        (output,) = generate(llm, image_prompt(family, "one"), params)
+    assert scoring_error(output, case_of(family, "one")) < 0.04
+
+
+def vision_of(folder, family, settings, **changes):
+    config_json, config = CONFIGS[family] | changes, EngineConfig(model=str(folder), **settings)
+    return read_vision(config, folder, config_json, read_spec(config_json))
+
+
+@pytest.mark.parametrize(("kwargs", "tokens"), [({}, 4096), ({"max_pixels": 64 * 6400}, 6400)])
+def test_qwens_limit_is_lowered_unless_max_pixels_is_given(tmp_path, kwargs, tokens):
+    folder = write_image_family(tmp_path, "qwen3_vl")
+    size = {"shortest_edge": 64, "longest_edge": 2**24}
+    settings = {"mm_processor_kwargs": {"size": size} | kwargs, "max_model_len": 8192}
+    vision = vision_of(folder, "qwen3_vl", settings)
+    (tile,) = vision.preprocessor.prepare(picture(1280, 1280), list).tiles
+    assert (tile.num_tokens, tile.size) == (tokens, vision.sizes[-1])
+
+
+@pytest.mark.parametrize(
+    ("family", "kwargs", "changes", "message"),
+    [
+        ("gemma3", {"do_pan_and_scan": True}, {}, "do_pan_and_scan"),
+        ("gemma3", {}, {"mm_tokens_per_image": 25}, "mm_tokens_per_image"),
+        ("qwen3_vl", {"merge_size": 1}, {}, "merge_size must be 2"),
+        ("qwen3_vl", {"max_pixels": "many"}, {}, "max_pixels must be a positive integer"),
+        ("qwen3_vl", {}, {"vision_config": {"depth": 3}}, "deepstack_visual_indexes"),
+    ],
+)
+def test_what_would_run_wrongly_is_refused(tmp_path, family, kwargs, changes, message):
+    folder = write_image_family(tmp_path, family)
+    with pytest.raises(StartupError, match=message):
+        vision_of(folder, family, {"mm_processor_kwargs": kwargs}, **changes)
