@@ -8,6 +8,7 @@ from jaxserve.requests.beams import BeamSearchParams
 from jaxserve.requests.hooks import Hooks, LogitsProcessor
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxserve.requests.pooling import PoolingParams
 from jaxserve.requests.prompts import TextPrompt, TokensPrompt
 from jaxserve.requests.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.requests.structured_outputs import StructuredOutputsParams
@@ -32,6 +33,7 @@ __all__ = [
     "LoRARequest",
     "LogitsProcessor",
     "Logprob",
+    "PoolingParams",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",

@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
+from jaxserve.engine.startup import describe_pooling
+from jaxserve.tuning.pooling_plan import plan_pooling, print_pooling_plan
 from jaxserve.config import EngineConfig
 from jaxserve.engine.startup import load_tokenizer
 from jaxserve.errors import StartupError
@@ -31,6 +33,9 @@ def plan(
     if trace and (input_len or output_len):
         raise StartupError("give --trace, or --input-len and --output-len, not both")
     memory = device_memory(device, config.gpu_memory_utilization, config.tensor_parallel_size)
+    if model := describe_pooling(config):
+        found = plan_pooling(config, model, memory)
+        return print(json.dumps(found, indent=2)) if as_json else print_pooling_plan(model, found)
     planner = Planner(config, memory)
     one = Entry(place="", seconds=0, input_length=input_len or 1024, output_length=output_len)
     entries, spoilers = read_trace(trace) if trace else [one], list[Spoiler]()

@@ -33,6 +33,15 @@ class EngineConfig:
     """What the user asked for. `None` leaves the choice to the model and the device."""
 
     model: str
+    runner: Literal["auto", "generate", "pooling"] = _setting(
+        "auto", "Whether the model writes text or gives vectors. auto goes by its files."
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = _setting(
+        "auto", "Use any model as an embedder, or one with a head as a classifier."
+    )
+    pooler_config: dict | None = _setting(
+        None, "A pooling_type and a use_activation that win over the model's, as JSON."
+    )
     revision: str | None = _setting(None, "Branch, tag or commit of the model on the Hub.")
     tokenizer: str | None = _setting(None, "Hub name or folder of a tokenizer, if not the model's.")
     tokenizer_revision: str | None = _setting(None, "The same for the tokenizer, if it differs.")

@@ -76,7 +76,6 @@ ONLY_VALUES = {
     "--lora-dtype": ("auto",),
     "--tokenizer-mode": ("auto", "hf", "mistral"),
     "--config-format": ("auto", "hf", "mistral"),
-    "--runner": ("auto", "generate"),
     "--response-role": ("assistant",),
     "--chat-template-content-format": ("auto", "string"),
     "--cpu-offload-gb": ("0",),

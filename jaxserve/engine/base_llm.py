@@ -9,6 +9,8 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
+from jaxserve.engine.pooling.core import PoolingCore
+from jaxserve.engine.startup import describe_pooling
 from jaxserve.config import EngineConfig
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.core import EngineCore
@@ -36,9 +38,16 @@ class BaseLLM:
             config = replace(config, tensor_parallel_size=given.size)
         with outside_callers_mesh():
             own = given.mesh if given else None
-            started = start_engine(config, favours_latency=favours_latency, mesh=own, hooks=hooks)
-        self._core, self._inputs = EngineCore(started), started.inputs
-        self._client = EngineClient(started.inputs, self._core.connect)
+            if not (pooling := describe_pooling(config)):
+                self._core = EngineCore(
+                    start_engine(config, favours_latency=favours_latency, mesh=own, hooks=hooks)
+                )
+            elif mesh or hooks:
+                raise StartupError("a pooling model takes no mesh and no hooks")
+            else:
+                self._core = PoolingCore(config, pooling)
+        self._inputs = self._core.inputs
+        self._client = EngineClient(self._inputs, self._core.connect)
         self._close = weakref.finalize(self, self._core.close)
 
     @classmethod

@@ -30,6 +30,7 @@ class EngineCore:
 
     def __init__(self, started: Started) -> None:
         self.started, self.engine, self.adapters = started, started.engine, started.adapters
+        self.inputs = started.inputs
         self.loop = EngineLoop(started.engine, started.limits)
         self._adapter_maker = AdapterMaker(started.engine.runner)
         self._reloader = Reloader(started, self.loop)
@@ -66,16 +67,16 @@ class EngineCore:
 
         if any(map(_is_slow_to_prepare, requests)):
             return self._preparers.submit(prepare_and_submit)
-        return _at_once(prepare_and_submit)
+        return at_once(prepare_and_submit)
 
     def answer(self, call: messages.Call) -> Future:
         loop, engine, adapters = self.loop, self.engine, self.adapters
         match call:
             case messages.GetStatus():
                 status = engine.runner.weight_version, engine.sleep_mode.sleep_level
-                return _at_once(messages.Status, *status)
+                return at_once(messages.Status, *status)
             case messages.GetMetrics():
-                return _at_once(loop.read_metrics)
+                return at_once(loop.read_metrics)
             case messages.ResetPrefixCache():
                 return loop.call(lambda engine: engine.scheduler.reset_prefix_cache())
             case messages.CompileAll():
@@ -85,17 +86,17 @@ class EngineCore:
             case messages.StopProfile():
                 return self._chores.submit(self._stop_profile)
             case messages.ListAdapters():
-                return _at_once(adapters.sources)
+                return at_once(adapters.sources)
             case messages.LoadAdapter():
                 return self._chores.submit(adapters.load, call.name, call.path, call.replaces)
             case messages.UnloadAdapter():
-                return _at_once(adapters.unload, call.name)
+                return at_once(adapters.unload, call.name)
             case messages.HoldAdapter():
-                return _at_once(adapters.hold, call.name, call.key)
+                return at_once(adapters.hold, call.name, call.key)
             case messages.ReleaseAdapter():
-                return _at_once(adapters.release, call.hold)
+                return at_once(adapters.release, call.hold)
             case messages.UpdateAdapter():
-                return _at_once(self._update_adapter, call)
+                return at_once(self._update_adapter, call)
             case messages.ReadWeights():
                 return loop.call(partial(_read_weights, to_host=call.to_host))
             case messages.UpdateWeights(arrays=arrays):
@@ -192,7 +193,7 @@ def _read_weights(engine: Engine, to_host: bool) -> Params:
     return engine.sleep_mode.read_weights()
 
 
-def _at_once(function: Callable[..., Any], *arguments: Any) -> Future:
+def at_once(function: Callable[..., Any], *arguments: Any) -> Future:
     future: Future = Future()
     try:
         future.set_result(function(*arguments))

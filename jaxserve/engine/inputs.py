@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from jaxserve.requests.pooling import require_task
 from jaxserve.engine.image_inputs import FIELD as IMAGES
 from jaxserve.engine.image_inputs import expand_placeholders
 from jaxserve.engine.messages import EngineInfo, EngineRequest
@@ -74,6 +75,7 @@ class InputProcessor:
             params: the caller's own, which are not changed or kept.
             preamble: a grammar for what may come before the answer: see `GrammarCompiler.compile`.
         """
+        require_task(self.info.pooling, "generate")
         if not isinstance(params, SamplingParams):
             raise RequestError("sampling_params", f"must be SamplingParams, not {brief(params)}")
         params = replace(params)  # A checked copy: the caller may have edited theirs, or may yet.
@@ -151,6 +153,8 @@ class InputProcessor:
 
     def index_vocabulary(self) -> None:
         """This holds the interpreter's lock, so a server does it before its first stream."""
+        if self.info.pooling:
+            return
         with suppress(ValueError):  # A request that needs what is missing is told so.
             self.grammar_compiler.vocabulary()
             self.require_tokenizer("prompt").longest_token  # noqa: B018  It is cached.

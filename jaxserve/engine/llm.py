@@ -9,6 +9,8 @@ from typing import Any, Self, TypeVar
 
 from jax.sharding import Mesh
 
+from jaxserve.engine.pooling.api import PoolingAPI
+from jaxserve.requests.pooling import require_task
 from jaxserve.chat.messages import Message
 from jaxserve.chat.template import render_with_images
 from jaxserve.config import EngineConfig
@@ -31,7 +33,7 @@ from jaxserve.utils.progress import progress_bar
 T = TypeVar("T")
 
 
-class LLM(TrainerAPI):
+class LLM(TrainerAPI, PoolingAPI):
     """A model, ready to generate. Threads may share one, and their requests then share its steps.
 
     Args:
@@ -122,6 +124,7 @@ class LLM(TrainerAPI):
         Returns:
             An output for each conversation, in order.
         """
+        require_task(self._inputs.info.pooling, "generate")
         if not isinstance(messages, list | tuple):
             raise RequestError("messages", f"must be a list, not {brief(messages)}")
         tokenizer = self._inputs.require_tokenizer("messages")
@@ -194,17 +197,24 @@ class LLM(TrainerAPI):
         *,
         use_tqdm: bool = True,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
-    ) -> list[list[float]]:
-        """Says how likely continuations are.
+        **pooling_options: Any,
+    ) -> list[Any]:
+        """Says how likely continuations are, or with a pooling model how well documents match.
 
         Args:
             contexts: one prompt for all the continuations, or one each.
             continuations: texts, or token ids.
             use_tqdm: as for `generate`, and so is `lora_request`.
+            **pooling_options: for a pooling model, those of `embed`, and `chat_template`.
 
         Returns:
-            For each continuation, the raw logprob of each of its tokens.
+            For each continuation, the raw logprob of each of its tokens. With a pooling model,
+            which takes queries and documents, an output with `outputs.score` for each document.
         """
+        if self._inputs.info.pooling or pooling_options:
+            if lora_request:
+                raise RequestError("lora_request", "is not implemented for a pooling model")
+            return self._score_pairs(contexts, continuations, use_tqdm, **pooling_options)
         endings, openings = as_batch(continuations), as_batch(contexts)
         requests = zip(
             _one_each(

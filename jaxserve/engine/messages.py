@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from jaxserve.requests.pooling import PoolingOffer, Segments
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.activations import NewActivations
 from jaxserve.engine.metrics import EngineMetrics
@@ -48,6 +49,8 @@ class EngineInfo:
     """Arguments of `SamplingParams` that the model's authors recommend."""
     tokenizer_folder: Path | None
     hooks: HookOffer = field(default_factory=HookOffer)
+    pooling: PoolingOffer | None = None
+    """None for a model that generates."""
     preprocessor: Preprocessor | None = None
     """For images, if the engine takes them."""
 
@@ -80,6 +83,8 @@ class EngineRequest:
     """How many tokens at the prompt's end get `prompt_logprobs`. By default, all that can."""
     shown_token_ids: frozenset[int] = frozenset()
     """Special tokens that stay in the text."""
+    segments: Segments | None = None
+    """Only for a pooling model."""
     arrival_time: float = field(default_factory=time.monotonic)
 
 
@@ -98,6 +103,8 @@ class Update(NamedTuple):
     """Set once for a request, in its first update."""
     weight_version: int
     activations: NewActivations | None = None
+    pooled: Any = None
+    """A pooling model's vector."""
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class OutputBuilder:
         completion = self._completions[update.completion]
         self._changed.add(update.completion)
         completion.text += update.text
+        completion.pooled = update.pooled
         completion.token_ids += update.token_ids
         completion.weight_versions += [update.weight_version] * len(update.token_ids)
         self._weight_version = update.weight_version

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from jaxserve.pooling.description import PoolingModel, describe, pools
+from jaxserve.requests.pooling import abilities
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.adapters import AdapterLibrary
 from jaxserve.engine.engine import Engine
@@ -89,12 +91,27 @@ class Started(NamedTuple):
         return self.inputs.info.limits
 
 
-def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
-    """Its files, its `config.json` and its shape."""
+def _read_config(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any]]:
     files = _model_files(config)
     is_dummy = config.load_format == "dummy"  # Files that describe the weights then mean nothing.
     given = read_json(files.folder / "config.json") if is_dummy else files.config_json()
-    config_json = apply_overrides(given, config.hf_overrides or {})
+    return files, apply_overrides(given, config.hf_overrides or {})
+
+
+def describe_pooling(config: EngineConfig) -> PoolingModel | None:
+    """None for a model that generates."""
+    found = _read_config(config)
+    return describe(config, *found) if pools(config, *found) else None
+
+
+def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
+    """Its files, its `config.json` and its shape."""
+    files, config_json = _read_config(config)
+    if pools(config, files, config_json):
+        raise StartupError(
+            "this needs a model that generates. With LLM, or with jaxserve serve on one device, "
+            f"this one can {abilities(describe(config, files, config_json).offer)}"
+        )
     check_size(spec := read_spec(config_json), size := config.tensor_parallel_size)
     if spec.scheme and not config.kv_cache_dtype.startswith("fp8"):
         spec = replace(spec, scheme=replace(spec.scheme, has_kv_scales=False))
@@ -272,9 +289,9 @@ def start_engine(
     speculator = (
         Speculator(speculation, factory.build(runner), runner) if speculation and factory else None
     )
-    pools: tuple[Part, ...] = ("kv", *(speculator.drafter.cached_pools if speculator else ()))
+    cached: tuple[Part, ...] = ("kv", *(speculator.drafter.cached_pools if speculator else ()))
     offloader = (
-        Offloader(executor, pools, limits.num_host_blocks) if limits.num_host_blocks else None
+        Offloader(executor, cached, limits.num_host_blocks) if limits.num_host_blocks else None
     )
     if not memory.is_cpu:  # Autotuning needs memory, which the pool is about to take.
         executor.compile_all(served_only=True, threads=sizing.compile_threads)

@@ -9,6 +9,8 @@ import jax
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxserve.models.spec import ModelSpec
+from jaxserve.requests.pooling import wrong_task
 from jaxserve.config import EngineConfig
 from jaxserve.engine import messages, trainer_forward
 from jaxserve.engine.base_llm import BaseLLM, outside_callers_mesh
@@ -30,9 +32,17 @@ class TrainerAPI(BaseLLM):
         hooks: Hooks | None = None,
     ) -> None:
         super().__init__(config, favours_latency, mesh, hooks)
-        self._spec, self._source = self._core.engine.runner.model.spec, self._core.started.source
+        if self._inputs.info.pooling:
+            return
+        self._source = self._core.started.source
         # Held from now, since a trainer may delete its first checkpoint.
         self._spares = self._source.spare_tensors(self._spec)
+
+    @property
+    def _spec(self) -> ModelSpec:
+        if offer := self._inputs.info.pooling:
+            raise wrong_task(offer, "be trained")
+        return self._core.engine.runner.model.spec
 
     @property
     def params(self) -> Params:

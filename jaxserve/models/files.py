@@ -23,10 +23,12 @@ PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
+    "modules.json",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "chat_template.*",
     f"{TEMPLATES_FOLDER}/*",

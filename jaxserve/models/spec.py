@@ -274,6 +274,8 @@ class ModelSpec(ABC):
 
     def tensor_name(self, tensor: str, present: Container[str] = ()) -> str:
         """A declared tensor's whole name: the Hub's, unless transformers 5's is `present`."""
+        if tensor.format(expert=0) in present:  # As a model without a head is saved.
+            return tensor
         is_head = tensor == HEAD_TENSOR
         in_module = tensor if is_head else self.module_prefix + tensor
         on_hub = (self.head_prefix if is_head else self.hub_prefix) + tensor

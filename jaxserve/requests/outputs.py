@@ -48,6 +48,8 @@ class CompletionOutput:
     """float32 `[tokens, width]`: for each token, the normed state that predicted it."""
     activations: dict[int, np.ndarray] | None = field(default=None, compare=False)
     """By layer, float32 `[tokens, width]`: for each token, the state that predicted it."""
+    pooled: np.ndarray | None = field(default=None, compare=False, repr=False)
+    """How a pooling model's vector reaches the server."""
 
 
 @dataclass(slots=True)

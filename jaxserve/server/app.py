@@ -7,6 +7,7 @@ from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.middleware.cors import CORSMiddleware
 
+from jaxserve.server.api.pooling import pooling_routes
 from jaxserve.engine.messages import GetMetrics, GetStatus
 from jaxserve.errors import EngineStoppedError
 from jaxserve.requests.sampling_params import MAX_TOKEN_LIST
@@ -47,6 +48,7 @@ def create_app(model: ServedModel) -> FastAPI:
     options, prompt_ids = model.options, MAX_SEQUENCES * model.limits.max_model_len
     most_ids = max(min(prompt_ids, MAX_PROMPT_TOKENS), MAX_TOKENS) + 2 * MAX_TOKEN_LIST + MAX_PARTS
     app = guard(FastAPI(title="jaxserve", version=VERSION), options, most_ids)
+    app.include_router(pooling_routes(model))
     app.include_router(completion_routes(model))
     app.include_router(chat_routes(model))
     app.include_router(response_routes(model))

@@ -8,6 +8,8 @@ import signal
 import ssl
 import time
 
+from jaxserve.engine.pooling.core import PoolingCore
+from jaxserve.engine.startup import describe_pooling
 from jaxserve.config import EngineConfig
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.startup import Started, start_engine
@@ -30,6 +32,12 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
     port = Port(options.host, options.port)
     check_options(options)
     with ApiServers(options, port) as servers:
+        if pooling := describe_pooling(config):
+            core = PoolingCore(config, pooling)
+            servers.prepare(core.inputs.info)
+            core.runner.executor.warm_up()
+            gc.freeze()
+            return run_server(core, servers, options)
         started = start_engine(config, favours_latency=True)
         servers.prepare(started.inputs.info)
         run_server(open_core(options, started), servers, options)
@@ -70,7 +78,7 @@ def open_core(options: ServerOptions, started: Started) -> EngineCore:
 
 def run_server(core: EngineCore, servers: ApiServers, options: ServerOptions) -> None:
     """Serves until every API server has ended. Raises what stopped the step loop, if it stopped."""
-    loop, info = core.loop, core.started.inputs.info
+    loop, info = core.loop, core.inputs.info
     is_stopping, deadline = False, math.inf
 
     def allow(seconds: float) -> None:

@@ -14,7 +14,7 @@ from jaxserve.text.control_tokens import ChatText, ControlTokens
 from jaxserve.text.long_text import token_runs
 from jaxserve.text.token_bytes import TokenBytes
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _MARGIN_TOKENS = 1024  # Those just after a cut may differ from the whole text's.
 
 
@@ -123,6 +123,26 @@ class Tokenizer:
 
     def as_json(self) -> str:
         return self._backend.to_str()
+
+    def frame(self, count: int) -> tuple[list[list[int]], int | None]:
+        """The special tokens before, between and after one text or two.
+
+        Also how many of them precede the first token of the second type, if there is one.
+        """
+        found = self._backend.encode(*["a"] * count)
+        parts: list[list[int]] = [[]]
+        second_type, was_added = None, True
+        for token, kind, is_added in zip(
+            found.ids, found.type_ids, found.special_tokens_mask, strict=True
+        ):
+            if kind and second_type is None:
+                second_type = sum(map(len, parts))
+            if is_added:
+                parts[-1].append(token)
+            elif was_added:
+                parts.append([])
+            was_added = bool(is_added)
+        return parts + [[]] * (count + 1 - len(parts)), second_type
 
     @cached_property
     def _framing(self) -> tuple[list[int], list[int]]:

@@ -27,7 +27,7 @@ class Reader(Protocol):
 class Checkpoint:
     """Checks every name, shape and type against the spec before any tensor is read."""
 
-    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec, ignored: tuple[str, ...] = ()) -> None:
         self.files = files = open_tensors(folder, spec.scheme)
         self._spec = spec
         self._layout = Layout.of(spec, files.shapes)
@@ -41,7 +41,7 @@ class Checkpoint:
             if embedding not in files:
                 self._layout.stored["embedding"] = Stored(head)
                 del expected[embedding]
-        files.check(expected, spec.unused_tensors())
+        files.check(expected, spec.unused_tensors() + ignored)
         if has_spare_head and not np.array_equal(files.read(head), self.read("embedding")):
             raise StartupError(
                 f"config.json sets tie_word_embeddings, but {head} differs from {embedding}"

@@ -1,0 +1,1 @@
+"""Models that turn an input into one vector: embedders, classifiers and rerankers."""
