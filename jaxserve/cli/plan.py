@@ -5,16 +5,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from jaxserve.engine.startup import describe_pooling
-from jaxserve.tuning.pooling_plan import plan_pooling, print_pooling_plan
 from jaxserve.config import EngineConfig
-from jaxserve.engine.startup import load_tokenizer
+from jaxserve.engine.startup import describe_pooling, load_tokenizer
 from jaxserve.errors import StartupError
 from jaxserve.traces.trace import Entry, read_trace, tokenise
 from jaxserve.tuning.cards import device_memory
 from jaxserve.tuning.hit_rate import hit_rate
 from jaxserve.tuning.plan import Planner
 from jaxserve.tuning.plan_text import print_plan
+from jaxserve.tuning.pooling_plan import plan_pooling, print_pooling_plan
 from jaxserve.tuning.settings import as_flags
 from jaxserve.tuning.spoilers import Spoiler, find_spoilers
 from jaxserve.utils.flags import Flag, count

@@ -9,12 +9,11 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from jaxserve.engine.pooling.core import PoolingCore
-from jaxserve.engine.startup import describe_pooling
 from jaxserve.config import EngineConfig
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.core import EngineCore
-from jaxserve.engine.startup import start_engine
+from jaxserve.engine.pooling.core import PoolingCore
+from jaxserve.engine.startup import describe_pooling, start_engine
 from jaxserve.errors import StartupError
 from jaxserve.requests.hooks import Hooks
 from jaxserve.requests.sampling_params import SamplingParams

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from jaxserve.requests.pooling import require_task
 from jaxserve.engine.image_inputs import FIELD as IMAGES
 from jaxserve.engine.image_inputs import expand_placeholders
 from jaxserve.engine.messages import EngineInfo, EngineRequest
@@ -16,6 +15,7 @@ from jaxserve.errors import RequestError
 from jaxserve.requests.hook_choices import HookChoice
 from jaxserve.requests.images import PromptImages
 from jaxserve.requests.lora import LoRARequest
+from jaxserve.requests.pooling import require_task
 from jaxserve.requests.sampling_params import SamplingParams, TokenLists
 from jaxserve.text.constraint import Constraint, banned_tokens
 from jaxserve.text.tokenizer import Tokenizer

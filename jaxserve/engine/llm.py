@@ -9,8 +9,6 @@ from typing import Any, Self, TypeVar
 
 from jax.sharding import Mesh
 
-from jaxserve.engine.pooling.api import PoolingAPI
-from jaxserve.requests.pooling import require_task
 from jaxserve.chat.messages import Message
 from jaxserve.chat.template import render_with_images
 from jaxserve.config import EngineConfig
@@ -20,12 +18,14 @@ from jaxserve.engine.chat_images import chat_prompt, image_rules
 from jaxserve.engine.inputs import Prompt, as_batch
 from jaxserve.engine.messages import EngineRequest, ResetPrefixCache
 from jaxserve.engine.outputs import OutputBuilder
+from jaxserve.engine.pooling.api import PoolingAPI
 from jaxserve.engine.trainer_api import TrainerAPI
 from jaxserve.errors import RequestError
 from jaxserve.requests.beams import BeamSearchOutput, BeamSearchParams
 from jaxserve.requests.hooks import Hooks
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import Logprob, RequestOutput
+from jaxserve.requests.pooling import require_task
 from jaxserve.requests.sampling_params import SamplingParams
 from jaxserve.utils.checks import brief
 from jaxserve.utils.progress import progress_bar

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from jaxserve.requests.pooling import PoolingOffer, Segments
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.activations import NewActivations
 from jaxserve.engine.metrics import EngineMetrics
@@ -22,6 +21,7 @@ from jaxserve.requests.hook_choices import NO_HOOKS, HookChoice, HookOffer
 from jaxserve.requests.images import PromptImages
 from jaxserve.requests.lora import LoRARequest
 from jaxserve.requests.outputs import Scores
+from jaxserve.requests.pooling import PoolingOffer, Segments
 from jaxserve.requests.sampling_params import SamplingParams, TokenLists
 from jaxserve.scheduler import FinishReason
 from jaxserve.text.constraint import Constraint

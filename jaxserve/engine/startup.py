@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from jaxserve.pooling.description import PoolingModel, describe, pools
-from jaxserve.requests.pooling import abilities
 from jaxserve.config import EngineConfig, Limits
 from jaxserve.engine.adapters import AdapterLibrary
 from jaxserve.engine.engine import Engine
@@ -27,7 +25,9 @@ from jaxserve.ops.backend import Backend, choose_backend
 from jaxserve.ops.checks.faults import AttentionNeeds, Needs
 from jaxserve.ops.interface import PageShape
 from jaxserve.ops.quantize import kv_dtype
+from jaxserve.pooling.description import PoolingModel, describe, pools
 from jaxserve.requests.hooks import Hooks
+from jaxserve.requests.pooling import abilities
 from jaxserve.runner import Runner
 from jaxserve.runner.executor import Executor
 from jaxserve.runner.gpu_options import gpu_options

@@ -9,14 +9,14 @@ import jax
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxserve.models.spec import ModelSpec
-from jaxserve.requests.pooling import wrong_task
 from jaxserve.config import EngineConfig
 from jaxserve.engine import messages, trainer_forward
 from jaxserve.engine.base_llm import BaseLLM, outside_callers_mesh
 from jaxserve.errors import RequestError
+from jaxserve.models.spec import ModelSpec
 from jaxserve.requests.hooks import Hooks
 from jaxserve.requests.lora import LoRARequest
+from jaxserve.requests.pooling import wrong_task
 from jaxserve.utils.checks import brief
 from jaxserve.weights.new_folder import new_folder
 from jaxserve.weights.params import Params, as_tensors, check_params

@@ -150,7 +150,9 @@ def _read_spec(config: EngineConfig, config_json: Options) -> EncoderSpec | Mode
         for own in spec.caches
     }
     if None in shapes or len(shapes) > 1:
-        raise StartupError("pooling needs a decoder whose layers all attend, with heads of one size")
+        raise StartupError(
+            "pooling needs a decoder whose layers all attend, with heads of one size"
+        )
     if spec.scheme:
         spec = replace(spec, scheme=replace(spec.scheme, has_kv_scales=False))
     return spec.quantised_as(config.quantization)

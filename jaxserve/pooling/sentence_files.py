@@ -55,7 +55,9 @@ def read_sentence_files(files: ModelFiles) -> SentenceFiles:
     for name in modules:
         if name not in _MODULES:
             known = ", ".join(_MODULES)
-            raise StartupError(f"modules.json: {brief(name)} is not implemented; these are: {known}")
+            raise StartupError(
+                f"modules.json: {brief(name)} is not implemented; these are: {known}"
+            )
     pooling, answers = (
         read_json(folder / modules[name] / "config.json") if name in modules else {}
         for name in ("Pooling", "LogitScore")
@@ -72,7 +74,7 @@ def read_sentence_files(files: ModelFiles) -> SentenceFiles:
     length = transformer.get("max_seq_length")
     if not (length is None or (is_integer(length) and length > 0)):
         raise StartupError(f"{_TRANSFORMER}: max_seq_length must be a positive integer")
-    if length is None and is_integer(usual := tokenizer.get("model_max_length")) and usual > 0:
+    if length is None and is_integer(usual := tokenizer.get("model_max_length", 0)) and usual > 0:
         length = usual
     ids = answers.get("false_token_id"), answers.get("true_token_id")
     return SentenceFiles(

@@ -7,7 +7,6 @@ from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.middleware.cors import CORSMiddleware
 
-from jaxserve.server.api.pooling import pooling_routes
 from jaxserve.engine.messages import GetMetrics, GetStatus
 from jaxserve.errors import EngineStoppedError
 from jaxserve.requests.sampling_params import MAX_TOKEN_LIST
@@ -15,6 +14,7 @@ from jaxserve.server.api.admin import adapter_routes, development_routes, profil
 from jaxserve.server.api.chat_completions import chat_routes
 from jaxserve.server.api.completions import MAX_PROMPT_TOKENS, MAX_SEQUENCES, completion_routes
 from jaxserve.server.api.messages import message_routes
+from jaxserve.server.api.pooling import pooling_routes
 from jaxserve.server.api.responses import response_routes
 from jaxserve.server.api.tokenize import MAX_TOKENS, tokenizer_routes
 from jaxserve.server.encoding import json_response

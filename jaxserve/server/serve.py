@@ -8,11 +8,10 @@ import signal
 import ssl
 import time
 
-from jaxserve.engine.pooling.core import PoolingCore
-from jaxserve.engine.startup import describe_pooling
 from jaxserve.config import EngineConfig
 from jaxserve.engine.core import EngineCore
-from jaxserve.engine.startup import Started, start_engine
+from jaxserve.engine.pooling.core import PoolingCore
+from jaxserve.engine.startup import Started, describe_pooling, start_engine
 from jaxserve.errors import EngineStoppedError, StartupError
 from jaxserve.server.api_servers import STOP_NOW, ApiServers
 from jaxserve.server.monitor import Monitor

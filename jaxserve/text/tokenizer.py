@@ -129,7 +129,7 @@ class Tokenizer:
 
         Also how many of them precede the first token of the second type, if there is one.
         """
-        found = self._backend.encode(*["a"] * count)
+        found = self._backend.encode("a", "a" if count == 2 else None)
         parts: list[list[int]] = [[]]
         second_type, was_added = None, True
         for token, kind, is_added in zip(

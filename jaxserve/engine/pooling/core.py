@@ -44,7 +44,9 @@ class PoolingCore(EngineCore):
         self._profile = None
         self._chores = ThreadPoolExecutor(1, thread_name_prefix="jaxserve-chore")
         way, window = " and ".join(model.modes), f"{model.max_model_len:,}"
-        logger.info("Pooling: %s, of up to %s tokens. It can %s", way, window, abilities(model.offer))
+        logger.info(
+            "Pooling: %s, of up to %s tokens. It can %s", way, window, abilities(model.offer)
+        )
 
     def close(self, timeout: float | None = None) -> None:
         self.loop.close(timeout)

@@ -1,10 +1,10 @@
-"""From texts, pairs and token ids to a pooling model's requests, and from its vectors to results."""
+"""From texts, pairs and token ids to a pooling model's requests, and from vectors to results."""
 
-import os
 import sys
 from array import array
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -166,7 +166,8 @@ class PoolingJob:
             one, other = encode("a"), encode("b")
             if len(one) > self._most:
                 raise RequestError("truncate_prompt_tokens", "leaves no room for a document")
-            ending = os.path.commonprefix(cast(Any, [one[::-1], other[::-1]]))[::-1]
+            backwards = zip(one[::-1], other[::-1], strict=False)
+            ending = [token for token, _ in takewhile(lambda two: two[0] == two[1], backwards)][::-1]
             token_ids = [*token_ids[: self._most - len(ending)], *ending]
         return self._request(token_ids, Segments())
 
