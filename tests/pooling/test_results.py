@@ -90,6 +90,6 @@ def test_any_decoder_converts_to_an_embedder(tiny_folder):
     with LLM(tiny_folder, convert="embed", dtype="float32", **ONE_BUCKET) as llm:
         [vector] = [output.outputs.embedding for output in llm.embed([5, 6, 7])]
     with LLM(tiny_folder, dtype="float32") as llm:
-        [states] = llm.forward(llm.params, np.array([[5, 6, 7]]), layers=[-1]).hidden_states
+        states = llm.forward(llm.params, np.array([[5, 6, 7]]), layers=[-1]).hidden_states[-1]
     last = np.asarray(states)[0, -1]
     np.testing.assert_allclose(vector, last / np.linalg.norm(last), atol=1e-4)

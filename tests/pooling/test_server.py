@@ -121,7 +121,10 @@ def test_a_classifier_names_its_label(folder_of):
         assert "It can classify" in api.post("rerank", {}).json()["error"]["message"]
     expected = EXPECTED["bert_classifier"][0]
     assert found["probs"] == pytest.approx(expected, abs=1e-3)
-    assert (found["label"], found["num_classes"]) == (["sea", "sky", "land"][np.argmax(expected)], 3)
+    assert (found["label"], found["num_classes"]) == (
+        ["sea", "sky", "land"][np.argmax(expected)],
+        3,
+    )
 
 
 def test_a_client_that_leaves_aborts_its_inputs(reranker, monkeypatch):

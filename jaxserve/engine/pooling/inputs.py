@@ -167,7 +167,9 @@ class PoolingJob:
             if len(one) > self._most:
                 raise RequestError("truncate_prompt_tokens", "leaves no room for a document")
             backwards = zip(one[::-1], other[::-1], strict=False)
-            ending = [token for token, _ in takewhile(lambda two: two[0] == two[1], backwards)][::-1]
+            ending = [token for token, _ in takewhile(lambda two: two[0] == two[1], backwards)][
+                ::-1
+            ]
             token_ids = [*token_ids[: self._most - len(ending)], *ending]
         return self._request(token_ids, Segments())
 
