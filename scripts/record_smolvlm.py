@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.smolvlm_cases import CASES, SMOLVLM, TWO_TILES
+from tests.smolvlm_cases import CASES, SMOLVLM, UNSPLIT
 
 PATH = Path(__file__).parents[1] / "tests" / "reference" / "smolvlm.json"
 
@@ -19,13 +19,13 @@ def main() -> None:
         SMOLVLM, dtype=torch.float32
     )
     processor = transformers.Idefics3Processor(
-        transformers.Idefics3ImageProcessorPil.from_pretrained(SMOLVLM, **TWO_TILES),
+        transformers.Idefics3ImageProcessorPil.from_pretrained(SMOLVLM),
         transformers.AutoTokenizer.from_pretrained(SMOLVLM),
         image_seq_len=64,
     )
     recorded = {}
     for name, (text, images) in CASES.items():
-        inputs = processor(text=text, images=images, return_tensors="pt")
+        inputs = processor(text=text, images=images, return_tensors="pt", **UNSPLIT)
         result = model.generate(
             **inputs,
             max_new_tokens=10,
@@ -36,6 +36,7 @@ def main() -> None:
         prompt = inputs["input_ids"][0].tolist()
         recorded[name] = {
             "prompt": prompt,
+            "split_prompt": processor(text=text, images=images)["input_ids"][0],
             "output": result.sequences[0, len(prompt) :].tolist(),
             "logprobs": [round(own.log_softmax(-1).max().item(), 5) for own in result.logits],
         }

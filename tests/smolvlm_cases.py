@@ -3,8 +3,8 @@
 from tests.pictures import shape
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-TWO_TILES: dict = {"size": {"longest_edge": 1024}}
-"""A wide picture is then cut in two, and the default would cut it in eight."""
+UNSPLIT: dict = {"do_image_splitting": False}
+"""One tile an image. By default, these would be 9 each."""
 
 _TURN = "<|im_start|>User:{}<end_of_utterance>\nAssistant:"
 CASES = {

@@ -1,5 +1,7 @@
 """The parts of towers, in plain XLA. Streams are float32, and products take the weights' type."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -52,15 +54,18 @@ class LayerNorm(Vectors):
 
 def attend(queries: Array, keys: Array, values: Array, live: Array | None = None) -> Array:
     """Every patch sees the first `live`, or all. Each is `[patches, heads, D]`."""
-    keys, values = keys.swapaxes(0, 1), values.swapaxes(0, 1)
 
-    def of_patch(query: Array) -> Array:
-        scores = product("hd,hkd->hk", query, keys) * query.shape[-1] ** -0.5
+    def of_patch(keys: Array, values: Array, query: Array) -> Array:
+        scores = product("d,kd->k", query, keys) * len(query) ** -0.5
         if live is not None:
-            scores = jnp.where(jnp.arange(keys.shape[1])[None] < live, scores, -1e30)
-        return product("hk,hkd->hd", jax.nn.softmax(scores), values)
+            scores = jnp.where(jnp.arange(len(keys)) < live, scores, -1e30)
+        return product("k,kd->d", jax.nn.softmax(scores), values)
 
-    return lax.map(of_patch, queries, batch_size=min(QUERIES_AT_ONCE, len(queries)))
+    def of_head(own: list[Array]) -> Array:  # One head's scores stay in a CPU's cache.
+        at_once = min(QUERIES_AT_ONCE, len(queries))
+        return lax.map(partial(of_patch, own[1], own[2]), own[0], batch_size=at_once)
+
+    return lax.map(of_head, [own.swapaxes(0, 1) for own in (queries, keys, values)]).swapaxes(0, 1)
 
 
 def working_bytes(patches: int, width: int, mlp_size: int, heads: int) -> int:
