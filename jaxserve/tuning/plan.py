@@ -25,6 +25,7 @@ from jaxserve.tuning.settings import Settings, changed_settings
 from jaxserve.vision.registry import read_vision
 from jaxserve.weights.checkpoint import Checkpoint
 from jaxserve.weights.sharding import sizes_that_work
+from jaxserve.weights.tower import has_tower
 
 Plan = dict[str, Any]
 
@@ -39,7 +40,9 @@ class Planner:
     def __init__(self, config: EngineConfig, memory: DeviceMemory) -> None:
         files, config_json, self.spec = describe_model(config)
         self._vision = read_vision(config, files.folder, config_json, self.spec)
-        _refuse_what_serve_would(config, files, self.spec)
+        checkpoint = _refuse_what_serve_would(config, files, self.spec)
+        if checkpoint and self._vision and not has_tower(checkpoint.files, self._vision):
+            self._vision = None
         self._config, self._memory, self._companion = config, memory, DrafterRequirements()
         is_float32 = config.dtype == "float32" or (
             config.dtype == "auto" and not has_bfloat16(memory)
@@ -151,13 +154,16 @@ class Planner:
         return settings
 
 
-def _refuse_what_serve_would(config: EngineConfig, files: ModelFiles, spec: ModelSpec) -> None:
+def _refuse_what_serve_would(
+    config: EngineConfig, files: ModelFiles, spec: ModelSpec
+) -> Checkpoint | None:
     """Weights are looked at only if they are in a folder here."""
     overrides = config.override_generation_config
     read_sampling_defaults(config.generation_config, files.folder, overrides)
     check_backend_settings(config.dtype, config.attention_backend)
     if config.load_format != "dummy" and files.commit is None and weight_files(files.folder):
-        Checkpoint(files.folder, spec)
+        return Checkpoint(files.folder, spec)
+    return None
 
 
 def _spread(lengths: list[int]) -> dict[str, int]:

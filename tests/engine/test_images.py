@@ -158,8 +158,8 @@ def test_a_checkpoint_that_is_loaded_later_brings_its_tower(folder, alone, tmp_p
         assert_same(generate(llm, PROMPTS[:1], PARAMS), alone[:1])
 
 
-def test_plan_counts_the_tower(folder):
-    def plan(**settings):
+def test_plan_counts_the_tower(folder, tmp_path):
+    def plan(folder=folder, **settings):
         config = EngineConfig(model=str(folder), **SIZES, **settings)
         return Planner(config, measure_devices(jax.devices()[:1]))._option({}, {"max": 1})["bytes"]
 
@@ -167,6 +167,7 @@ def test_plan_counts_the_tower(folder):
     assert plan()["weights"] == sum(own.nbytes for own in tensors.values())
     assert plan(language_model_only=True)["weights"] < plan()["weights"]
     assert plan(language_model_only=True)["working"] < plan()["working"]
+    assert plan(write_tiny_smolvlm(tmp_path, has_tower=False)) == plan(language_model_only=True)
 
 
 @pytest.mark.parametrize("has_tower", [True, False])
