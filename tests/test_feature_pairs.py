@@ -205,9 +205,9 @@ def test_with_hooks_and_drafts_made_on_the_device(target, tmp_path):  # noqa: F8
         np.testing.assert_equal(ours.outputs[-1].activations, expected.outputs[-1].activations)
 
 
-@pytest.mark.parametrize("drafter", [kinds.ngram, slow(kinds.draft_model)])
+@pytest.mark.parametrize("drafter", [kinds.ngram, slow(kinds.eagle3), slow(kinds.draft_model)])
 def test_with_images_too(target, tmp_path, drafter):  # noqa: F811
-    target = target._replace(folder=write_tiny_smolvlm(tmp_path / "model"))
+    target = target._replace(folder=write_tiny_smolvlm(tmp_path / "model", num_hidden_layers=4))
     images = [shape("ellipse", colour) for colour in ("red", "green", "blue")]
     adapters = [None, LoRARequest("a", 1, write_adapter(tmp_path / "lora", "every", CONFIG))]
     settings = ROUNDED | {"mm_processor_kwargs": {"do_image_splitting": False}}

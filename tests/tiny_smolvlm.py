@@ -41,12 +41,14 @@ TEMPLATE = (
 )
 
 
-def write_tiny_smolvlm(folder: Path, has_tower: bool = True, seed: str = "") -> Path:
-    """`seed` changes the tower alone."""
+def write_tiny_smolvlm(folder: Path, has_tower: bool = True, seed: str = "", **text: int) -> Path:
+    """`seed` changes the tower alone, and `text` the decoder's config."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(SMOLVLM_CONFIG))
+    (folder / "config.json").write_text(json.dumps(SMOLVLM_CONFIG | {"text_config": CONFIG | text}))
     (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
-    tensors = {n.replace("model.", "model.text_model."): t for n, t in tiny_tensors().items()}
+    tensors = {
+        n.replace("model.", "model.text_model."): t for n, t in tiny_tensors(CONFIG | text).items()
+    }
     vision = SmolVLMVision.read(SMOLVLM_CONFIG, PROCESSOR, read_spec(SMOLVLM_CONFIG))
     for name, own in vision.parameters.items() if has_tower else ():
         gain = 0.1 if name.endswith("bias") else 1
