@@ -40,9 +40,9 @@ def kv_depends_on_images(monkeypatch):
 def check_plans(simulation, has_whole_spans):
     cache = {}
     for plan in simulation.plans:
-        patches = sum(tile.size for tile, _ in plan.encodings)
+        patches = sum(own.tile.size for own in plan.encodings)
         assert len(plan.encodings) == 1 or patches <= simulation.limits.max_num_batched_tokens
-        for tile, rows in plan.encodings:
+        for tile, rows, *_ in plan.encodings:
             cache |= {row: (tile, n) for n, row in enumerate(rows)}
         for chunk in plan.chunks:
             start, end, spans = chunk.start, chunk.start + chunk.length, chunk.sequence.images.spans
