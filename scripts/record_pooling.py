@@ -3,6 +3,7 @@
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -36,7 +37,8 @@ def score_by_answers(source: str) -> list:
     tokenizer, scores = AutoTokenizer.from_pretrained(source), []
     for text in TEXTS[:2]:
         messages = [{"role": "query", "content": QUERY}, {"role": "document", "content": text}]
-        logits = model(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits[0, -1]
+        inputs: Any = tokenizer.apply_chat_template(messages, return_tensors="pt")
+        logits = model(**inputs).logits[0, -1]
         scores.append(logits[tokenizer.convert_tokens_to_ids(["n", "y"])].softmax(0)[1].item())
     return scores
 
