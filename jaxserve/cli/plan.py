@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from jaxserve.config import EngineConfig
-from jaxserve.engine.startup import describe_pooling, load_tokenizer
+from jaxserve.engine.startup import describe_pooling, load_tokenizer, model_files
 from jaxserve.errors import StartupError
 from jaxserve.traces.trace import Entry, read_trace, tokenise
 from jaxserve.tuning.cards import device_memory
@@ -32,7 +32,7 @@ def plan(
     if trace and (input_len or output_len):
         raise StartupError("give --trace, or --input-len and --output-len, not both")
     memory = device_memory(device, config.gpu_memory_utilization, config.tensor_parallel_size)
-    if model := describe_pooling(config):
+    if model := describe_pooling(config, model_files(config)):
         found = plan_pooling(config, model, memory)
         return print(json.dumps(found, indent=2)) if as_json else print_pooling_plan(model, found)
     planner = Planner(config, memory)

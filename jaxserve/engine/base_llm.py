@@ -13,7 +13,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.pooling.core import PoolingCore
-from jaxserve.engine.startup import describe_pooling, start_engine
+from jaxserve.engine.startup import describe_pooling, model_files, start_engine
 from jaxserve.errors import StartupError
 from jaxserve.requests.hooks import Hooks
 from jaxserve.requests.sampling_params import SamplingParams
@@ -35,11 +35,14 @@ class BaseLLM:
                     f"tensor_parallel_size is {size}, but the mesh gives {given.size}"
                 )
             config = replace(config, tensor_parallel_size=given.size)
+        files = model_files(config)
         with outside_callers_mesh():
             own = given.mesh if given else None
-            if not (pooling := describe_pooling(config)):
+            if not (pooling := describe_pooling(config, files)):
                 self._core = EngineCore(
-                    start_engine(config, favours_latency=favours_latency, mesh=own, hooks=hooks)
+                    start_engine(
+                        config, favours_latency=favours_latency, mesh=own, hooks=hooks, files=files
+                    )
                 )
             elif mesh or hooks:
                 raise StartupError("a pooling model takes no mesh and no hooks")

@@ -91,22 +91,24 @@ class Started(NamedTuple):
         return self.inputs.info.limits
 
 
-def _read_config(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any]]:
-    files = _model_files(config)
+def _read_config(config: EngineConfig, files: ModelFiles) -> dict[str, Any]:
     is_dummy = config.load_format == "dummy"  # Files that describe the weights then mean nothing.
     given = read_json(files.folder / "config.json") if is_dummy else files.config_json()
-    return files, apply_overrides(given, config.hf_overrides or {})
+    return apply_overrides(given, config.hf_overrides or {})
 
 
-def describe_pooling(config: EngineConfig) -> PoolingModel | None:
+def describe_pooling(config: EngineConfig, files: ModelFiles) -> PoolingModel | None:
     """None for a model that generates."""
-    found = _read_config(config)
-    return describe(config, *found) if pools(config, *found) else None
+    config_json = _read_config(config, files)
+    return describe(config, files, config_json) if pools(config, files, config_json) else None
 
 
-def describe_model(config: EngineConfig) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
+def describe_model(
+    config: EngineConfig, files: ModelFiles | None = None
+) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
     """Its files, its `config.json` and its shape."""
-    files, config_json = _read_config(config)
+    files = files or model_files(config)
+    config_json = _read_config(config, files)
     if pools(config, files, config_json):
         raise StartupError(
             "this needs a model that generates. With LLM, or with jaxserve serve on one device, "
@@ -127,7 +129,7 @@ def pinned(config: EngineConfig) -> EngineConfig:
     return replace(config, **commits)  # type: ignore[arg-type]
 
 
-def _model_files(config: EngineConfig) -> ModelFiles:
+def model_files(config: EngineConfig) -> ModelFiles:
     return ModelFiles.open(config.model, config.revision, config.download_dir)
 
 
@@ -145,7 +147,7 @@ def load_tokenizer(config: EngineConfig, model: ModelFiles | None = None) -> Tok
         return None
     if _has_own_tokenizer(config):
         model = _tokenizer_files(config)
-    folder = (model or _model_files(config)).folder
+    folder = (model or model_files(config)).folder
     if Tokenizer.exists_in(folder):
         return Tokenizer(folder, config.allow_control_tokens)
     if config.tokenizer:
@@ -161,10 +163,11 @@ def start_engine(
     mesh: Mesh | None = None,
     hosts: Hosts | None = None,
     hooks: Hooks | None = None,
+    files: ModelFiles | None = None,
 ) -> Started:
     """`aux_layers` are layers whose inputs each step keeps, where no drafter decides that."""
     refuse_after_fork()
-    files, config_json, spec = describe_model(config)
+    files, config_json, spec = describe_model(config, files)
     if spec.scheme and config.load_format == "dummy":
         raise StartupError(
             "load_format 'dummy' makes only floats: set quantization_config to null in "

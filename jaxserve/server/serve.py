@@ -11,7 +11,7 @@ import time
 from jaxserve.config import EngineConfig
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.pooling.core import PoolingCore
-from jaxserve.engine.startup import Started, describe_pooling, start_engine
+from jaxserve.engine.startup import Started, describe_pooling, model_files, start_engine
 from jaxserve.errors import EngineStoppedError, StartupError
 from jaxserve.server.api_servers import STOP_NOW, ApiServers
 from jaxserve.server.monitor import Monitor
@@ -31,13 +31,14 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
     port = Port(options.host, options.port)
     check_options(options)
     with ApiServers(options, port) as servers:
-        if pooling := describe_pooling(config):
+        files = model_files(config)
+        if pooling := describe_pooling(config, files):
             core = PoolingCore(config, pooling)
             servers.prepare(core.inputs.info)
             core.runner.executor.warm_up()
             gc.freeze()
             return run_server(core, servers, options)
-        started = start_engine(config, favours_latency=True)
+        started = start_engine(config, favours_latency=True, files=files)
         servers.prepare(started.inputs.info)
         run_server(open_core(options, started), servers, options)
 

@@ -65,12 +65,12 @@ def test_taken_port_is_found_before_the_model_is_read(jaxserve):
     )
 
 
-def test_failed_allocation_gets_one_line(jaxserve, monkeypatch):
+def test_failed_allocation_gets_one_line(jaxserve, tiny_folder, monkeypatch):
     def start_engine(*arguments, **options):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room for 9 GiB\nmany\nlines")
 
     monkeypatch.setattr("jaxserve.engine.base_llm.start_engine", start_engine)
-    status, _, errors = jaxserve("generate", "name", "Hi")
+    status, _, errors = jaxserve("generate", str(tiny_folder), "Hi")
     assert (status, errors.count("\n")) == (1, 1)
     assert "out of memory" in errors and "9 GiB" in errors
 

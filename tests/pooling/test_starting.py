@@ -5,12 +5,13 @@ import pytest
 
 from jaxserve.cli.plan import plan
 from jaxserve.config import EngineConfig
-from jaxserve.engine.startup import describe_model, describe_pooling
+from jaxserve.engine.startup import describe_model, describe_pooling, model_files
 from jaxserve.errors import StartupError
 
 
 def described(folder, **settings):
-    return describe_pooling(EngineConfig(model=str(folder), **settings))
+    config = EngineConfig(model=str(folder), **settings)
+    return describe_pooling(config, model_files(config))
 
 
 @pytest.mark.parametrize(
