@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxserve.runner.state import NO_ROW, DeviceState, Part
 from jaxserve.scheduler.plan import Encoding
 from jaxserve.vision.spec import StagedTower, Vision
 
-_Payload = tuple[np.ndarray, np.ndarray, tuple[np.ndarray, ...]]
+_Payload = tuple[np.ndarray, np.ndarray, tuple[Any, ...]]
 """The rows of the cache to write, the first stage and the end of the last, and a tile's inputs."""
 
 
