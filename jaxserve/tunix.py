@@ -48,8 +48,9 @@ class TunixRollout(BaseRollout):
         is_adapted = isinstance(tokenizer, TokenizerAdapter)
         self._tokenizer = tokenizer if is_adapted else TokenizerAdapter(tokenizer)
         self._pad_id = self._tokenizer.pad_id() if pad_id is None else pad_id
-        for path, _ in nnx.to_flat_state(nnx.state(rollout_actor, nnx.Param)):
+        for path, own in nnx.to_flat_state(nnx.state(rollout_actor, nnx.Param)):
             _hub_name(path)
+            _check_not_offloaded(own.get_value())
         _check_rope(llm, rollout_actor)
         # Read on first use, since Tunix restores a checkpoint into it after this.
         self._unread_actor: nnx.Module | None = rollout_actor
@@ -60,6 +61,10 @@ class TunixRollout(BaseRollout):
         self._read_actor()
         config = rollout_config
         prompt_ids = [self._encode(prompt, config.max_prompt_length) for prompt in prompts]
+        needed = max(map(len, prompt_ids), default=0) + config.max_tokens_to_generate
+        if needed > (window := self._llm.llm_engine.model_config.max_model_len):
+            problem = f"needs a max_model_len of {needed} with these prompts, not {window}"
+            raise RequestError("max_tokens_to_generate", problem)
         params = [
             SamplingParams(
                 max_tokens=config.max_tokens_to_generate,
@@ -151,6 +156,12 @@ class TunixRollout(BaseRollout):
         return (
             np.random.default_rng([self._num_batches, *words]).integers(2**63, size=count).tolist()
         )
+
+
+def _check_not_offloaded(array: Any) -> None:
+    """Tunix doesn't show a rollout its `ClusterConfig`, but has offloaded the actor by now."""
+    if isinstance(array, jax.Array) and array.sharding.memory_kind == "pinned_host":
+        raise RequestError("offload_to_cpu", "must be off: Tunix can't offload the engine")
 
 
 def _check_rope(llm: LLM, actor: Any) -> None:

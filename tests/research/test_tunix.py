@@ -86,6 +86,9 @@ def test_a_reply_is_padded_after_its_end(example, folder, engine):
     for prompt, cause in (("Hi " * 20, "max_prompt_length is 16"), ("<|im_start|>", "pad_id")):
         with pytest.raises(ValueError, match=cause):
             cluster.rollout.generate([prompt], config)
+    too_long = replace(config, max_tokens_to_generate=engine._inputs.max_model_len)
+    with pytest.raises(ValueError, match="needs a max_model_len of"):
+        cluster.rollout.generate(PROMPTS, too_long)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
@@ -115,3 +118,10 @@ def test_the_example_runs(example, folder, monkeypatch, capsys):
 def test_an_engine_with_another_rope_is_refused(example, folder, llm):
     with pytest.raises(ValueError, match="hf_overrides"):
         example.make_cluster(llm, folder, steps=1)
+
+
+def test_offloading_is_refused(example, folder, engine):
+    config = replace(example.make_cluster(engine, folder, 1).cluster_config, offload_to_cpu=True)
+    actor = example.load_actor(folder, config.role_to_mesh[example.Role.ACTOR])
+    with pytest.raises(ValueError, match="offload_to_cpu must be off"):
+        example.RLCluster(actor=actor, tokenizer=engine.get_tokenizer(), cluster_config=config)
