@@ -70,6 +70,8 @@ class Reloader:
             return
         config = replace(self._started.inputs.info.config, model=str(folder), revision=None)
         found, served = describe_model(config)[2], self._started.engine.runner.model.spec
+        if found.scheme:
+            raise StartupError("it is quantised, and only floats can be loaded")
         if type(found) is not type(served):
             raise StartupError(f"its model is {found.model_type}, not {served.model_type}")
         for name in (own.name for own in fields(served)):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import float8_e4m3fn
 
 from jaxserve import LLM
 from tests.engine.helpers import counting_compiles
@@ -72,10 +73,29 @@ def test_a_wrong_checkpoint_is_refused_whole(serving, tmp_path):
     for name, cause in causes.items():
         reply = reload(api, tmp_path / name)
         assert reply.status_code == 400 and cause in reply.text, reply.text
-    assert reload(api, FOLDER / "mixed").status_code == 400
     for wrong in ({"kwargs": {"weight_path": "a"}}, {"args": ["a"]}):
         assert post(api, "/collective_rpc", method="reload_weights", **wrong) == 400
     assert ask(api)[:2] == before
+
+
+def test_a_quantised_checkpoint_never_replaces_floats(serving, tiny_folder, tmp_path):
+    api, (config, tensors) = serving[0], load(tiny_folder)
+    before = ask(api)[:2]
+    name = "model.layers.0.mlp.down_proj.weight"
+    tensors |= {name: tensors[name].astype(float8_e4m3fn), f"{name}_scale": np.ones((), "f4")}
+    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    reply = reload(api, save(tmp_path, config, tensors))
+    assert reply.status_code == 400 and "it is quantised" in reply.text, reply.text
+    (tmp_path / "config.json").unlink()
+    reply = reload(api, tmp_path)
+    assert reply.status_code == 400 and name in reply.text, reply.text
+    assert ask(api)[:2] == before
+
+
+def test_a_quantised_checkpoint_is_never_replaced():
+    with server_thread(FOLDER / "int8", OPTIONS, **SIZES) as (_, api, _):
+        reply = reload(api, FOLDER / "int8")
+    assert reply.status_code == 400 and "can't replace a quantised checkpoint" in reply.text
 
 
 def test_the_route_is_off_unless_enabled(tiny, tiny_folder):
