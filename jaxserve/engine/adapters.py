@@ -21,8 +21,8 @@ from jaxserve.runner import Runner
 from jaxserve.runner.adapters import stack_pairs
 from jaxserve.utils.checks import brief, is_number
 from jaxserve.weights.checkpoint import Reader
-from jaxserve.weights.lora import Adapter, AdapterError, Pairs, pair_tensors, place_pairs
-from jaxserve.weights.params import check_array, flatten
+from jaxserve.weights.lora import Adapter, AdapterError, Pairs
+from jaxserve.weights.params import check_adapter
 from jaxserve.weights.peft import ADAPTER_FILES, read_peft_folder
 
 _FOLDERS_KEPT = 64
@@ -132,16 +132,7 @@ class AdapterMaker:
             raise RequestError("update_adapter", "needs enable_lora")
         if not is_number(scale):
             raise RequestError("scale", f"must be a number, not {brief(scale)}")
-        for name, leaf in (flat := flatten(params)).items():
-            check_array("params", name or "its root", leaf)
-        try:
-            pairs = place_pairs(
-                pair_tensors(flat, self._model.spec),
-                self._model.spec,
-                self._model.limits.adapter_rank,
-            )
-        except AdapterError as error:
-            raise RequestError("params", str(error)) from error
+        pairs = check_adapter("params", params, self._model.spec, self._model.limits.adapter_rank)
         stacks, is_finite = self._stack(jax.device_put(pairs, self._sharding), float(scale))
         if not is_finite:
             raise RequestError("params", "has values that are not finite, once scaled")

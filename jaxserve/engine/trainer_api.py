@@ -112,7 +112,7 @@ class TrainerAPI(BaseLLM):
         Args:
             params: as for `update_weights`.
             token_ids: `[batch, length]`. With no mask, any padding must be on the right.
-            attention_mask: of that shape, with 0 for padding, which may be on either side.
+            attention_mask: of that shape, with 0 for padding, which may be anywhere.
             temperature: what the logits are divided by.
             adapter: LoRA's factors, as for `update_adapter` with a scale of 1.
             segment_ids: of that shape. A new sequence starts wherever the id changes.

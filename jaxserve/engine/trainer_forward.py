@@ -21,8 +21,7 @@ from jaxserve.layers.recurrence import DenseRecur
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.formats import FLOATS
 from jaxserve.utils.checks import brief, is_number
-from jaxserve.weights.lora import AdapterError, pair_tensors, place_pairs
-from jaxserve.weights.params import Flat, check_array, check_params, flatten
+from jaxserve.weights.params import Flat, check_adapter, check_params
 
 _LOGITS_AT_ONCE = 256  # In tokens.
 
@@ -34,12 +33,27 @@ class Forward(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """Each is `[rows, length]`. A token of padding is a sequence of its own."""
+    """Each is `[rows, length]`."""
 
     token_ids: Array
     is_text: Array
-    continues: Array
-    """Whether a token is in the same sequence as the one before it."""
+    segments: Array
+
+    @property
+    def continues(self) -> Array:
+        """Whether a token is in the same sequence as the one before it. Padding never is."""
+        is_text, segments = self.is_text, self.segments
+        continues = is_text[:, 1:] & is_text[:, :-1] & (segments[:, 1:] == segments[:, :-1])
+        return jnp.pad(continues, ((0, 0), (1, 0)))
+
+    def without_gaps(self) -> tuple["_Batch", Array]:
+        """With the padding that follows any text moved to the end, and where each token went."""
+        order = jnp.argsort(~self.is_text & (self.is_text.cumsum(axis=1) > 0), axis=1, stable=True)
+        return _Batch._make(_take(own, order) for own in self), jnp.argsort(order, axis=1)
+
+
+def _take(array: Array, places: Array) -> Array:
+    return jax.vmap(lambda row, own: row[own])(array, places)
 
 
 def token_logprobs(
@@ -107,21 +121,14 @@ def _read_batch(spec: ModelSpec, token_ids: Any, attention_mask: Any, segment_id
         return array
 
     is_text = beside_ids("attention_mask", attention_mask) != 0
-    segments = beside_ids("segment_ids", segment_ids)
-    continues = is_text[:, 1:] & is_text[:, :-1] & (segments[:, 1:] == segments[:, :-1])
-    return _Batch(token_ids, is_text, jnp.pad(continues, ((0, 0), (1, 0))))
+    return _Batch(token_ids, is_text, beside_ids("segment_ids", segment_ids))
 
 
 def _read_adapter(adapter: Any, spec: ModelSpec) -> Flat:
     """A pair of factors, by the name of each matrix that it changes."""
     if adapter is None:
         return {}
-    for name, leaf in (flat := flatten(adapter)).items():
-        check_array("adapter", name or "its root", leaf)
-    try:
-        pairs = place_pairs(pair_tensors(flat, spec), spec, max_rank=sys.maxsize)
-    except AdapterError as error:
-        raise RequestError("adapter", str(error)) from error
+    pairs = check_adapter("adapter", adapter, spec, max_rank=sys.maxsize)
     if alone := [target.matrix for target in pairs if target.expert >= 0]:
         raise RequestError("adapter", f"must stack the experts of {alone[0]} along a first axis")
     return {target.matrix: pair for target, pair in pairs.items()}
@@ -131,6 +138,7 @@ def _read_adapter(adapter: Any, spec: ModelSpec) -> Flat:
 def _logprobs(
     spec: ModelSpec, batch: _Batch, params: Flat, adapter: Flat, temperature: Array
 ) -> Array:
+    batch, places = batch.without_gaps()
     ends, decoded = _decode(spec, batch, params, adapter)
 
     @jax.checkpoint  # Or a gradient would keep every token's logits.
@@ -140,16 +148,22 @@ def _logprobs(
 
     by_token = decoded.hidden, jnp.roll(batch.token_ids, -1, axis=1).ravel()
     logprobs = lax.map(lambda own: logprob(*own), by_token, batch_size=_LOGITS_AT_ONCE)
-    return jnp.where(batch.continues[:, 1:], logprobs.reshape(batch.token_ids.shape)[:, :-1], 0)
+    by_target = jnp.roll(logprobs.reshape(places.shape), 1, axis=1)
+    return _take(jnp.where(batch.continues, by_target, 0), places)[:, 1:]
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _forward(spec: ModelSpec, layers: tuple[int, ...], batch: _Batch, params: Flat) -> Forward:
+    batch, places = batch.without_gaps()
     ends, decoded = _decode(spec, batch, params, {})
-    normed = ends.norm(decoded.hidden, live := jnp.int32(batch.token_ids.size))
-    states = [*decoded.layer_inputs[:-1], normed.astype(jnp.float32)]
+
+    def put_back(flat: Array) -> Array:
+        return _take(flat.reshape(*places.shape, -1), places).reshape(flat.shape)
+
+    normed = put_back(ends.norm(decoded.hidden, live := jnp.int32(places.size)))
+    states = [*map(put_back, decoded.layer_inputs[:-1]), normed.astype(jnp.float32)]
     flat = Forward(ends.logits(normed, live), {number: states[number] for number in layers})
-    return jax.tree.map(lambda array: array.reshape(*batch.token_ids.shape, -1), flat)
+    return jax.tree.map(lambda array: array.reshape(*places.shape, -1), flat)
 
 
 def _decode(

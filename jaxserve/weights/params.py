@@ -14,6 +14,7 @@ from jaxserve.layers.embedding import HEAD_TENSOR
 from jaxserve.models.spec import ModelSpec, Shapes
 from jaxserve.utils.checks import brief
 from jaxserve.weights.layout import Layout
+from jaxserve.weights.lora import AdapterError, Pairs, pair_tensors, place_pairs
 
 Params = dict[str, Any]
 Flat = dict[str, Any]
@@ -51,6 +52,16 @@ def check_params(params: Any, spec: ModelSpec) -> Flat:
 def as_tensors(params: Params, spec: ModelSpec) -> Flat:
     """Under the Hub's names."""
     return Layout.of(spec, {}).tensors(flatten(params))
+
+
+def check_adapter(field: str, tree: Any, spec: ModelSpec, max_rank: int) -> Pairs:
+    """Takes LoRA's factors in a tree that follows the parameters, or under PEFT's names."""
+    for name, leaf in (flat := flatten(tree)).items():
+        check_array(field, name or "its root", leaf)
+    try:
+        return place_pairs(pair_tensors(flat, spec), spec, max_rank)
+    except AdapterError as error:
+        raise RequestError(field, str(error)) from error
 
 
 def check_array(field: str, name: str, leaf: Any) -> None:

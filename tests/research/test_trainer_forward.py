@@ -39,6 +39,18 @@ def test_packed_and_padded_sequences_score_as_they_do_alone():
     assert not found[:3].any() and found[-12] == 0 and (found[3:-12] < 0).all()
 
 
+def test_padding_between_a_prompt_and_its_reply_is_skipped():
+    (spec, params), mask = model(), np.repeat([[0, 1, 0, 1, 0]], [1, 5, 3, 7, 2], axis=1) > 0
+    padded = np.full(mask.shape, -100)
+    padded[mask] = IDS[0]
+    found = np.pad(token_logprobs(spec, params, padded, mask), ((0, 0), (1, 0)))
+    np.testing.assert_allclose(found[mask][1:], token_logprobs(spec, params, IDS)[0], atol=1e-4)
+    assert not found[~mask].any() and found[mask][0] == 0
+    given, plain = (forward(spec, params, *own, [1]) for own in ((padded, mask), (IDS, None)))
+    for own, expected in zip(*map(jax.tree.leaves, (given, plain)), strict=True):
+        np.testing.assert_allclose(own[mask], expected[0], atol=1e-4)
+
+
 def test_forward_numbers_states_as_transformers_does_and_agrees_at_a_temperature():
     spec, params = model()
     logits, states = forward(spec, params, IDS, None, [0, 1, -1, spec.num_layers])
