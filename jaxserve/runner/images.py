@@ -57,7 +57,8 @@ class ImageEncoder:
 def _encode(
     model: Model, size: int, payload: _Payload, state: DeviceState
 ) -> tuple[DeviceState, None]:
-    (rows, (first, end), inputs), cache, carry = payload, state.image_cache, state.image_carry
+    rows, (first, end), inputs = jax.tree.map(jnp.asarray, payload)
+    cache, carry = state.image_cache, state.image_carry
     tower = jax.tree.unflatten(model.tower_structure, state.tower)
     if isinstance(tower, StagedTower):
         kept, is_last = carry[:size], end == model.limits.image_stages

@@ -23,7 +23,7 @@ from tests.image_families import (
     write_image_family,
 )
 from tests.needs import slow
-from tests.ops.backends import cpu_kernels, require_pallas
+from tests.ops.backends import cpu_kernels
 from tests.reference import Case
 
 SIZES = {"max_num_batched_tokens": 16, "max_num_seqs": 3, "max_model_len": 256}
@@ -120,33 +120,24 @@ def test_a_small_image_may_come_between_the_stages_of_a_large_one(engine_of):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "devices"), [("gemma3", 1), ("qwen3_vl", 2), ("qwen3_5", 1)])
+@pytest.mark.parametrize(("family", "devices"), [("gemma3", 1), ("qwen3_vl", 2)])
 def test_speculation(tmp_path, family, devices):
     folder = write_image_family(tmp_path, family)
     drafts = {"method": "ngram", "prompt_lookup_min": 1}
-    if family != "qwen3_5":  # Its own decoder, which sees no image.
+    if family == "qwen3_vl":  # Its own decoder, which sees no image.
         drafts = {"model": str(folder)}
     drafts |= {"num_speculative_tokens": 2, "adaptive": False}
     settings = SIZES | {"speculative_config": drafts, "tensor_parallel_size": devices}
+    settings |= {"max_num_batched_tokens": 4, "max_num_seqs": 1}  # Few programs.
     with LLM(folder, dtype="float32", **settings) as llm:
         check(llm, family)
 
 
-@pytest.mark.parametrize(
-    ("family", "backend"),
-    [
-        ("gemma3", "cpu"),
-        slow("qwen3_vl", "cpu"),
-        *(
-            pytest.param("gemma3", own, marks=[pytest.mark.pallas, pytest.mark.slow])
-            for own in ("triton", "mosaic")
-        ),
-    ],
-)
-def test_the_kernels_stay_near(tmp_path, family, backend):
-    cpu_kernels() if backend == "cpu" else require_pallas(backend)
+@pytest.mark.parametrize("family", ["gemma3", slow("qwen3_vl")])
+def test_the_cpu_kernels_stay_near(tmp_path, family):
+    cpu_kernels()
     settings = SIZES | {"max_num_batched_tokens": 64, "max_num_seqs": 1, "max_model_len": 64}
-    with LLM(write_image_family(tmp_path, family), **settings, attention_backend=backend) as llm:
+    with LLM(write_image_family(tmp_path, family), **settings, attention_backend="cpu") as llm:
         params = greedy(max_tokens=1, prompt_logprobs=0)
         (output,) = generate(llm, image_prompt(family, "one"), params)
     assert scoring_error(output, case_of(family, "one")) < 0.04

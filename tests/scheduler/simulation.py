@@ -254,7 +254,9 @@ class Simulation:
         assert sum(len(chunk.drafts) for chunk in plan.chunks) <= self.limits.max_step_drafts
         self.plans.append(plan)
         self._check_that_no_one_is_parked_for_nothing()
-        is_busy = plan.chunks or self._in_flight or self.scheduler.cache.host.restores
+        is_busy = (
+            plan.chunks or plan.encodings or self._in_flight or self.scheduler.cache.host.restores
+        )
         assert is_busy or was_restoring or not self.unfinished, "stalled"
         granted = {chunk.sequence: chunk.length for chunk in plan.chunks}
         assert len(granted) == len(plan.chunks)

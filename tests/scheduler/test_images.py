@@ -9,13 +9,14 @@ from jaxserve.requests.images import PromptImages, Span, Tile
 from jaxserve.scheduler import Scheduler
 from tests.scheduler.simulation import Row, Simulation, undisturbed_tokens
 
-TILE_TOKENS = 5
+TILE_TOKENS, NUM_STAGES = 5, 4
 TILES = [Tile(6, (), TILE_TOKENS, bytes([n])) for n in range(4)]
 
 
-def with_tower(has_whole_spans=False, image_rows=2 * TILE_TOKENS, **settings):
+def with_tower(has_whole_spans=False, image_rows=2 * TILE_TOKENS, image_stages=0, **settings):
     simulation = Simulation(**settings)
     limits = replace(simulation.limits, image_rows=image_rows, has_whole_spans=has_whole_spans)
+    limits = replace(limits, image_stages=image_stages)
     simulation.scheduler = Scheduler(simulation.config, limits, simulation.pacer)
     return simulation
 
@@ -38,11 +39,15 @@ def kv_depends_on_images(monkeypatch):
 
 
 def check_plans(simulation, has_whole_spans):
-    cache = {}
+    cache, begun = {}, None
     for plan in simulation.plans:
-        patches = sum(own.tile.size for own in plan.encodings)
-        assert len(plan.encodings) == 1 or patches <= simulation.limits.max_num_batched_tokens
-        for tile, rows, *_ in plan.encodings:
+        sizes = [tile.size for tile, _, stages in plan.encodings if not stages]
+        assert len(sizes) == 1 or sum(sizes) <= simulation.limits.max_num_batched_tokens
+        for tile, rows, stages in plan.encodings:
+            if stages:
+                assert begun == ((tile, stages.start) if stages.start else None)
+                assert bool(rows) == (stages.stop == NUM_STAGES)
+                begun = None if rows else (tile, stages.stop)
             cache |= {row: (tile, n) for n, row in enumerate(rows)}
         for chunk in plan.chunks:
             start, end, spans = chunk.start, chunk.start + chunk.length, chunk.sequence.images.spans
@@ -54,16 +59,20 @@ def check_plans(simulation, has_whole_spans):
             }
             assert found == {p: own for p, own in wanted.items() if start <= p < end}
             assert not (has_whole_spans and any(s.start < end < s.end for s in spans))
+            assert not (has_whole_spans and any(s.start < start < s.end for s in spans))
 
 
-@pytest.mark.parametrize("has_whole_spans", [False, True])
-def test_each_image_token_reads_its_own_row(has_whole_spans):
+@pytest.mark.parametrize(
+    ("has_whole_spans", "stages"), [(False, 0), (True, 0), (False, NUM_STAGES)]
+)
+def test_each_image_token_reads_its_own_row(has_whole_spans, stages):
     num_preemptions = 0
     for seed in range(150):
         rng = random.Random(seed)
         is_hybrid = not has_whole_spans and rng.random() < 0.3
         simulation = with_tower(
             has_whole_spans,
+            image_stages=stages,
             budget=rng.choice([9, 16, 40] if has_whole_spans else [2, 7, 40]),
             rows=4,
             num_blocks=10,
