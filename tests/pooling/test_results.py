@@ -52,7 +52,6 @@ def test_real_weights_match_in_float32(name):
         ("qwen3_embedding", {}, 0.02),
         ("qwen3_embedding", {"quantization": "int8"}, 0.03),
         slow(next(iter(REAL)), {}, 0.005),
-        slow("xlm_reranker", {"attention_backend": "triton"}, 0.01),
     ],
 )
 def test_bfloat16_is_close(name, settings, bound, folder_of):

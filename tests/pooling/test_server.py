@@ -9,7 +9,7 @@ import pytest
 
 from jaxserve import LLM, BackgroundServer
 from tests.pooling.models import KEPT, QUERY, REFERENCE, TEXTS
-from tests.server.servers import Api, server_process, wait_until
+from tests.server.servers import Api, server_process, server_thread, wait_until
 
 EXPECTED = json.loads(REFERENCE.read_text())
 CUT = {"truncate_prompt_tokens": -1}
@@ -140,3 +140,10 @@ def test_a_client_that_leaves_aborts_its_inputs(reranker, monkeypatch):
     wait_until(lambda: not llm._core.loop._calls.empty(), 60)
     may_go.set()
     wait_until(lambda: api.metrics()["request_success_total:abort"] == 50, 60)
+
+
+def test_a_model_that_generates_says_so(tiny_folder):
+    with server_thread(tiny_folder, max_num_batched_tokens=8) as (_, api, _):
+        reply = api.post("embeddings", {"input": "a"})
+    assert reply.status_code == 400
+    assert "It can generate text" in reply.json()["error"]["message"]
