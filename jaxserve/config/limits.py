@@ -33,7 +33,7 @@ class Limits:
     image_rows: int = 0
     """How many tokens of the vision tower's output are kept, if there is a tower."""
     image_stages: int = 0
-    """How many stages a tile's encoding can be cut into, if it can."""
+    """How many stages a tile's encoding can be cut into."""
     has_image_positions: bool = False
     """Whether images give tokens other positions than their indices, as M-RoPE does."""
     has_whole_spans: bool = False

@@ -14,7 +14,7 @@ from jaxserve.runner.executor import Executor, Program
 from jaxserve.runner.model import Model
 from jaxserve.runner.state import NO_ROW, DeviceState, Part
 from jaxserve.scheduler.plan import Encoding
-from jaxserve.vision.spec import StagedTower, Vision
+from jaxserve.vision.spec import Vision
 
 _Payload = tuple[np.ndarray, np.ndarray, tuple[Any, ...]]
 """The rows of the cache to write, the first stage and the end of the last, and a tile's inputs."""
@@ -60,16 +60,13 @@ def _encode(
     rows, (first, end), inputs = jax.tree.map(jnp.asarray, payload)
     cache, carry = state.image_cache, state.image_carry
     tower = jax.tree.unflatten(model.tower_structure, state.tower)
-    if isinstance(tower, StagedTower):
-        kept, is_last = carry[:size], end == model.limits.image_stages
-        own = lax.cond(first == 0, lambda: tower.begin(*inputs), lambda: kept)
-        own = tower.advance(own, first, end, *inputs)
-        # A tile that is encoded at once may come between another's stages.
-        carry = carry.at[:size].set(jnp.where(is_last, kept, own))
-        nothing = jnp.zeros((len(rows), *cache.shape[1:]), jnp.float32)
-        output = lax.cond(is_last, lambda: tower.finish(own), lambda: nothing)
-    else:
-        output = tower(*inputs)
+    kept, is_last = carry[:size], end == model.limits.image_stages
+    own = lax.cond(first == 0, lambda: tower.begin(*inputs), lambda: kept)
+    own = tower.advance(own, first, end, *inputs)
+    # A tile that is encoded at once may come between another's stages.
+    carry = carry.at[:size].set(jnp.where(is_last, kept, own))
+    nothing = jnp.zeros((len(rows), *cache.shape[1:]), jnp.float32)
+    output = lax.cond(is_last, lambda: tower.finish(own), lambda: nothing)
     cache = cache.at[rows].set(output.astype(cache.dtype), mode="drop")
     return state._replace(image_cache=cache, image_carry=carry), None
 

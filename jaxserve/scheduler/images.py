@@ -9,7 +9,6 @@ from jaxserve.requests.sequence import Sequence
 from jaxserve.scheduler.plan import Encoding, ScheduledChunk
 
 _Key = tuple[str | None, bytes]
-_PATCHES_PER_TOKEN = 4
 
 
 class _Begun(NamedTuple):
@@ -21,11 +20,11 @@ class _Begun(NamedTuple):
 class ImageScheduler:
     """A tile is encoded in the step that first reads it.
 
-    A step encodes as many patches as its budget has tokens, or else one tile. Only what the step
-    reads is safe from eviction, so the first chunk always advances, and preemption frees nothing.
+    A step encodes as many patches as its budget has tokens. Only what the step reads is safe from
+    eviction, so the first chunk always advances, and preemption frees nothing.
 
-    Where the tower has stages, a tile beyond the budget takes a few of them each step, and its
-    chunks wait. There is one such tile at a time, and once begun it goes on into the cache.
+    A tile beyond the budget takes a few of the tower's stages each step, and its chunks wait.
+    There is one such tile at a time, and once begun it goes on into the cache.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -91,8 +90,8 @@ class ImageScheduler:
         self._free = list(range(self._limits.image_rows))
 
     def _stages_per_step(self, tile: Tile) -> int:
-        limits, patches = self._limits, _PATCHES_PER_TOKEN * tile.num_tokens
-        return max(limits.image_stages * limits.max_num_batched_tokens // patches, 1)
+        limits = self._limits
+        return max(limits.image_stages * limits.max_num_batched_tokens // tile.size, 1)
 
     def _take_stages(self, begun: _Begun) -> None:
         key, tile, done = begun

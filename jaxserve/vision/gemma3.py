@@ -16,13 +16,13 @@ from jaxserve.models.spec import ModelSpec
 from jaxserve.utils.checks import brief, is_integer
 from jaxserve.vision.gemma3_inputs import Gemma3Preprocessor
 from jaxserve.vision.layers import product
-from jaxserve.vision.siglip import Siglip, SiglipSizes
+from jaxserve.vision.siglip import Siglip, SiglipSizes, SiglipTower
 from jaxserve.vision.spec import Tower, Vision
 
 _ENCODER = "vision_tower.vision_model."
 
 
-class Gemma3Tower(Tower):
+class Gemma3Tower(SiglipTower):
     scopes = (("encoder", _ENCODER), ("projector", "multi_modal_projector."))
 
     def __init__(self, sizes: SiglipSizes, side: int, width: int) -> None:
@@ -32,9 +32,9 @@ class Gemma3Tower(Tower):
             Parameter(norm, norm, (sizes.width,)), Parameter(matrix, matrix, (sizes.width, width))
         )
 
-    def __call__(self, *inputs: Array) -> Array:
+    def finish(self, carry: Array) -> Array:
         side, pooled = self.side, self.encoder.side // self.side
-        squares = self.encoder(*inputs).reshape(side, pooled, side, pooled, -1)
+        squares = self.encoder.norm(carry).reshape(side, pooled, side, pooled, -1)
         x, (scale, matrix) = squares.mean((1, 3)).reshape(side**2, -1), self.projector.arrays()
         x *= lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
         return product("ti,io->to", x * (1 + scale.astype(jnp.float32))[None], matrix)[:, None]
@@ -76,6 +76,7 @@ class Gemma3Vision(Vision):
         return cls(
             preprocessor=preprocessor,
             sizes=(encoder.side**2,),
+            num_stages=encoder.num_layers,
             encoder=encoder,
             side=side,
             width=spec.hidden_size,
@@ -89,6 +90,9 @@ class Gemma3Vision(Vision):
 
     def num_tokens(self, size: int) -> int:
         return self.side**2
+
+    def carry_shape(self, size: int) -> tuple[int, ...]:
+        return size, self.encoder.width
 
     def activation_bytes(self, size: int) -> int:
         return self.encoder.activation_bytes

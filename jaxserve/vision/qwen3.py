@@ -23,7 +23,7 @@ from jaxserve.models.spec import ModelSpec
 from jaxserve.utils.checks import brief, is_integer
 from jaxserve.vision.layers import Dense, LayerNorm, product, working_bytes
 from jaxserve.vision.qwen3_inputs import Qwen3Preprocessor
-from jaxserve.vision.spec import StagedTower, Tower, Vision
+from jaxserve.vision.spec import Tower, Vision
 
 MOST_TOKENS = 4096
 """Of an image, unless `max_pixels` is given. Qwen's own limit would reserve gigabytes."""
@@ -161,7 +161,7 @@ class Merger(nnx.Module):
         return self.down(jax.nn.gelu(self.up(squares), approximate=False))
 
 
-class Qwen3Tower(StagedTower):
+class Qwen3Tower(Tower):
     """Its carry is the stream, and then the stream as it left each block of `deepstack`."""
 
     scopes = (

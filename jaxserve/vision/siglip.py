@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from jaxserve.errors import StartupError
 from jaxserve.layers.linear import Vectors
@@ -14,6 +14,7 @@ from jaxserve.layers.parameter import Parameter
 from jaxserve.models.config_json import Options
 from jaxserve.utils.checks import brief, is_integer
 from jaxserve.vision.layers import Dense, LayerNorm, attend, working_bytes
+from jaxserve.vision.spec import Tower
 
 _COUNTS = {
     "width": "hidden_size",
@@ -88,8 +89,8 @@ class SiglipBlock(nnx.Module):
 
 
 @jax.jit  # Traced once for all the blocks.
-def _run_block(block: SiglipBlock, x: Array) -> Array:
-    return block(x)
+def _run_block(is_due: Array, block: SiglipBlock, x: Array) -> Array:
+    return lax.cond(is_due, lambda: block(x), lambda: x)
 
 
 class Siglip(nnx.Module):
@@ -103,13 +104,24 @@ class Siglip(nnx.Module):
         self.blocks = nnx.List(SiglipBlock(sizes) for _ in range(sizes.num_layers))
         self.norm = LayerNorm("post_layernorm", sizes.width, sizes.epsilon)
 
-    def __call__(self, pixels: Array, levels: Array) -> Array:
+    def embed(self, pixels: Array, levels: Array) -> Array:
         """float32 `[patches, width]`, row by row."""
         side, patch = self.side, self.patch_size
         used = pixels[:, : side * patch, : side * patch].astype(jnp.int32)
         values = jax.vmap(jnp.take)(levels, used).reshape(3, side, patch, side, patch)
         x = self.patches(values.transpose(1, 3, 0, 2, 4).reshape(side**2, -1))
-        x += self.positions.only.astype(jnp.float32)
-        for block in self.blocks:
-            x = _run_block(block, x)
-        return self.norm(x)
+        return x + self.positions.only.astype(jnp.float32)
+
+
+class SiglipTower(Tower):
+    """Its carry is the stream. A family adds the projection, as `finish`."""
+
+    encoder: Siglip
+
+    def begin(self, *inputs: Array) -> Array:
+        return self.encoder.embed(*inputs)
+
+    def advance(self, carry: Array, first: Array, end: Array, *inputs: Array) -> Array:
+        for index, block in enumerate(self.encoder.blocks):
+            carry = _run_block((first <= index) & (index < end), block, carry)
+        return carry

@@ -11,12 +11,12 @@ from jaxserve.models.config_json import Options
 from jaxserve.models.spec import ModelSpec
 from jaxserve.utils.checks import brief, is_integer
 from jaxserve.vision.layers import Dense
-from jaxserve.vision.siglip import Siglip, SiglipSizes
+from jaxserve.vision.siglip import Siglip, SiglipSizes, SiglipTower
 from jaxserve.vision.smolvlm_inputs import SmolVLMPreprocessor
 from jaxserve.vision.spec import Tower, Vision
 
 
-class SmolVLMTower(Tower):
+class SmolVLMTower(SiglipTower):
     scopes = (("encoder", "vision_model."),)
 
     def __init__(self, sizes: SiglipSizes, scale: int, width: int) -> None:
@@ -24,9 +24,9 @@ class SmolVLMTower(Tower):
         module, inputs = "connector.modality_projection.proj", sizes.width * scale**2
         self.projection = Dense(module, width, inputs, has_bias=False)
 
-    def __call__(self, *inputs: Array) -> Array:
+    def finish(self, carry: Array) -> Array:
         side = self.encoder.side // self.scale
-        squares = self.encoder(*inputs).reshape(side, self.scale, side, -1).swapaxes(1, 2)
+        squares = self.encoder.norm(carry).reshape(side, self.scale, side, -1).swapaxes(1, 2)
         return self.projection(squares.reshape(side**2, -1))[:, None]
 
 
@@ -60,6 +60,7 @@ class SmolVLMVision(Vision):
         return cls(
             preprocessor=preprocessor,
             sizes=(patches,),
+            num_stages=encoder.num_layers,
             encoder=encoder,
             scale=scale,
             width=spec.hidden_size,
@@ -73,6 +74,9 @@ class SmolVLMVision(Vision):
 
     def num_tokens(self, size: int) -> int:
         return size // self.scale**2
+
+    def carry_shape(self, size: int) -> tuple[int, ...]:
+        return size, self.encoder.width
 
     def activation_bytes(self, size: int) -> int:
         return self.encoder.activation_bytes

@@ -17,18 +17,10 @@ from jaxserve.vision.preprocessor import Preprocessor
 
 
 class Tower(nnx.Module):
-    """The encoder, with its projection to the decoder's width. Every device has all of it."""
+    """The encoder, with its projection to the decoder's width. Every device has all of it.
 
-    def __call__(self, *inputs: Array) -> Array:
-        """`[num_tokens(size), 1 + len(added_layers), H]`, from a tile's inputs.
-
-        Index 0 of the second axis replaces the embedding, after `input_scale`.
-        """
-        raise NotImplementedError
-
-
-class StagedTower(Tower):
-    """One whose tiles may be too much for a step. It can stop after any block, and go on later."""
+    A tile may be too much for a step, so a tower can stop after any block, and go on later.
+    """
 
     def begin(self, *inputs: Array) -> Array:
         """The float32 carry, of `Vision.carry_shape`, before the first block."""
@@ -39,7 +31,10 @@ class StagedTower(Tower):
         raise NotImplementedError
 
     def finish(self, carry: Array) -> Array:
-        """What a call of a plain tower gives."""
+        """`[num_tokens(size), 1 + len(added_layers), H]`.
+
+        Index 0 of the second axis replaces the embedding, after `input_scale`.
+        """
         raise NotImplementedError
 
 
@@ -58,8 +53,8 @@ class Vision(ABC):
     """The encoder's buckets, in patches, smallest first."""
     added_layers: tuple[int, ...] = ()
     """The decoder's blocks to whose inputs the encoder's further outputs are added."""
-    num_stages: int = 0
-    """How many blocks it has, if it is a `StagedTower`."""
+    num_stages: int
+    """How many blocks it has."""
 
     @classmethod
     @abstractmethod
@@ -82,9 +77,9 @@ class Vision(ABC):
     def activation_bytes(self, size: int) -> int:
         """An upper bound on the encoder's working memory."""
 
+    @abstractmethod
     def carry_shape(self, size: int) -> tuple[int, ...]:
-        """For a `StagedTower`. Its first axis is `size`."""
-        return (0,)
+        """Of what one stage leaves for the next. Its first axis is `size`."""
 
     def tensor_names(self, tensor: str) -> tuple[str, ...]:
         """What a checkpoint may call a declared tensor. The Hub's name is first."""

@@ -10,10 +10,10 @@ from jaxserve.scheduler import Scheduler
 from tests.scheduler.simulation import Row, Simulation, undisturbed_tokens
 
 TILE_TOKENS, NUM_STAGES = 5, 4
-TILES = [Tile(6, (), TILE_TOKENS, bytes([n])) for n in range(4)]
+TILES = [Tile(size, (), TILE_TOKENS, bytes([n])) for n, size in enumerate([6, 6, 6, 11])]
 
 
-def with_tower(has_whole_spans=False, image_rows=2 * TILE_TOKENS, image_stages=0, **settings):
+def with_tower(has_whole_spans=False, image_rows=2 * TILE_TOKENS, image_stages=1, **settings):
     simulation = Simulation(**settings)
     limits = replace(simulation.limits, image_rows=image_rows, has_whole_spans=has_whole_spans)
     limits = replace(limits, image_stages=image_stages)
@@ -62,9 +62,8 @@ def check_plans(simulation, has_whole_spans):
             assert not (has_whole_spans and any(s.start < start < s.end for s in spans))
 
 
-@pytest.mark.parametrize(
-    ("has_whole_spans", "stages"), [(False, 0), (True, 0), (False, NUM_STAGES)]
-)
+@pytest.mark.parametrize("stages", [1, NUM_STAGES])
+@pytest.mark.parametrize("has_whole_spans", [False, True])
 def test_each_image_token_reads_its_own_row(has_whole_spans, stages):
     num_preemptions = 0
     for seed in range(150):
