@@ -25,8 +25,6 @@ from jaxserve.vision.layers import Dense, LayerNorm, product, working_bytes
 from jaxserve.vision.qwen3_inputs import Qwen3Preprocessor
 from jaxserve.vision.spec import Tower, Vision
 
-MOST_TOKENS = 4096
-"""Of an image, unless `max_pixels` is given. Qwen's own limit would reserve gigabytes."""
 RUN_TOKENS = 64
 _EPSILON, _MASKED = 1e-6, -1e30
 _COUNTS = {
@@ -261,7 +259,7 @@ class Qwen3Vision(Vision):
             if settings.get(key, value) != value:
                 raise StartupError(f"the image processor's {key} must be {value}")
         token_pixels = (encoder.patch_size * encoder.merge) ** 2
-        least, most = _pixel_range(settings, token_pixels)
+        least, most = _pixel_range(settings)
         sizes = _buckets(-(-most // (token_pixels * RUN_TOKENS)) * encoder.run, encoder.run)
         usual = 151655 if config_json["model_type"].startswith("qwen3_vl") else 248056
         token = config_json.get("image_token_id", usual)
@@ -303,16 +301,14 @@ class Qwen3Vision(Vision):
         return tensor, tensor.removeprefix("model.")
 
 
-def _pixel_range(settings: Options, token_pixels: int) -> tuple[int, int]:
+def _pixel_range(settings: Options) -> tuple[int, int]:
     def given(name: str, edge: str, default: int) -> int:
         value = settings.get(name) or size.get(edge) or size.get(name) or default
         return _positive(value, f"the image processor's {name}")
 
     if not isinstance(size := settings.get("size") or {}, dict):
         raise StartupError("the image processor's size must have shortest_edge and longest_edge")
-    most = given("max_pixels", "longest_edge", MOST_TOKENS * token_pixels)
-    if not settings.get("max_pixels"):
-        most = min(most, MOST_TOKENS * token_pixels)
+    most = given("max_pixels", "longest_edge", 28 * 28 * 1280)  # The defaults are transformers'.
     return min(given("min_pixels", "shortest_edge", 56 * 56), most), most
 
 

@@ -148,8 +148,8 @@ def vision_of(folder, family, settings, **changes):
     return read_vision(config, folder, config_json, read_spec(config_json))
 
 
-@pytest.mark.parametrize(("kwargs", "tokens"), [({}, 4096), ({"max_pixels": 64 * 6400}, 6400)])
-def test_qwens_limit_is_lowered_unless_max_pixels_is_given(tmp_path, kwargs, tokens):
+@pytest.mark.parametrize(("kwargs", "tokens"), [({}, 6400), ({"max_pixels": 64 * 4096}, 4096)])
+def test_qwens_own_limit_holds_unless_max_pixels_is_given(tmp_path, kwargs, tokens):
     folder = write_image_family(tmp_path, "qwen3_vl")
     size = {"shortest_edge": 64, "longest_edge": 2**24}
     settings = {"mm_processor_kwargs": {"size": size} | kwargs, "max_model_len": 8192}
