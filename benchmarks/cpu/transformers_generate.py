@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 if __name__ == "__main__":
-    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=sys.argv[2])
     for line in sys.stdin:
         users, tokens_in, tokens_out, samples = map(int, line.split())
         ids = torch.randint(model.config.vocab_size, (users, tokens_in))

@@ -1,4 +1,4 @@
-"""jaxserve against transformers' `generate`, both in bfloat16, turn about."""
+"""jaxserve against transformers' `generate`, turn about."""
 
 import subprocess
 import time
@@ -15,9 +15,16 @@ USERS, TOKENS_IN, TOKENS_OUT = 32, 256, 128
 PROMPTS, SAMPLES, SAMPLE_TOKENS = 16, 8, 64
 
 
-def main(torch_python: Path, model: str = servers.SMALL_MODEL, rounds: int = 3) -> None:
+def main(
+    torch_python: Path,
+    model: str = servers.SMALL_MODEL,
+    rounds: int = 3,
+    their_dtype: str = "bfloat16",
+) -> None:
+    """On a CPU with no bfloat16 instructions, torch is many times faster in float32."""
     prompts = servers.prompt_maker(model)
-    command = [str(torch_python), str(Path(__file__).with_name("transformers_generate.py")), model]
+    script = Path(__file__).with_name("transformers_generate.py")
+    command = [str(torch_python), str(script), model, their_dtype]
     pipe = subprocess.PIPE
     with (
         servers.jaxserve(model) as server,
