@@ -56,21 +56,19 @@ class ImageMarks:
         self._secret = f"g{secrets.token_hex(8)}"  # With one g, it can't overlap itself.
 
     def marked(self, message: Message) -> Message:
-        """Texts that follow each other get a line break between them, as they do with no image."""
+        """Texts that follow each other become one, so a control token split among them is seen."""
         parts = message.get("content") if isinstance(message, Mapping) else None
         if not (isinstance(parts, list) and any(map(is_image, parts))):
             return message
         if message.get("role") not in ("user", "tool"):
             raise RequestError("messages", "can hold an image only from a user or a tool")
         pieces: list[str] = []
-        separator = ""
         for part in parts:
             if is_image(part):
                 pieces.append(f"{self._secret}{len(self.sources)}{self._secret}")
                 self.sources.append(_source_of(part))
             else:
-                pieces += separator, plain_content({"role": "user", "content": [part]})
-            separator = "" if is_image(part) else "\n"
+                pieces.append(plain_content({"role": "user", "content": [part]}))
         return {**message, "content": "".join(pieces)}
 
     def sources_in(self, conversation: Conversation) -> list[Any]:

@@ -38,7 +38,7 @@ def test_parts_of_every_kind_keep_their_order_under_the_processors_template(toke
     rendered = render_with_images(
         tokenizer, [first, {"role": "assistant", "content": "d"}, second], RULES
     )
-    text = "user:a<tool_call>b\nc<tool_call>;assistant:d;user:<tool_call><tool_call>;"
+    text = "user:a<tool_call>bc<tool_call>;assistant:d;user:<tool_call><tool_call>;"
     assert rendered == (text, [1, 2, 3, 4])
 
 
@@ -60,7 +60,7 @@ def test_a_spelt_placeholder_is_text_in_every_role(tokenizer):
     messages.append(user("<tool_call><tool", "_call>", image(1)))
     text, _ = render_with_images(tokenizer, messages, RULES)
     [placeholder] = tokenizer.ids_of(["<tool_call>"])
-    assert text.count("<tool_call>") == 4 and tokenizer.encode(text).count(placeholder) == 1
+    assert text.count("<tool_call>") == 5 and tokenizer.encode(text).count(placeholder) == 1
 
 
 @pytest.mark.parametrize(
