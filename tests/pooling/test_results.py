@@ -1,6 +1,7 @@
 """Against what scripts/record_pooling.py recorded."""
 
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -68,6 +69,15 @@ def test_a_decoder_reranks_by_two_logits(folder_of):
         assert spelt.count(0) == 1  # The template's own. The document's stays text.
         assert len(cut) == WINDOW
         assert llm.get_tokenizer().decode(cut).endswith("<|im_end|>Answer:")
+
+
+def test_a_query_is_tokenised_once_for_all_its_documents(folder_of, monkeypatch):
+    with LLM(folder_of("bert_reranker"), dtype="float32", **ONE_BUCKET) as llm:
+        encode = Mock(wraps=llm._inputs.tokenizer.encode)
+        monkeypatch.setattr(llm._inputs.tokenizer, "encode", encode)
+        scores = [output.outputs.score for output in llm.score(QUERY, TEXTS, **CUT)]
+    np.testing.assert_allclose(scores, EXPECTED["bert_reranker"][:-1], atol=1e-3)
+    assert [call.args[0] for call in encode.call_args_list].count(QUERY) == 1
 
 
 def test_a_model_says_what_it_can_do(folder_of, tiny_folder):

@@ -58,6 +58,7 @@ class PoolingJob:
         self._inputs, self._params, self._field = inputs, params, field
         self._request_id, self._priority = request_id, priority
         self._pairs: list[tuple[int, int]] = []
+        self._queries: dict[str, list[int]] = {}
         self.tokens_left = sys.maxsize
         """Of a limit on all its inputs together."""
         self._cut = params.truncate_prompt_tokens
@@ -140,7 +141,9 @@ class PoolingJob:
                 return self._templated(query, document, template)
             return self.single(query + document)
         frame = self._pair_frame
-        first, second = self._encode(query, self._prompt), self._encode(document)
+        if query not in self._queries:  # A long one may come with thousands of documents.
+            self._queries[query] = self._encode(query, self._prompt)
+        first, second = self._queries[query], self._encode(document)
         room = self._room(frame)
         # The longer is cut first, and it gets the odd token.
         half = (room + (len(first) > len(second))) // 2
