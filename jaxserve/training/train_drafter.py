@@ -52,7 +52,7 @@ def train_drafter(config: EngineConfig, training: Training) -> list[float]:
     if config.speculative_config or config.load_format == "dummy":
         raise StartupError("train-drafter takes no speculative_config and no dummy weights")
     _claim(training.output)
-    config, seed = pinned(config), config.seed or 0
+    config, seed = pinned(replace(config, language_model_only=True)), config.seed or 0
     files, _, spec = describe_model(config)
     if (tokenizer := load_tokenizer(config, files)) is None:
         raise StartupError("train-drafter needs the model's tokenizer")
