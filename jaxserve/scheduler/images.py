@@ -36,6 +36,10 @@ class ImageScheduler:
         self._begun: _Begun | None = None
         self.num_encoded = 0
 
+    @property
+    def is_staging(self) -> bool:
+        return self._begun is not None
+
     def fit(self, sequence: Sequence, start: int, length: int, budget: int) -> int:
         """The length that its images allow a chunk. It grows only to finish a whole span."""
         assert sequence.images

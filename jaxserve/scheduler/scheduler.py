@@ -168,7 +168,10 @@ class Scheduler:
                 if quotas is not None:
                     length = min(length, quotas.get(sequence, 0))
                 if sequence.images and length:
-                    length = self.images.fit(sequence, start, length, budget)
+                    # Streams that began while it waited for the tower come after it here.
+                    owed = sum(own.is_decoding and own not in chunks for own in self.running)
+                    spare = max(budget - owed, 1)
+                    length = self.images.fit(sequence, start, min(length, spare), spare)
             if not 0 < length <= budget:
                 continue
             end = start + length
@@ -202,11 +205,13 @@ class Scheduler:
         admissions: list[Admission] = []
         passed_over: list[Sequence] = []
         chunk_starts = {chunk.sequence: chunk.start for chunk in chunks} if self.waiting else {}
+        only_text = False  # It may pass one that waits for the tower. Images could starve that one.
         while self.waiting.can_pop and budget and len(self._free_rows) > len(host.restores):
-            if quotas is not None and len(passed_over) >= MOST_CONSIDERED:
+            if (quotas is not None or only_text) and len(passed_over) >= MOST_CONSIDERED:
                 break
             sequence = self.waiting.pop()
-            if not (most := budget if quotas is None else min(budget, quotas.get(sequence, 0))):
+            most = budget if quotas is None else min(budget, quotas.get(sequence, 0))
+            if not most or (only_text and sequence.images):
                 passed_over.append(sequence)
                 continue
             if not self._adapters.has_room(sequence):
@@ -231,6 +236,8 @@ class Scheduler:
             admission = self._admit(sequence, prefix, sibling, budget) if can_start else None
             if admission is None:
                 passed_over.append(sequence)
+                if only_text := not can_start and self.images.is_staging:
+                    continue
                 break
             start, num_known = admission.num_computed, len(sequence.token_ids)
             length = min(sequence.gap(start), self._max_chunk, most)

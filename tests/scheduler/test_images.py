@@ -50,7 +50,8 @@ def check_plans(simulation, has_whole_spans):
                 begun = None if rows else (tile, stages.stop)
             cache |= {row: (tile, n) for n, row in enumerate(rows)}
         for chunk in plan.chunks:
-            start, end, spans = chunk.start, chunk.start + chunk.length, chunk.sequence.images.spans
+            start, end, images = chunk.start, chunk.start + chunk.length, chunk.sequence.images
+            spans = images.spans if images else ()
             wanted = {p: (s.tile, p - s.start) for s in spans for p in range(s.start, s.end)}
             found = {
                 position: cache[row]
@@ -88,6 +89,8 @@ def test_each_image_token_reads_its_own_row(has_whole_spans, stages):
                 tiles = rng.choices(TILES, k=rng.randint(1, 3))
                 seeds, opening = range(rng.choice([1, 3])), rng.choice([0, 2])
                 add(simulation, tiles, opening, seeds=seeds, max_tokens=rng.randint(1, 18))
+            if rng.random() < 0.1:
+                simulation.add([2] * rng.randint(1, 9), max_tokens=rng.randint(1, 18))
             simulation.step()
         simulation.run()
         check_plans(simulation, has_whole_spans)
@@ -103,6 +106,15 @@ def test_others_go_on_while_a_large_picture_is_encoded():
     steps = simulation.run()
     assert [len(plan.encodings) for plan in simulation.plans[:5]] == [1, 1, 1, 1, 0]
     assert all(stream in granted for granted in steps[:5])
+
+
+@pytest.mark.parametrize("opening", [0, 1])
+def test_a_later_stream_waits_neither_for_a_picture_nor_for_its_prompt(opening):
+    simulation = with_tower(budget=3, image_stages=NUM_STAGES)
+    add(simulation, TILES[-1:], opening)
+    stream = simulation.add([2], max_tokens=20)
+    assert all(stream in simulation.step() for _ in range(20))
+    assert list(simulation.unfinished) == [stream]
 
 
 def test_a_whole_span_outgrows_the_longest_chunk():
