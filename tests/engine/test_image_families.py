@@ -151,7 +151,7 @@ def vision_of(folder, family, settings, **changes):
 @pytest.mark.parametrize(("kwargs", "tokens"), [({}, 6400), ({"max_pixels": 64 * 4096}, 4096)])
 def test_qwens_own_limit_holds_unless_max_pixels_is_given(tmp_path, kwargs, tokens):
     folder = write_image_family(tmp_path, "qwen3_vl")
-    size = {"shortest_edge": 64, "longest_edge": 2**24}
+    size = {"shortest_edge": 64, "longest_edge": 64 * 6400}
     settings = {"mm_processor_kwargs": {"size": size} | kwargs, "max_model_len": 8192}
     vision = vision_of(folder, "qwen3_vl", settings)
     (tile,) = vision.preprocessor.prepare(picture(1280, 1280), list).tiles
