@@ -105,7 +105,7 @@ class InputProcessor:
             raise RequestError("lora_request", f"must be a LoRARequest, not {brief(lora)}")
         if not is_integer(priority):
             raise RequestError("priority", f"must be an integer, not {brief(priority)}")
-        text, token_ids, cache_salt, images = self.read_with_images(prompt)
+        text, token_ids, cache_salt, images = self.read_prompt(prompt)
         if not isinstance(options, Options):
             options = self.options(options)
         return EngineRequest(
@@ -131,7 +131,7 @@ class InputProcessor:
 
         Two texts are tokenised apart, so no token spans their border.
         """
-        _, opening, cache_salt, images = self.read_with_images(context)
+        _, opening, cache_salt, images = self.read_prompt(context)
         if isinstance(continuation, str):
             ending = self.encode(continuation, add_special_tokens=False)
         elif is_token_ids(continuation) or continuation in ([], ()):
@@ -213,10 +213,7 @@ class InputProcessor:
             self.info.preprocessor, tokenizer, token_ids, images, check_length
         )
 
-    def read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
-        return self.read_with_images(prompt)[:3]
-
-    def read_with_images(
+    def read_prompt(
         self, prompt: Prompt
     ) -> tuple[str | None, list[int], str | None, PromptImages | None]:
         """`multi_modal_data` may be what `expand` gave, if the token ids begin with its own."""

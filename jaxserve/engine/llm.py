@@ -160,7 +160,7 @@ class LLM(TrainerAPI, PoolingAPI):
         step = SamplingParams(
             max_tokens=1, logprobs=2 * width, temperature=params.temperature, ignore_eos=True
         )
-        read = list(map(inputs.read_with_images, as_batch(prompts)))
+        read = list(map(inputs.read_prompt, as_batch(prompts)))
         adapters = _one_each("lora_request", lora_request, len(read))
         searches = [
             BeamSearch(list(token_ids), params, inputs.eos_token_ids, inputs.max_model_len)

@@ -101,3 +101,10 @@ def projection_norms(cache: PagedKV, epsilon: float) -> tuple[RMSNorm, RMSNorm]:
         ),
         ProjectionNorm("key_norm", "self_attn.k_norm", cache.kv_heads, cache.head_dim, epsilon),
     )
+
+
+def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
+    """Of float32 `[T, H]`."""
+    centred = x - x.mean(axis=1, keepdims=True)
+    factor = lax.rsqrt(jnp.square(centred).mean(axis=1, keepdims=True) + epsilon)
+    return centred * factor * scale.astype(jnp.float32)[None] + bias.astype(jnp.float32)[None]

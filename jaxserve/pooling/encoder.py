@@ -12,6 +12,7 @@ from jaxserve.errors import StartupError
 from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.embedding import Table
 from jaxserve.layers.linear import Linear, Vectors
+from jaxserve.layers.norm import layer_norm
 from jaxserve.layers.parameter import Parameter
 from jaxserve.models.config_json import ConfigJson, Options
 from jaxserve.ops.interface import AttentionOptions, LayerKV
@@ -82,9 +83,7 @@ class LayerNorm(Vectors):
 
     def __call__(self, x: Array) -> Array:
         scale, bias = self.arrays()
-        centred = x - x.mean(axis=1, keepdims=True)
-        factor = lax.rsqrt((centred * centred).mean(axis=1, keepdims=True) + self.epsilon)
-        return centred * factor * scale[None] + bias[None]
+        return layer_norm(x, scale, bias, self.epsilon)
 
 
 class Affine(nnx.Module):

@@ -1,7 +1,5 @@
 """The one program of a pooling model: whole inputs end to end, and a vector for each."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +11,11 @@ from jaxserve.layers.context import ForwardContext
 from jaxserve.layers.decoder import Place
 from jaxserve.models.spec import ModelSpec
 from jaxserve.ops.backend import Backend
-from jaxserve.ops.interface import AttentionOps, AttentionOptions, LayerKV, PageShape, RaggedBatch
-from jaxserve.ops.rotary import Rotary
+from jaxserve.ops.interface import PageShape, RaggedBatch
 from jaxserve.pooling.description import PoolingModel
 from jaxserve.pooling.encoder import Encoder
 from jaxserve.pooling.loading import Weights
+from jaxserve.runner.forward import PagedAttend
 
 
 class Inputs(NamedTuple):
@@ -27,27 +25,6 @@ class Inputs(NamedTuple):
     lengths: Any  # [S]; this and the next two, which are as in `Segments`
     seconds: Any
     pooled_from: Any
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class ScratchAttend:
-    """An `Attend` over pages that last for one step, and that each layer writes over."""
-
-    ops: AttentionOps = field(metadata={"static": True})
-    batch: RaggedBatch
-    slots: Array
-
-    def __call__(
-        self,
-        kv: LayerKV,
-        queries: Array,
-        new: Sequence[Array],
-        rotary: Rotary | None,
-        options: AttentionOptions,
-    ) -> tuple[Array, LayerKV]:
-        queries, kv = self.ops.rotate_and_write(kv, queries, new[0], new[1], rotary, self.slots)
-        return self.ops.attend(queries, kv, self.batch, options), kv
 
 
 def forward(
@@ -67,7 +44,9 @@ def forward(
     columns = jnp.arange(limits.blocks_for(min(size, limits.max_model_len)))
     table = jnp.minimum(first_pages[:, None] + columns[None], num_pages - 1)
     slots = jnp.where(is_live, first_pages[owners] * block + positions, -1)
-    attend = ScratchAttend(backend.attention, RaggedBatch(table, lengths, starts), slots)
+    # The pages last for one step, and each layer writes over them.
+    batch = RaggedBatch(table, lengths, starts)
+    attend = PagedAttend(backend.attention, batch, slots, causal=model.offer.is_decoder)
     page = PageShape(block, model.attention[0].kv_heads, model.attention[0].head_dim)
     kv = backend.attention.allocate(num_pages, page, backend.dtype)
 

@@ -124,7 +124,7 @@ class DeviceState(NamedTuple):
     captured: Array = _ABSENT  # float32[B, the hooks' activation layers, H], before the final norm
     tower: list[Array] = _ABSENT  # the vision tower's leaves
     image_cache: Array = _ABSENT  # [Limits.image_rows, 1 + Vision.added_layers, H]
-    image_carry: Array = _ABSENT  # float32: the tile that a `StagedTower` has begun
+    image_carry: Array = _ABSENT  # float32: the tile that the tower has begun
     draft_weights: list[Array] = _ABSENT
     draft_columns: Array | None = None  # int32[V]: see `HeadLayout.columns`
     draft_kv: list[LayerKV] = _ABSENT

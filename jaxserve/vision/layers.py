@@ -7,18 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.layers.linear import Vectors
+from jaxserve.layers.norm import layer_norm
 from jaxserve.layers.parameter import Parameter
+from jaxserve.ops.formats import base as formats
 
 QUERIES_AT_ONCE = 512
 
 
 def product(spelling: str, left: Array, right: Array) -> Array:
     """An `einsum` in float32, of operands in the type of the second."""
-    precision = lax.Precision.HIGHEST if right.dtype == jnp.float32 else None
-    left = left.astype(right.dtype)
-    return jnp.einsum(
-        spelling, left, right, precision=precision, preferred_element_type=jnp.float32
-    )
+    return formats.product(spelling, left, right, jnp.float32)
 
 
 class Dense(Vectors):
@@ -46,19 +44,15 @@ class LayerNorm(Vectors):
         self.epsilon = epsilon
 
     def __call__(self, x: Array) -> Array:
-        scale, bias = (own.astype(jnp.float32)[None] for own in self.arrays())
-        centred = x - x.mean(-1, keepdims=True)
-        variance = jnp.square(centred).mean(-1, keepdims=True)
-        return centred * lax.rsqrt(variance + self.epsilon) * scale + bias
+        scale, bias = self.arrays()
+        return layer_norm(x, scale, bias, self.epsilon)
 
 
-def attend(queries: Array, keys: Array, values: Array, live: Array | None = None) -> Array:
-    """Every patch sees the first `live`, or all. Each is `[patches, heads, D]`."""
+def attend(queries: Array, keys: Array, values: Array) -> Array:
+    """Every patch sees them all. Each is `[patches, heads, D]`."""
 
     def of_patch(keys: Array, values: Array, query: Array) -> Array:
         scores = product("d,kd->k", query, keys) * len(query) ** -0.5
-        if live is not None:
-            scores = jnp.where(jnp.arange(len(keys)) < live, scores, -1e30)
         return product("k,kd->d", jax.nn.softmax(scores), values)
 
     def of_head(own: list[Array]) -> Array:  # One head's scores stay in a CPU's cache.
